@@ -1,0 +1,1 @@
+"""Measuring step times, and fitting profiles to them."""

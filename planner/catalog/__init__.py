@@ -1,0 +1,1 @@
+"""Models, GPUs and memory. Standard library only at import."""

@@ -1,0 +1,61 @@
+"""The architecture of a model, as far as it decides memory and step time."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# "none" is 16-bit. int4 and mxfp4 compress weights only; fp8 and int8 also compute in 8 bits.
+Quantization = Literal["none", "fp8", "int8", "int4", "mxfp4"]
+KvCacheDtype = Literal["auto", "fp8"]
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Mixture-of-experts layers. They follow `dense_layers` ordinary ones."""
+
+    count: int
+    top_k: int
+    intermediate: int
+    shared_intermediate: int = 0  # summed width of the experts that every token visits
+    dense_layers: int = 0
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Multi-head latent attention (MLA)."""
+
+    q_rank: int | None
+    kv_rank: int
+    rope_dim: int
+    nope_dim: int
+    v_dim: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """Sliding-window attention, in `layers` of the model's layers."""
+
+    tokens: int
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate: int
+    vocab: int
+    max_positions: int
+    tied_embeddings: bool = False
+    experts: Experts | None = None
+    latent: Latent | None = None
+    window: Window | None = None
+    quantization: Quantization = "none"
+    kv_cache_dtype: KvCacheDtype = "auto"
+    source: str = ""  # what `vllm serve` is given: a Hugging Face id or a folder
+    approximations: tuple[str, ...] = ()  # sentences that every result repeats

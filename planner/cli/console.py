@@ -1,0 +1,53 @@
+"""Terminal output. Results go to standard output; progress and warnings to standard error."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+# Markup is off so that text from users' files stays text.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        err.print(f"warning: {warning}", style="yellow")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], text: int = 1) -> None:
+    """Print columns under a header: the first `text` of them flush left, the rest flush right."""
+    from rich.table import Table
+
+    table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(header))
+    for index, title in enumerate(header):
+        table.add_column(title, justify="left" if index < text else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out.print(table, soft_wrap=False)
+
+
+def print_facts(facts: Iterable[tuple[str, str]]) -> None:
+    print_table(("", ""), facts, text=2)
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Callable[[float], None]]:
+    """Show a bar on a terminal; yield the function that sets it, from 0 to 1."""
+    if not err.is_terminal:
+        yield lambda _: None
+        return
+    from rich.progress import Progress
+
+    with Progress(console=err, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=1.0)
+        yield lambda done: bar.update(task, completed=done)

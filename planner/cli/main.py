@@ -1,0 +1,35 @@
+"""The `servecast` command. Command modules import their heavy dependencies when they run."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from calibration import cli as calibrate
+from planner import __version__
+from planner.cli import db, trace
+from planner.cli.console import err
+from planner.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(trace.app, name="trace")
+app.add_typer(calibrate.app, name="calibrate")
+app.add_typer(db.app, name="db")
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Size an LLM serving fleet from a request log and a latency objective."""
+    if version:
+        print(f"servecast {__version__}")
+        raise typer.Exit
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="servecast")
+    except InputError as error:
+        err.print(f"error: {error}", style="red")
+        sys.exit(2)

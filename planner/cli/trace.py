@@ -1,0 +1,5 @@
+"""Inspect, convert, generate and fetch traces."""
+
+import typer
+
+app = typer.Typer(help=__doc__, no_args_is_help=True)

@@ -1,0 +1,72 @@
+"""A profile: step costs with their provenance, stored as plain JSON."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, Self
+
+from planner.catalog.model import KvCacheDtype, Quantization
+from planner.cost.kernels import KernelCosts
+from planner.cost.step import StepCost
+from planner.errors import InputError, check_range
+from planner.files import read_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The largest steps that were measured. A replay reports the time it spent beyond them."""
+
+    tokens: int
+    sequences: int
+    kv_tokens: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """The one deployment whose whole steps a profile describes."""
+
+    model: str
+    tp: int = 1
+    quantization: Quantization = "none"
+    kv_cache_dtype: KvCacheDtype = "auto"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Holds either `kernels`, from which any model's steps are composed, or one `step` cost."""
+
+    name: str
+    source: Literal["measured", "composed", "datasheet"]
+    gpu: str
+    engine: str  # whose kernels were timed, with the version
+    band: float  # step cost is expected within this fraction of the prediction
+    coverage: Coverage | None = None
+    held_out_error: dict[str, float] = field(default_factory=dict)  # mean absolute, as fractions
+    provenance: tuple[str, ...] = ()  # sentences: whose data, which command
+    caveats: tuple[str, ...] = ()  # sentences that every result repeats
+    target: Target | None = None
+    step: StepCost | None = None
+    kernels: KernelCosts | None = None
+
+    def __post_init__(self) -> None:
+        check_range("band", self.band, 0, 10)
+        if (self.step is None) == (self.kernels is None):
+            raise InputError("A profile holds either `step` or `kernels`.")
+
+    def to_json(self) -> str:
+        members = {"format": FORMAT, **asdict(self)}.items()
+        lines = [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in members if v is not None]
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes, origin: str = "The profile") -> Self:
+        return read_json(cls, text, origin, newest_format=FORMAT)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            return cls.from_json(path.read_bytes(), str(path))
+        except OSError as error:
+            raise InputError(f"Cannot read profile {path}: {error.strerror}.") from error

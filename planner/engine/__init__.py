@@ -1,0 +1,1 @@
+"""The compiled serving engine: arrays in, arrays out, no I/O."""

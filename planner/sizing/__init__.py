@@ -1,0 +1,1 @@
+"""The search for the smallest fleet that meets an SLO."""

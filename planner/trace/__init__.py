@@ -1,0 +1,1 @@
+"""Request logs: reading, shaping and generating them."""
