@@ -1,7 +1,7 @@
 """A workload in memory: one array per column, sorted by arrival."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,22 @@ from numpy.typing import NDArray
 NS = 10**9
 MAX_TOKENS = 100_000_000  # per prompt or output; the engine's keys and sums rely on it
 MAX_ARRIVAL_NS = 2**62
+MAX_REQUESTS = 200_000_000
+MAX_HASHES = 500_000_000
+
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+def offsets_of(counts: NDArray[Any]) -> Ints:
+    """Where each of consecutive runs of these lengths starts, and where the last ends."""
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def ranges(starts: Ints | int, counts: NDArray[Any]) -> Ints:
+    """The runs `starts[i]`, `starts[i] + 1`, … of `counts[i]` numbers each, end to end."""
+    offsets = offsets_of(counts)
+    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
 
 
 @dataclass(frozen=True)
@@ -23,6 +39,22 @@ class Prefixes:
     offsets: NDArray[np.int64]
     ids: NDArray[np.int64]
     tokens_per_hash: int
+
+    @property
+    def counts(self) -> Ints:
+        return np.diff(self.offsets)
+
+    def take(self, rows: Ints) -> "Prefixes":
+        counts = self.counts[rows]
+        ids = self.ids[ranges(self.offsets[rows], counts)]
+        return Prefixes(offsets_of(counts), dense(ids), self.tokens_per_hash)
+
+
+def dense(ids: Ints) -> Ints:
+    """Renumber ids that are not negative, so that none is unused."""
+    used = np.zeros(ids.max(initial=0) + 1, bool)
+    used[ids] = True
+    return np.cumsum(used, dtype=np.int64)[ids] - 1
 
 
 @dataclass(frozen=True)
@@ -53,3 +85,12 @@ class Trace:
 
     def ids(self) -> NDArray[Any]:
         return np.arange(len(self)) if self.request_id is None else self.request_id
+
+    def take(self, rows: Ints) -> Self:
+        """The requests at these positions."""
+        columns: dict[str, Any] = {
+            name: value.take(rows)
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray | Prefixes)
+        }
+        return replace(self, **columns)
