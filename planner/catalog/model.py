@@ -6,6 +6,8 @@ from typing import Literal
 # "none" is 16-bit. int4 and mxfp4 compress weights only; fp8 and int8 also compute in 8 bits.
 Quantization = Literal["none", "fp8", "int8", "int4", "mxfp4"]
 KvCacheDtype = Literal["auto", "fp8"]
+# What a quantized checkpoint may leave at 16 bits, besides embeddings, routers and the output head.
+Part = Literal["attention", "mlp", "shared", "experts"]
 
 
 @dataclass(frozen=True)
@@ -59,3 +61,13 @@ class Model:
     kv_cache_dtype: KvCacheDtype = "auto"
     source: str = ""  # what `vllm serve` is given: a Hugging Face id or a folder
     approximations: tuple[str, ...] = ()  # sentences that every result repeats
+    gated: bool = True  # MLPs have gate, up and down matrices, not only up and down
+    vision_params: int = 0  # an image encoder's 16-bit weights, idle under text traffic
+    unquantized: tuple[Part, ...] = ()
+
+    @property
+    def moe_layers(self) -> int:
+        return self.layers - self.experts.dense_layers if self.experts else 0
+
+    def quantization_of(self, part: Part) -> Quantization:
+        return "none" if part in self.unquantized else self.quantization
