@@ -3,7 +3,7 @@
 from planner.catalog.model import Experts, Latent, Model, Window
 
 # fmt: off
-_TABLE = (
+_MODELS = (
     #     name             layers hidden heads  kv  head   mlp   vocab  positions
     Model("llama-2-7b",        32,  4096,  32,  32, 128, 11008,  32000,   4096,
           source="meta-llama/Llama-2-7b-hf"),
@@ -23,6 +23,10 @@ _TABLE = (
           source="Qwen/Qwen2.5-7B-Instruct"),
     Model("qwen2.5-14b",       48,  5120,  40,   8, 128, 13824, 152064, 131072,
           source="Qwen/Qwen2.5-14B"),
+    Model("qwen2.5-32b",       64,  5120,  40,   8, 128, 27648, 152064,  32768,
+          source="Qwen/Qwen2.5-32B-Instruct"),
+    Model("qwen2.5-72b",       80,  8192,  64,   8, 128, 29568, 152064,  32768,
+          source="Qwen/Qwen2.5-72B-Instruct"),
     Model("qwen3-0.6b",        28,  1024,  16,   8, 128,  3072, 151936,  40960,
           source="Qwen/Qwen3-0.6B", tied_embeddings=True),
     Model("qwen3-8b",          36,  4096,  32,   8, 128, 12288, 151936,  40960,
@@ -33,15 +37,19 @@ _TABLE = (
           source="Qwen/Qwen3-32B"),
     Model("qwen3-30b-a3b",     48,  2048,  32,   4, 128,  6144, 151936,  40960,
           source="Qwen/Qwen3-30B-A3B", experts=Experts(128, 8, 768)),
+    Model("qwen3-235b-a22b",   94,  4096,  64,   4, 128, 12288, 151936,  40960,
+          source="Qwen/Qwen3-235B-A22B", experts=Experts(128, 8, 1536)),
     Model("mistral-nemo",      40,  5120,  32,   8, 128, 14336, 131072, 131072,
           source="mistralai/Mistral-Nemo-Instruct-2407"),
     Model("mixtral-8x7b",      32,  4096,  32,   8, 128, 14336,  32000,  32768,
           source="mistralai/Mixtral-8x7B-Instruct-v0.1", experts=Experts(8, 2, 14336)),
+    Model("mixtral-8x22b",     56,  6144,  48,   8, 128, 16384,  32768,  65536,
+          source="mistralai/Mixtral-8x22B-Instruct-v0.1", experts=Experts(8, 2, 16384)),
     Model("deepseek-v2-lite",  27,  2048,  16,  16, 192, 10944, 102400, 163840,
           source="deepseek-ai/DeepSeek-V2-Lite-Chat",
           experts=Experts(64, 6, 1408, 2816, 1), latent=Latent(None, 512, 64, 128, 128)),
     Model("deepseek-v3",       61,  7168, 128, 128, 192, 18432, 129280, 163840,
-          source="deepseek-ai/DeepSeek-V3", quantization="fp8",
+          source="deepseek-ai/DeepSeek-V3", quantization="fp8", scale_group=128,
           experts=Experts(256, 8, 2048, 2048, 3), latent=Latent(1536, 512, 64, 128, 128)),
     Model("gpt-oss-20b",       24,  2880,  64,   8,  64,  2880, 201088, 131072,
           source="openai/gpt-oss-20b", quantization="mxfp4", unquantized=("attention",),
@@ -56,3 +64,5 @@ _TABLE = (
           source="HuggingFaceTB/SmolLM2-135M-Instruct", tied_embeddings=True),
 )
 # fmt: on
+
+MODELS = {model.name: model for model in _MODELS}

@@ -53,6 +53,7 @@ _FIGURES = {
 def gpu_key(name: str) -> str:
     """The built-in's key if `name` is one of its names, else a slug that is its own key."""
     text = re.sub(r"(?<=\d)\s+gb", "gb", name.lower())
+    text = re.sub(r"rtx(pro)?", r"rtx \1 ", text)  # rtx4090 is the RTX 4090
     words = [word for word in re.findall(r"[a-z0-9]+", text) if word not in ("nvidia", "geforce")]
     for key, extras in _SAME_HARDWARE.items():
         if set(words) - extras == {key}:
@@ -95,7 +96,7 @@ def _read_datasheet(path: Path) -> Gpu:
         check_range(f"{path}: {key}", value, low, high)
 
     name = str(sheet.get("name") or path.stem)
-    if gpu_key(name) in GPUS:  # it would be planned with the built-in's measurements
-        raise InputError(f"{path} is named {name!r}, like a built-in GPU. Give it another name.")
     label = str(sheet.get("label") or name)
+    if gpu_key(name) in GPUS:  # or it would be planned with the built-in's measurements
+        name += " datasheet"
     return Gpu(gpu_key(name), label, **{key: sheet[key] for key in _FIGURES})

@@ -1,20 +1,109 @@
 """From what a user calls a model to its architecture."""
 
+# ruff: noqa: PTH111, PTH112, PTH113
+
 import re
 from dataclasses import replace
+from os.path import expanduser, isdir, isfile  # unlike Path's methods, these never raise
+from pathlib import Path
 
-from planner.catalog.builtin import _TABLE
-from planner.catalog.model import Model
-from planner.errors import unknown
+from planner.catalog.builtin import MODELS
+from planner.catalog.config import language_section, parse_config
+from planner.catalog.fields import Fields
+from planner.catalog.hub import fetch_config
+from planner.catalog.model import Model, Quantization
+from planner.catalog.quantization import quantize
+from planner.errors import InputError, unknown
 
-MODELS = {model.name: model for model in _TABLE}
+__all__ = ["MODELS", "find_model"]
+
+_SAME_SHAPE = re.compile(r"^meta-|-(instruct|chat|hf|it|pt|v0\.1|(base-)?2407)(?=-|$)")
+_LOOKS_QUANTIZED = re.compile(r"fp[48]|int[48]|awq|gptq|w[48]a\d|[48]-?bit|quantized", re.I)
+
+# Quantized releases whose name tells the whole recipe: owner and suffix, precision, scale group.
+_RELEASES: dict[tuple[str, str], tuple[Quantization, int]] = {
+    ("qwen", "-fp8"): ("fp8", 128),
+    ("qwen", "-awq"): ("int4", 128),
+    ("qwen", "-gptq-int4"): ("int4", 128),
+    ("nvidia", "-fp8"): ("fp8", 0),
+    ("redhatai", "-fp8-dynamic"): ("fp8", 0),
+    ("redhatai", "-quantized.w8a8"): ("int8", 0),
+    ("redhatai", "-quantized.w4a16"): ("int4", 128),
+}
 
 
 def find_model(name: str) -> Model:
-    if name in MODELS:
-        return MODELS[name]
-    stem = re.sub(r"^meta-|-(instruct|chat|hf|it|v0\.1)\b", "", name.lower().split("/")[-1])
-    stem, fp8 = re.subn(r"-fp8(-dynamic)?$", "", stem.replace("llama2", "llama-2"))
-    if model := MODELS.get(stem):
-        return replace(model, source=name, quantization="fp8" if fp8 else model.quantization)
-    raise unknown("model", name, MODELS)
+    """Resolve a built-in name, a Hugging Face id, or a path to config.json or its folder."""
+    path = Path(expanduser(name))
+    if name and isfile(path / "config.json"):  # as in vLLM, a folder comes before an id
+        return _from_path(path / "config.json")
+    if model := _built_in(name):
+        return model
+    if isfile(path):
+        return _from_path(path)
+    if name and isdir(path):
+        raise InputError(f"{name} holds no config.json. Give the model's own folder.")
+    if name.lower().endswith(".json") or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"{name} does not exist. Give the path of a config.json or its folder.")
+    if "/" not in name:
+        remedy = "Or give a Hugging Face id, or the path of a config.json."
+        if _LOOKS_QUANTIZED.search(name):
+            remedy += " --quantization sets the precision of a built-in model."
+        raise unknown("model", name, MODELS, remedy)
+    return _from_files(*fetch_config(name), name=name, source=name)
+
+
+def _built_in(name: str) -> Model | None:
+    """The built-in model that `name` stands for, if the name alone leaves no doubt."""
+    owner, _, repo = name.lower().rpartition("/")
+    stem = _SAME_SHAPE.sub("", repo).replace("llama2", "llama-2")
+    suffix = next((s for o, s in _RELEASES if o == owner and stem.endswith(s)), "")
+    model = MODELS.get(stem.removesuffix(suffix))
+    if model is None or name.lower() == model.name:
+        return model
+    publisher = model.source.split("/")[0]
+    if model.name.startswith("qwen2.5"):  # tuned models have a shorter context than their base
+        positions = 32_768 if "instruct" in repo else 131_072
+        model = replace(model, max_positions=positions, source=f"{publisher}/{name}")
+    if not owner:
+        return model
+    if not suffix:  # anyone else's copy could hold anything, so its config is fetched
+        return replace(model, source=name) if owner == publisher.lower() else None
+    if model.experts or (owner == "nvidia" and not model.name.startswith("llama-3")):
+        return None  # recipes differ in what they leave at 16 bits
+    precision, group = _RELEASES[owner, suffix]
+    note = f"The name {name} is taken to mean {precision} weights"
+    model = replace(model, source=name, quantization=precision, scale_group=group)
+    if owner == "nvidia":
+        model, note = replace(model, kv_cache_dtype="fp8"), f"{note} and an fp8 KV cache"
+    return replace(model, approximations=(f"{note}; its config was not read.",))
+
+
+def _from_path(config: Path) -> Model:
+    if config.name == "config.json":
+        source, name = config.parent, config.absolute().parent.name
+    else:
+        source, name = config, config.stem
+    beside = (f"{config.stem}.hf_quant_config.json", "hf_quant_config.json")
+    sidecar = next((file for file in map(config.with_name, beside) if isfile(file)), None)
+    return _from_files(config, sidecar, name=name, source=str(source), origin=str(config))
+
+
+def _from_files(
+    config: Path, sidecar: Path | None, *, name: str, source: str, origin: str = ""
+) -> Model:
+    top = Fields.read(config, origin or source)
+    model = replace(parse_config(top, name), source=source)
+    keys = ("quantization_config", "compression_config")
+    declared = top.section(*keys) or language_section(top).section(*keys)
+    if not declared and sidecar:
+        declared = Fields.read(sidecar, f"{sidecar.name} of {name}")
+    if declared:
+        return quantize(model, declared)
+    if _LOOKS_QUANTIZED.search(name):
+        note = (
+            f"{name} is named like a quantized model, but its config declares no quantization: "
+            "weights are 16-bit unless --quantization is given."
+        )
+        return replace(model, approximations=(*model.approximations, note))
+    return model

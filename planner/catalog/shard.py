@@ -8,15 +8,6 @@ from planner.errors import InputError
 TP_CHOICES = (1, 2, 4, 8)
 _VOCAB_MULTIPLE = 64
 
-# With scales: int4 has a 16-bit scale and a zero point per 128 weights, mxfp4 a byte per 32.
-_BYTES_PER_WEIGHT: dict[Quantization, float] = {
-    "none": 2,
-    "fp8": 1,
-    "int8": 1,
-    "int4": 0.5 + 2.5 / 128,
-    "mxfp4": 0.5 + 1 / 32,
-}
-
 
 @dataclass(frozen=True)
 class Linear:
@@ -51,8 +42,17 @@ class AttentionShard:
     kv_elements: int  # cached per token and layer
 
 
-def bytes_per_weight(quantization: Quantization) -> float:
-    return _BYTES_PER_WEIGHT[quantization]
+def bytes_per_weight(quantization: Quantization, scale_group: int = 0) -> float:
+    """Four-bit formats add a scale for each group of weights; 8-bit scales are too few to count."""
+    if quantization == "int4":
+        return 0.5 + 2 / (scale_group or 128)
+    if quantization == "mxfp4":
+        return 0.5 + 1 / (scale_group or 32)
+    return 2 if quantization == "none" else 1
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 def check_tp(model: Model, tp: int, expert_parallel: bool = False) -> None:
@@ -61,7 +61,9 @@ def check_tp(model: Model, tp: int, expert_parallel: bool = False) -> None:
         raise InputError(f"{model.name} has no experts. Leave expert parallelism off.")
     if problem := _tp_problem(model, tp, expert_parallel):
         working = ", ".join(map(str, valid_tps(model, expert_parallel)))
-        raise InputError(f"vLLM cannot run {model.name} at TP {tp}: {problem}. Use TP {working}.")
+        raise InputError(
+            f"vLLM cannot run {model.name} at TP {tp}: {problem}. Valid TP: {working}."
+        )
 
 
 def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
@@ -71,14 +73,14 @@ def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
 def _tp_problem(model: Model, tp: int, expert_parallel: bool) -> str | None:
     if tp < 1:
         return "TP must be at least 1"
-    split = {"attention heads": model.heads, "padded vocabulary entries": _padded_vocab(model)}
+    split = {"attention heads": model.heads, "padded vocabulary entries": head(model, 1).n}
     if model.layers > model.moe_layers:
         split["MLP features"] = model.intermediate
     if model.experts:
         split["shared expert features"] = model.experts.shared_intermediate
         if not expert_parallel:
             split["features per expert"] = model.experts.intermediate
-        if tp > model.experts.count and expert_parallel:
+        elif tp > model.experts.count:
             return f"it has only {model.experts.count} experts"
     for what, count in split.items():
         if count % tp:
@@ -86,11 +88,29 @@ def _tp_problem(model: Model, tp: int, expert_parallel: bool) -> str | None:
     for group in attention(model, 1):
         if group.kv_heads % tp and tp % group.kv_heads:
             return f"its {group.kv_heads} KV heads can be neither split nor copied evenly"
+    return _cut_scale_group(model, tp, expert_parallel) if tp > 1 else None
+
+
+def _cut_scale_group(model: Model, tp: int, expert_parallel: bool) -> str | None:
+    """Matrices split along their input must keep each quantization group on one GPU."""
+    if not model.scale_group:
+        return None
+    slices = [
+        (linear.name, linear.k, model.scale_group)
+        for linear in linears(model, tp)
+        if linear.name in ("o", "down", "shared_down") and linear.quantization != "none"
+    ]
+    moe = experts(model, tp)
+    # vLLM pads experts in the other formats, and can subdivide int4 groups as far as 32.
+    if moe and moe.quantization == "int4" and not expert_parallel:
+        slices.append(("expert", moe.intermediate, min(32, model.scale_group)))
+    for name, features, group in slices:
+        if features % group:
+            return (
+                f"each GPU's {features:,} inputs of the {name} projection "
+                f"are not whole quantization groups of {group}"
+            )
     return None
-
-
-def _padded_vocab(model: Model) -> int:
-    return -(-model.vocab // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
 
 
 def attention(model: Model, tp: int) -> list[AttentionShard]:
@@ -124,7 +144,7 @@ def linears(model: Model, tp: int) -> list[Linear]:
 
 def _attention_linears(model: Model, tp: int) -> list[Linear]:
     hidden, heads, precision = model.hidden, model.heads // tp, model.quantization_of("attention")
-    if mla := model.latent:
+    if mla := model.latent:  # without a query rank, q_b reads the hidden state
         q_rank, q_width = mla.q_rank or 0, heads * (mla.nope_dim + mla.rope_dim)
         shapes = [
             ("qkv_a", q_rank + mla.kv_rank + mla.rope_dim, hidden),  # not split
@@ -151,7 +171,7 @@ def _mlp(model: Model, part: Part, width: int, layers: int) -> list[Linear]:
 
 
 def head(model: Model, tp: int) -> Linear:
-    return Linear("head", _padded_vocab(model) // tp, model.hidden, 1, "none")
+    return Linear("head", round_up(model.vocab, _VOCAB_MULTIPLE) // tp, model.hidden, 1, "none")
 
 
 def experts(model: Model, tp: int, expert_parallel: bool = False) -> ExpertShard | None:
@@ -160,5 +180,6 @@ def experts(model: Model, tp: int, expert_parallel: bool = False) -> ExpertShard
         return None
     precision = model.quantization_of("experts")
     if expert_parallel:
-        return ExpertShard(-(-moe.count // tp), moe.intermediate, model.moe_layers, precision)
+        most = round_up(moe.count, tp) // tp
+        return ExpertShard(most, moe.intermediate, model.moe_layers, precision)
     return ExpertShard(moe.count, moe.intermediate // tp, model.moe_layers, precision)
