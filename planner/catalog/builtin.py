@@ -59,7 +59,8 @@ _MODELS = (
           experts=Experts(128, 4, 2880), window=Window(128, 18, 8, 64)),
     Model("gemma-3-27b",       62,  5376,  32,  16, 128, 21504, 262208, 131072,
           source="google/gemma-3-27b-it", tied_embeddings=True,
-          window=Window(1024, 52, 16, 128), vision_params=411_000_000),
+          window=Window(1024, 52, 16, 128), vision_params=411_000_000,
+          approximations=("Only text is modelled. The image encoder counts as weights alone.",)),
     Model("smollm2-135m",      30,   576,   9,   3,  64,  1536,  49152,   8192,
           source="HuggingFaceTB/SmolLM2-135M-Instruct", tied_embeddings=True),
 )

@@ -72,6 +72,8 @@ def _built_in(name: str) -> Model | None:
     if model.experts or (owner == "nvidia" and not model.name.startswith("llama-3")):
         return None  # recipes differ in what they leave at 16 bits
     precision, group = _RELEASES[owner, suffix]
+    if group and model.intermediate % (2 * group):
+        return None  # its MLP may have been padded, so that TP can split the groups
     note = f"The name {name} is taken to mean {precision} weights"
     model = replace(model, source=name, quantization=precision, scale_group=group)
     if owner == "nvidia":

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
+from planner.errors import InputError
+
+SHEET = {"memory_gib": 23.5, "bandwidth_tb_s": 1.008, "bf16_tflops": 165, "link_gb_s": 32}
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        *(
+            (name, "h100")
+            for name in ("H100-SXM", "h100_sxm", "H100 80 GB", "NVIDIA H100 80GB HBM3")
+        ),
+        ("NVIDIA H200", "h200"),
+        ("b200_sxm", "b200"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA L40S", "l40s"),
+        *((gpu.label, gpu.name) for gpu in GPUS.values()),
+    ],
+)
+def test_aliases(name, key):
+    assert find_gpu(name) is GPUS[key]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NVIDIA H100 PCIe",
+        "H100 NVL",
+        "H200 NVL",
+        "A100-SXM4-40GB",
+        "A100 80GB PCIe",
+        "GH200",
+        "L40",
+    ],
+)
+def test_relatives_are_not_the_built_in(name):
+    assert gpu_key(name) not in GPUS
+    with pytest.raises(InputError, match="datasheet"):
+        find_gpu(name)
+
+
+def test_other_gpus_get_one_key_however_they_are_written():
+    assert gpu_key("NVIDIA GeForce RTX 4090") == gpu_key("rtx4090") == "rtx-4090"
+    assert gpu_key("NVIDIA RTX PRO 6000") == gpu_key("rtxpro6000")
+
+
+@given(st.text() | st.lists(st.sampled_from(["rtx", "pro", "80", "gb", " ", "-"])).map("".join))
+def test_a_key_is_its_own_key(name):
+    assert gpu_key(gpu_key(name)) == gpu_key(name) != ""
+
+
+def test_datasheet_in_either_format(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(SHEET | {"name": "RTX 4090", "fp8_tflops": 330}))
+    (tmp_path / "old.toml").write_text("\n".join(f"{key} = {SHEET[key]}" for key in SHEET))
+    rtx = Gpu("rtx-4090", "RTX 4090", 23.5, 1.008, 165, 330, 32)
+    assert find_gpu(str(tmp_path / "a.json")) == rtx
+    assert find_gpu(str(tmp_path / "old.toml")) == Gpu("old", "old", 23.5, 1.008, 165, None, 32)
+
+
+def test_datasheet_never_passes_for_a_built_in(tmp_path):
+    (path := tmp_path / "h100.json").write_text(json.dumps(SHEET))
+    assert gpu_key(find_gpu(str(path)).name) not in GPUS
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (None, "Cannot read"),
+        ("{", "not valid JSON"),
+        ("[]", "must hold the keys"),
+        ("{}", "number for memory_gib"),
+        (json.dumps(SHEET | {"bandwidth_tb_s": 1008}), "bandwidth_tb_s is 1008"),
+        (json.dumps(SHEET | {"memory_gib": float("nan")}), "memory_gib is nan"),
+        (json.dumps(SHEET | {"memory_gib": "24"}), "number for memory_gib"),
+        (json.dumps(SHEET | {"fp8_tflop": 330}), "Did you mean 'fp8_tflops'"),
+    ],
+)
+def test_bad_datasheets(tmp_path, text, reason):
+    path = tmp_path / "gpu.json"
+    if text:
+        path.write_text(text)
+    with pytest.raises(InputError, match=reason):
+        find_gpu(str(path))

@@ -1,0 +1,62 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from planner.catalog import shard
+from planner.catalog.gpus import GPUS, Gpu
+from planner.catalog.memory import kv_memory, window_saving
+from planner.catalog.models import MODELS
+from planner.errors import InputError
+
+ROOMY = Gpu("roomy", "Roomy", 2000, 1, 1, None, 1)
+
+
+def memory(name, gpu=GPUS["h100"], tp=1, utilization=0.92, tokens=8192, seqs=1024):
+    return kv_memory(
+        MODELS[name],
+        gpu,
+        tp,
+        gpu_memory_utilization=utilization,
+        max_num_batched_tokens=tokens,
+        max_num_seqs=seqs,
+    )
+
+
+@given(st.sampled_from(sorted(MODELS)), st.integers(1, 65536), st.integers(1, 4096), st.data())
+def test_parts_fill_the_budget_and_higher_limits_cost_cache(name, tokens, seqs, data):
+    tp = data.draw(st.sampled_from(shard.valid_tps(MODELS[name])))
+    base = memory(name, ROOMY, tp, 0.9, tokens, seqs)
+    parts = base.weights_gib + base.activation_gib + base.other_gib + base.kv_gib
+    assert parts == pytest.approx(1800)
+    assert memory(name, ROOMY, tp, 0.9, 2 * tokens, seqs).tokens <= base.tokens
+    assert memory(name, ROOMY, tp, 0.9, tokens, 2 * seqs).tokens <= base.tokens
+
+
+def test_a_72b_model_at_tp_2_loads_with_little_room():
+    assert 0 < memory("qwen2.5-72b", tp=2, utilization=0.95).tokens < 3 * 8192
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"name": "llama-3.1-70b"}, "131.4 GiB for weights.*Try TP 2, or TP 1 with --quantization"),
+        ({"name": "deepseek-v3", "gpu": GPUS["l40s"], "tp": 8}, "Try a GPU with more memory"),
+        ({"name": "llama-3.1-8b", "utilization": 0.1}, "higher --gpu-memory-utilization"),
+        ({"name": "llama-3.1-8b", "tokens": 2**20}, "lower --max-num-seqs"),
+        ({"name": "llama-3.1-8b", "utilization": 1.5}, "--gpu-memory-utilization is 1.5"),
+        ({"name": "qwen2.5-7b", "tp": 8}, "28 attention heads"),
+    ],
+)
+def test_refusals_say_what_would_fit(arguments, reason):
+    with pytest.raises(InputError, match=reason):
+        memory(**arguments)
+
+
+def test_window_saving():
+    # Half of gpt-oss's layers keep 128 tokens, and the other half all 4,096.
+    assert window_saving(MODELS["gpt-oss-120b"], 2, 4096, 128) == pytest.approx(8192 / 4224)
+    # vLLM pads Gemma's 52 window layers to 60, beside 10 full ones.
+    assert window_saving(MODELS["gemma-3-27b"], 1, 8192, 1024) == pytest.approx(70 / 17.5)
+    assert window_saving(MODELS["gemma-3-27b"], 1, 500, 500) == 1
+    assert window_saving(MODELS["llama-3.1-8b"], 1, 4096, 128) == 1
+    assert window_saving(MODELS["gpt-oss-120b"], 1, 0, 0) == 1
