@@ -1,5 +1,155 @@
 """Inspect, convert, generate and fetch traces."""
 
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
+from typer import Argument, Option
+
+from planner.cli import console
+from planner.cli.groups import with_groups
+from planner.cli.trace_options import Seed, TraceOptions
+from planner.trace.options import parse_duration
+
+if TYPE_CHECKING:
+    from planner.trace.trace import Trace
 
 app = typer.Typer(help=__doc__, no_args_is_help=True)
+
+Out = Annotated[
+    Path | None,
+    Option("--out", "-o", help="A .csv, .csv.gz or .csv.zst file, else standard output."),
+]
+PLOT_WIDTH, PLOT_HEIGHT = 60, 6
+
+
+@app.command()
+@with_groups
+def inspect(source: TraceOptions, as_json: console.JsonFlag = False) -> None:
+    """Show what was understood of a log."""
+    from planner.trace.summary import rate_over_time, summarize
+
+    trace = source.load()
+    summary = summarize(trace)
+    console.warn(trace.warnings)
+    if as_json:
+        console.print_json(summary)
+        return
+    console.print_facts(_facts(summary))
+    console.out.print()
+    console.print_table(
+        ("Tokens", *summary["prompt_length"], "total"),
+        (
+            (name, *(f"{n:,.0f}" for n in (*summary[f"{name}_length"].values(), total)))
+            for name, total in (
+                ("prompt", summary["prompt_tokens"]),
+                ("output", summary["output_tokens"]),
+            )
+        ),
+    )
+    if trace.span_s:
+        console.out.print("\nRequests per second", style="bold")
+        for line in _plot(rate_over_time(trace, PLOT_WIDTH).tolist(), _duration(trace.span_s)):
+            console.out.print(line)
+
+
+def _facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    rate, unit = summary["requests_per_s"], summary["time_unit"]
+    times = {"date": "times as dates", "none": "no times"}.get(unit, f"times in {unit}")
+    yield "Format", f"{summary['format']}, {times}"
+    yield "Requests", f"{summary['requests']:,}"
+    for reason, count in summary["skipped"].items():
+        yield "Skipped", f"{count:,} {reason}"
+    yield "Span", _duration(summary["span_s"])
+    if rate["mean"]:
+        yield "Mean rate", f"{_rate(rate['mean'])} requests/s"
+        if rate["peak"]:
+            yield "Peak rate", f"{_rate(rate['peak'])} requests/s over {rate['peak_window_s']} s"
+        yield "Burstiness", f"{summary['arrival_gap_cv']:.2f} (CV of the gaps; Poisson is 1)"
+    if span := summary["tokens_per_hash"]:
+        share = summary["reusable_prefix_tokens"] / summary["prompt_tokens"]
+        yield "Reusable prefix", f"{share:.1%} of prompt tokens, in blocks of {span:,}"
+    else:
+        yield "Reusable prefix", "unknown: the log has no hashes"
+
+
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.4g} s"
+
+
+def _plot(rates: Sequence[float], end: str) -> Iterator[str]:
+    bars = "    ...:#" if console.out.options.ascii_only else " ▁▂▃▄▅▆▇█"
+    top = max(rates)
+    labels = {PLOT_HEIGHT - 1: _rate(top), 0: "0"}
+    margin = len(_rate(top))
+    for row in reversed(range(PLOT_HEIGHT)):
+        eighths = (round(8 * (rate / top * PLOT_HEIGHT - row)) for rate in rates)
+        line = "".join(bars[min(max(level, 0), 8)] for level in eighths)
+        yield f"{labels.get(row, ''):>{margin}} |{line}".rstrip()
+    yield f"{'':>{margin}}  0{end:>{len(rates) - 1}}"
+
+
+@app.command()
+@with_groups
+def convert(source: TraceOptions, out: Out = None) -> None:
+    """Write a log in the native format, without its prompts or other columns."""
+    trace = source.load()
+    console.warn(trace.warnings)
+    _write(trace, out, "requests")
+
+
+@app.command()
+def generate(
+    preset: Annotated[str, Option(metavar="NAME", help="chat, code, rag or agent.")] = "chat",
+    arrivals: Annotated[str, Option(metavar="KIND", help="poisson, bursty or daily.")] = "poisson",
+    rate: Annotated[float, Option(metavar="PER_S", help="Mean requests per second.")] = 10,
+    duration: Annotated[str, Option(metavar="TIME", help="Such as 90s, 10m or 1d.")] = "10m",
+    seed: Seed = 0,
+    out: Out = None,
+) -> None:
+    """Make a synthetic workload."""
+    from planner.trace.generate import generate
+
+    trace = generate(preset, arrivals, rate, parse_duration(duration, "--duration"), seed)
+    _write(trace, out, "synthetic requests")
+
+
+def _write(trace: "Trace", path: Path | None, what: str) -> None:
+    from planner.trace.write import native_csv, write_trace
+
+    if path is None or str(path) == "-":
+        sys.stdout.buffer.writelines(text.encode() for text in native_csv(trace))
+        sys.stdout.flush()
+    else:
+        write_trace(trace, path)
+        console.err.print(f"Wrote {len(trace):,} {what} to {path}.")
+
+
+@app.command()
+def fetch(
+    name: Annotated[str | None, Argument(help="Leave out to list the names.")] = None,
+    out: Annotated[Path | None, Option("--out", "-o", help="File or folder to write.")] = None,
+    mirror: Annotated[
+        str | None, Option(metavar="URL", help="A folder that serves the publisher's files.")
+    ] = None,
+) -> None:
+    """Download a public trace, check its hash and show its licence."""
+    from planner.trace.fetch import PUBLIC, fetch
+
+    if name is None:
+        rows = ((known, trace.licence, trace.credit) for known, trace in PUBLIC.items())
+        console.print_table(("Name", "Licence", "From"), rows, text=3)
+        return
+    with console.progress(name) as advance:
+        path = fetch(name, out, mirror, advance)
+    trace = PUBLIC[name]
+    console.print_facts((("Saved", str(path)), ("Licence", trace.licence), ("From", trace.credit)))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 NS = 10**9
+UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": NS}  # in nanoseconds
 MAX_TOKENS = 100_000_000  # per prompt or output; the engine's keys and sums rely on it
 MAX_ARRIVAL_NS = 2**62
 MAX_REQUESTS = 200_000_000
@@ -67,12 +68,13 @@ class Trace:
     request_id: NDArray[Any] | None = None  # strings; without them a request goes by its index
     priority: NDArray[np.int64] | None = None  # lower is served first
     tenant: NDArray[Any] | None = None
-    max_tokens: NDArray[np.int32] | None = None
+    max_tokens: NDArray[np.int32] | None = None  # at least the output; MAX_TOKENS where unset
     prefixes: Prefixes | None = None
     # Latencies that the log itself measured; NaN where a row has none.
     ttft_ms: NDArray[np.float64] | None = None
     e2e_ms: NDArray[np.float64] | None = None
     format: str = "native"
+    time_unit: str = "s"  # how the log wrote arrivals: one of UNITS, "date" or "none"
     skipped: dict[str, int] = field(default_factory=dict)  # rows left out, by reason
     warnings: tuple[str, ...] = ()
 
@@ -94,3 +96,6 @@ class Trace:
             if isinstance(value, np.ndarray | Prefixes)
         }
         return replace(self, **columns)
+
+    def warn(self, warning: str) -> Self:
+        return replace(self, warnings=(*self.warnings, warning))

@@ -1,0 +1,146 @@
+"""Dates as people write them, to nanoseconds since 1970."""
+
+import re
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from planner.errors import InputError
+from planner.trace.arrays import Text, chunks, encode, matches, scalar, to_arrow, to_numpy
+from planner.trace.numbers import nanoseconds
+from planner.trace.trace import NS, Ints, Mask
+
+MISSING = np.iinfo(np.int64).min
+HOUR = 3600 * NS
+# Seconds are cut out and added back, which keeps nine digits and leaves few distinct dates.
+SECONDS = r"(?s)^(?P<head>.*?\D\d\d?:\d\d):(?P<seconds>[0-6]\d(?:[.,]\d+)?)(?P<tail>.*)$"
+DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+ZONE_HOURS = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8}
+ZONE_HOURS |= {"PDT": -7, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
+
+
+class Dates(NamedTuple):
+    ns: Ints  # MISSING where a cell is no date
+    local: Mask  # written without a zone, and read as if in UTC
+
+
+def read_dates(text: Text, order: str | None) -> Dates:
+    ns, local = np.full(len(text), MISSING), np.zeros(len(text), bool)
+    odd, start = np.zeros(len(text), bool), 0
+    for chunk in filter(len, chunks(text)):
+        rows = slice(start, start := start + len(chunk))
+        if iso := _iso(chunk):
+            ns[rows], local[rows] = iso
+        else:
+            odd[rows] = matches(chunk, r".{0,40}\d([-/:T ]|\.\d+\.).{3,60}")
+    if odd.any():
+        ns[odd], local[odd] = _spelled(text.filter(to_arrow(odd)), order)
+    return Dates(ns, local)
+
+
+def _iso(chunk: Text) -> tuple[Ints, bool] | None:
+    bounds = pc.min_max(chunk).as_py()
+    if bounds["min"] >= "1970" and bounds["max"] < "2100":  # Arrow wraps far years around
+        for zone in ("UTC", None) if re.search(r":.*[Z+-]", bounds["min"]) else (None,):
+            try:
+                return to_numpy(chunk.cast(pa.timestamp("ns", zone)), np.int64), zone is None
+            except pa.ArrowInvalid:
+                continue
+    return None
+
+
+def _spelled(text: Text, order: str | None) -> Dates:
+    parts = pc.extract_regex(text, SECONDS)
+    head, seconds, tail = (pc.struct_field(parts, name) for name in ("head", "seconds", "tail"))
+    minutes = pc.coalesce(pc.binary_join_element_wise(head, tail, scalar("")), text)
+    seconds = pc.replace_substring(pc.coalesce(seconds, scalar("0")), ",", ".")
+    distinct, codes = encode(minutes)
+    cells = distinct.to_pylist()
+    day_first = order == "dmy" if order else _day_comes_first(cells)
+    found, local = np.array([_parse(cell, day_first) for cell in cells], np.int64).T
+    ns = found[codes]
+    return Dates(np.where(ns == MISSING, ns, ns + nanoseconds(seconds, "s")), local[codes] == 1)
+
+
+def _day_comes_first(cells: list[str]) -> bool:
+    days = {found.groups(): found[0] for cell in cells if (found := DAY_AND_MONTH.search(cell))}
+    day_first = any(int(first) > 12 or mark == "." for first, mark, _, _ in days)
+    month_first = any(int(second) > 12 for _, _, second, _ in days)
+    # Within one day the order changes nothing, unless other cells spell the date another way.
+    matters = len(days) > 1 or (days and not all(map(DAY_AND_MONTH.search, cells)))
+    if day_first == month_first and matters:
+        raise InputError(
+            f"Dates such as {next(iter(days.values()))} may put the day or the month first. "
+            "Say which with --date-order dmy or --date-order mdy."
+        )
+    return day_first and not month_first
+
+
+def _parse(cell: str, day_first: bool) -> tuple[int, bool]:
+    from dateutil import parser  # type: ignore[import-untyped, unused-ignore]
+
+    def year_first(found: re.Match[str]) -> str:
+        day, month = (found[1], found[3]) if day_first else (found[3], found[1])
+        return f"{found[4].rjust(3, '0').rjust(4, '2')}-{month}-{day}" if int(month) <= 12 else "?"
+
+    cell = DAY_AND_MONTH.sub(year_first, cell, count=1)
+    cell = re.sub(r"(?<=/\d{4}):", " ", cell)  # Apache's 31/Jan/2024:12:00
+    # dateutil reverses the sign of GMT+1, and a name after an offset adds nothing.
+    cell = re.sub(r"(GMT|UTC)(?=[+-])|(?<=[+-]\d{4}) .*|\[.*/.*\]$", "", cell).strip("[]")
+    try:
+        # Two defaults give two answers if the cell lacks a year, a month or a day.
+        date, other = (
+            parser.parse(cell, default=datetime(year, year % 12, year % 12), tzinfos=_zone)
+            for year in (2000, 2001)
+        )
+        if date != other or not 1970 <= date.year < 2100:
+            return MISSING, False
+        since = date.replace(tzinfo=date.tzinfo or UTC) - datetime.fromtimestamp(0, UTC)
+    except InputError:
+        raise
+    except (ValueError, ArithmeticError):
+        return MISSING, False
+    return since // timedelta(microseconds=1) * 1000, date.tzinfo is None
+
+
+def _zone(name: str | None, offset: int | None) -> tzinfo | None:
+    if offset is not None:
+        return timezone(timedelta(seconds=offset))
+    return timezone(timedelta(hours=ZONE_HOURS[name])) if name in ZONE_HOURS else None
+
+
+def in_utc(wall: Ints, zone: str) -> tuple[Ints, int]:
+    """Convert local times in file order. Also count those in an hour that came twice."""
+    from zoneinfo import ZoneInfo
+
+    try:
+        rules = ZoneInfo(zone)
+    except (KeyError, ValueError, OSError):
+        raise InputError(f"Unknown time zone {zone!r}. Write one like Europe/Berlin.") from None
+    quarters, codes = np.unique(wall // (HOUR // 4), return_inverse=True)
+    starts = [datetime.fromtimestamp(q * 900, UTC).replace(tzinfo=rules) for q in quarters.tolist()]
+    offsets = [[start.replace(fold=fold).utcoffset() for start in starts] for fold in (0, 1)]
+    before, after = np.array(offsets, "timedelta64[ns]").astype(np.int64)[:, codes]
+    twice = np.flatnonzero(before > after)
+    twice = (
+        twice[::-1] if len(wall) and wall[0] - before[0] > wall[-1] + HOUR - before[-1] else twice
+    )
+    for day in np.unique(wall[twice] // (24 * HOUR)):
+        rows = twice[wall[twice] // (24 * HOUR) == day]
+        steps = np.diff(wall[rows], prepend=wall[rows[0]])
+        if steps.min() < -HOUR // 12:  # where the clock went back
+            before[rows[steps.argmin() :]] = after[rows[0]]
+    return wall - before, len(twice)
+
+
+def crosses_clock_change(wall: Ints) -> bool:
+    """Whether local times in file order jump on the kind of night when clocks change."""
+    steps = np.diff(wall)
+    jumps = np.flatnonzero((steps >= HOUR) | (steps < -HOUR // 12))
+    ends = wall[np.concatenate([jumps, jumps + 1])]
+    month = ends.astype("datetime64[ns]").astype("datetime64[M]").astype(np.int64) % 12 + 1
+    hour_of_week = (ends // HOUR - 72) % 168  # from Sunday
+    return bool((np.isin(month, (3, 4, 9, 10, 11)) & np.isin(hour_of_week, (1, 2, 3))).any())

@@ -1,0 +1,88 @@
+"""Prefix hashes: from a log's opaque ids to `Prefixes`."""
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from planner.errors import InputError
+from planner.trace.arrays import Text, encode, matches, to_arrow, to_numpy
+from planner.trace.formats import NOTHING
+from planner.trace.trace import MAX_HASHES, Ints, Prefixes, dense, offsets_of, ranges
+
+AROUND = "[](){}\"', \t\n"
+
+
+def split_ids(cells: Text) -> tuple[Ints, Ints]:
+    """How many ids each cell lists, and a number for each id that is equal where ids are."""
+    cells = pc.ascii_trim(cells, AROUND)
+    listed = ~matches(cells, NOTHING)
+    cells = cells.filter(to_arrow(listed))
+    if pc.any(pc.match_substring(cells, ",")).as_py():
+        lists = pc.split_pattern(cells, ",")
+    else:
+        lists = pc.split_pattern_regex(cells, r"[\s;|]+")
+    counts = np.zeros(len(listed), np.int64)
+    counts[listed] = to_numpy(pc.list_value_length(lists), np.int64)
+    check_hashes(counts.sum())
+    _, codes = encode(pc.ascii_trim(pc.list_flatten(lists), AROUND))
+    return counts, codes.astype(np.int64)
+
+
+def check_hashes(count: float) -> None:
+    if count > MAX_HASHES:
+        raise InputError(f"That is over the limit of {MAX_HASHES:,} prefix hashes. Use fewer.")
+
+
+def blocks_in(prompt: NDArray[np.integer], tokens_per_hash: int) -> Ints:
+    return -(-prompt.astype(np.int64) // tokens_per_hash)
+
+
+def infer_span(counts: Ints, prompt: NDArray[np.integer], usual: int | None) -> int:
+    """The tokens per hash at which ids cover whole prompts: the format's, or a power of two."""
+    prompt, counts = prompt[counts > 0], counts[counts > 0]
+
+    def fit(span: int) -> float:
+        return float(np.mean(blocks_in(prompt, span) == counts))
+
+    if usual and fit(usual) >= 0.5:
+        return usual
+    spans = [2**power for power in range(21) if fit(2**power) >= 0.9]
+    if len(spans) != 1 and not usual:
+        raise InputError(
+            "The prompt lengths do not show how many tokens one entry of hash_ids stands for. "
+            "Give --tokens-per-hash."
+        )
+    return spans[0] if len(spans) == 1 or not usual else usual
+
+
+def chained(counts: Ints, codes: Ints, tokens_per_hash: int) -> Prefixes:
+    """Make each id stand for all before it too, as some logs hash each block alone."""
+    offsets = offsets_of(counts)
+    parents = np.roll(codes, 1)
+    parents[offsets[:-1][counts > 0]] = -1
+    parent_of = np.empty(codes.max(initial=0) + 1, np.int64)
+    parent_of[codes] = parents
+    if (parent_of[codes] == parents).all():
+        return Prefixes(offsets, dense(codes), tokens_per_hash)
+    ids, used = np.empty_like(codes), 0
+    rows = np.flatnonzero(counts)
+    previous = np.zeros(len(rows), np.int64)
+    for depth in range(counts.max()):
+        if len(rows) == 1:  # nobody is left to share with
+            ids[offsets[rows[0]] + depth : offsets[rows[0] + 1]] = ranges(
+                used, counts[rows] - depth
+            )
+            break
+        at = offsets[rows] + depth
+        distinct, previous = np.unique(previous * len(parent_of) + codes[at], return_inverse=True)
+        ids[at], used = used + previous, used + len(distinct)
+        longer = counts[rows] > depth + 1
+        rows, previous = rows[longer], previous[longer]
+    return Prefixes(offsets, ids, tokens_per_hash)
+
+
+def reusable_tokens(prefixes: Prefixes, prompt: NDArray[np.integer]) -> int:
+    """Prompt tokens in whole blocks that an earlier request had: an unbounded cache's hits."""
+    whole = np.minimum(prefixes.counts, prompt // prefixes.tokens_per_hash)
+    ids = prefixes.ids[ranges(prefixes.offsets[:-1], whole)]
+    return int(len(ids) - np.count_nonzero(np.bincount(ids))) * prefixes.tokens_per_hash

@@ -1,0 +1,200 @@
+"""One file's table, understood: its format, its requests, and the rows that are none."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from planner.errors import InputError
+from planner.trace.arrays import Text, coalesce, encode, matches, scalar, strings, to_arrow
+from planner.trace.clock import Kind, Times, one_clock, read_times, unit_in
+from planner.trace.dates import MISSING
+from planner.trace.formats import (
+    COMMON,
+    COMMON_SKIPS,
+    FAILED,
+    NOTHING,
+    WARM_UP,
+    Format,
+    detect,
+)
+from planner.trace.numbers import decimal_marks, floats
+from planner.trace.options import ReadOptions
+from planner.trace.table import Table, key
+from planner.trace.trace import MAX_TOKENS, Ints
+
+LENGTHS = ("prompt_tokens", "output_tokens")
+WHOLE = {*LENGTHS, "max_tokens", "priority", "tokens_per_hash"}
+INSTANTS = {"sent", "first_token", "finish"}
+LABELS = ("request_id", "tenant", "model", "model_group", "hash_ids", "span", "parent")
+NO_COUNTS, BAD_COUNT, BAD_TIME = "no token counts", "unreadable token count", "unreadable time"
+HOW_TO_MAP = "--columns arrival=NAME,prompt_tokens=NAME,output_tokens=NAME"
+
+
+@dataclass
+class Log:
+    """Every column has a value for every row of `table`; only its kept rows are valid."""
+
+    table: Table
+    format: Format
+    numbers: dict[str, NDArray[Any]]  # under the names of Trace's fields
+    labels: dict[str, Text]
+    clock: Kind | None = None  # None without arrival times
+    time_unit: str = "none"
+    tokens_per_hash: int | None = None
+
+
+def understand(table: Table, chosen: Mapping[str, str], options: ReadOptions, warm_up: int) -> Log:
+    form = detect(table.columns, chosen)
+    names = {name: form.find(name, table.columns) for name in {**COMMON, **form.columns}}
+    _check_columns(table, form, names, chosen)
+    cells = {name: _cells(table, found) for name, found in names.items() if found}
+    cells |= form.derive(cells) if form.derive else {}
+    if form.name == "blis":
+        table.skip(WARM_UP, np.arange(len(table.keep)) < warm_up)
+    for reason, columns, pattern, unless in form.skips + COMMON_SKIPS:
+        for column in filter(table.columns.__contains__, map(key, columns.split())):
+            table.skip(reason, matches(table.columns[column], pattern) ^ unless)
+    table.columns = {}  # so that each column's text is freed once it is parsed
+
+    labels = {name: cells.pop(name) for name in LABELS if name in cells}
+    if "tenant" in labels and re.search("key|token|auth|secret", key(names["tenant"][0])):
+        labels["tenant"] = _pseudonyms(labels["tenant"])
+    if options.decimal:
+        table.decimal = "." if options.decimal == "point" else ","
+    marks = decimal_marks(table, cells, WHOLE)
+
+    def instants(name: str) -> Times:
+        return read_times(table, cells.pop(name), names[name][0], form.unit, marks[name], options)
+
+    times = instants("arrival") if "arrival" in cells and not options.rate else None
+    log = Log(table, form, _lengths(table, cells, marks), labels)
+    for name in ("ttft", "e2e"):
+        if name in cells:
+            unit = unit_in(names[name][0]) or form.latency_unit
+            scale = {"s": 1e3, "ms": 1, "us": 1e-3, "ns": 1e-6}[unit]
+            log.numbers[f"{name}_ms"] = floats(cells[name], marks[name], unit) * scale
+    if times:
+        table.skip(BAD_TIME, times.ns == MISSING)
+        table.skip("negative time", times.ns < 0)
+        ends = {name: instants(name).ns for name in INSTANTS & cells.keys()}
+        _add_latencies(log, ends.pop("sent", times.ns), ends)
+        log.clock, log.time_unit = one_clock(table, times, options.time_zone), times.unit
+        log.numbers["arrival_ns"] = times.ns
+        table.warnings += [form.caveat] if form.caveat else []
+    elif "arrival" in cells:
+        table.warnings.append("--rate replaced the log's own arrival times.")
+    elif not options.rate:
+        raise InputError(
+            "It has lengths but no arrival times. Give requests per second with --rate, or name "
+            f"the time column with --columns arrival=NAME. Its columns: {table.safe_names()}."
+        )
+    _add_settings(log, {name: floats(cells[name], marks[name]) for name in WHOLE & cells.keys()})
+    return log
+
+
+def _check_columns(
+    table: Table, form: Format, names: Mapping[str, list[str]], chosen: Mapping[str, str]
+) -> None:
+    if not len(table.keep) and (not table.names or table.header_found):
+        damage = "".join(f" Line {s.first[0]}: {reason}." for reason, s in table.skipped.items())
+        raise InputError(f"It holds no requests.{damage} Check the export.")
+    seen = f" Its columns: {table.safe_names()}." if table.safe_names() else ""
+    present = {*table.columns, *map(key, table.names)}
+    for column in chosen.values():
+        if not all(key(part) in present for part in column.split("+")):
+            raise InputError(f"It has no column {column!r}, which --columns names.{seen}")
+    if missing := [name for name in LENGTHS if not names[name]]:
+        if own := form.columns.get(missing[0], "").split():
+            raise InputError(
+                f"This {form.name} log has no token counts: no row has {own[0]}. Have its writer "
+                f"record usage, or name the columns with {HOW_TO_MAP}."
+            )
+        raise InputError(
+            f"Found no token counts ({' or '.join(missing)}) under a known column name.{seen} "
+            f"Name the columns with {HOW_TO_MAP}."
+        )
+
+
+def _cells(table: Table, names: list[str]) -> Text:
+    """Each row's first non-blank cell. `date+time` joins two columns."""
+
+    def column(name: str) -> Text:
+        *date, last = (table.columns[key(part)] for part in name.split("+"))
+        if not date:
+            return last
+        joined = pc.binary_join_element_wise(*date, last, scalar(" "))
+        return pc.if_else(to_arrow(matches(last, r"\d\d?:.*")), joined, last)
+
+    return functools.reduce(coalesce, map(column, names))
+
+
+def _pseudonyms(keys: Text) -> Text:
+    distinct, codes = encode(keys)
+    digests = (k and hashlib.sha256(k.encode()).hexdigest()[:8] for k in distinct.to_pylist())
+    return strings(digests).take(to_arrow(codes))
+
+
+def _lengths(table: Table, cells: dict[str, Text], marks: Mapping[str, str]) -> dict[str, Any]:
+    lengths = {}
+    for name in LENGTHS:
+        text = cells.pop(name)
+        values = floats(text, marks[name])
+        if (bad := ~(values >= 0) | (values != np.floor(values))).any():
+            table.skip(NO_COUNTS, matches(text, NOTHING))
+            table.skip(BAD_COUNT, bad)
+        if (huge := (values > MAX_TOKENS) & table.keep).any():
+            raise InputError(
+                f"{name} on {table.where(huge)} is over the limit of {MAX_TOKENS:,}. "
+                "Mend that row, or name the right column with --columns."
+            )
+        values[~table.keep] = 0
+        lengths[name] = values.astype(np.int32)
+        pa.default_memory_pool().release_unused()
+    table.skip(f"{FAILED} (no output tokens)", lengths["output_tokens"] == 0)
+    table.skip("empty prompt", lengths["prompt_tokens"] == 0)
+    return lengths
+
+
+def _add_latencies(log: Log, start: Ints, ends: Mapping[str, Ints]) -> None:
+    """Fill in latencies from instants, where the log does not state them."""
+    for end, name in (("first_token", "ttft_ms"), ("finish", "e2e_ms")):
+        if end in ends:
+            known = (start >= 0) & (ends[end] > start)
+            if end == "first_token" and "finish" in ends:  # unstreamed replies repeat the finish
+                known &= (ends[end] != ends["finish"]) | (log.numbers["output_tokens"] == 1)
+            measured = np.where(known, (ends[end] - start) / 1e6, np.nan)
+            stated = log.numbers.get(name, measured)
+            log.numbers[name] = np.where(np.isnan(stated), measured, stated)
+
+
+def _add_settings(log: Log, columns: Mapping[str, NDArray[np.float64]]) -> None:
+    """Add the optional whole-number columns. A bad cell there costs no request."""
+    table = log.table
+    if (priority := columns.get("priority")) is not None:
+        usable = (np.abs(priority) < 2**53) & (priority == np.floor(priority))
+        log.numbers["priority"] = np.where(usable, priority, 0).astype(np.int64)
+        if (bad := ~usable & table.keep).any():
+            table.warnings.append(
+                f"{bad.sum():,} requests have no whole-number priority, the first on "
+                f"{table.where(bad)}; they were given 0."
+            )
+    if (cap := columns.get("max_tokens")) is not None:
+        output = log.numbers["output_tokens"]
+        cap = np.where(cap > 0, np.minimum(cap, MAX_TOKENS), MAX_TOKENS)
+        log.numbers["max_tokens"] = np.maximum(cap, output).astype(np.int32)
+        if (over := (output > cap) & table.keep).any():
+            table.warnings.append(
+                f"{over.sum():,} outputs are longer than their max_tokens, the first on "
+                f"{table.where(over)}; max_tokens was raised to match."
+            )
+    if (spans := columns.get("tokens_per_hash")) is not None:
+        stated = np.unique(spans[table.keep & (spans >= 1) & (spans <= MAX_TOKENS)])
+        log.tokens_per_hash = int(stated[0]) if len(stated) == 1 else None

@@ -1,0 +1,207 @@
+"""JSON in any layout (lines, an array, one report), flattened to a row for each request."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from planner.errors import InputError
+from planner.trace.arrays import Text, coalesce, strings
+from planner.trace.source import MAX_DOCUMENT, check_size
+from planner.trace.table import MALFORMED, Table, key
+
+Record = dict[str, Any]
+
+BATCH_ROWS = 4096
+# Numbers stay text, so that 64-bit ids and nanoseconds keep every digit.
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
+BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\ufeff]+|^(?:```|//|#).*)*+", re.MULTILINE)
+ARRAYS = ("start_times", "input_lens", "output_lens", "ttfts", "itls", "latencies", "errors")
+NO_ROWS = (
+    "This benchmark result has a summary but no per-request rows. Run it again with "
+    "--save-result --save-detailed (vLLM), with --output-details (SGLang), or without "
+    "sampling the requests (GuideLLM)."
+)
+
+
+def looks_like_json(head: bytes) -> bool:
+    """Whether a line opens an object before any quote could have opened a table's cell."""
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").partition(b'"')[0]
+    return bool(re.search(rb"(?:^|[\r\n])[ \t]*(?:\[\s*)?\{\s*$|^\s*\[\s*\]", text))
+
+
+def read_json(table: Table, blocks: Iterator[str], run: int | None) -> None:
+    table.decimal = "."
+    rows = _rows(table, blocks, run)
+
+    def batches() -> Iterator[tuple[Sequence[int], dict[str, Text]]]:
+        while batch := list(itertools.islice(rows, BATCH_ROWS)):
+            lines, records = zip(*batch, strict=True)
+            yield lines, _columns(table, records)
+
+    try:
+        table.fill(batches())
+    except RecursionError:
+        raise InputError("The JSON is nested too deeply to be a log. Check the file.") from None
+    if (table.lines[1:] == table.lines[:-1]).any():  # many requests to a line
+        table.place, table.lines = "record", table.keep.cumsum(dtype=table.lines.dtype)
+
+
+def _records(table: Table, blocks: Iterator[str]) -> Iterator[tuple[int, Record]]:
+    """The outermost objects and their lines. Brackets and commas between them are passed over."""
+    text, at, counted, line = "", 0, 0, 1
+    while True:
+        if gap := BETWEEN_RECORDS.match(text, at):
+            at = gap.end()
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            record, end = DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            if error.pos == len(text) and (more := _at_least(blocks, len(text) - at)):
+                text, at, counted = text[at:] + more, 0, 0
+                check_size(len(text), MAX_DOCUMENT, "A JSON value")
+                continue
+            if at == len(text):
+                return
+            record, end = None, _end_of_damage(text, at, error, line)
+        if isinstance(record, dict):
+            yield line, record
+        else:
+            table.drop(MALFORMED, line)
+            end = end if record is None else _end_of_line(text, at)
+        at = end
+
+
+def _at_least(blocks: Iterator[str], size: int) -> str:
+    """Over `size` more characters, so that a long value is parsed only a few times."""
+    parts = []
+    while size >= 0 and (block := next(blocks, "")):
+        parts.append(block)
+        size -= len(block)
+    return "".join(parts)
+
+
+def _end_of_line(text: str, at: int) -> int:
+    return text.find("\n", at) + 1 or len(text)
+
+
+def _end_of_damage(text: str, at: int, error: json.JSONDecodeError, line: int) -> int:
+    """Where to carry on, provided that only one record is lost."""
+    end = _end_of_line(text, at)
+    starts_line = at == 0 or text[at - 1] == "\n"
+    if text[at] != "{" or (starts_line and text[at:end].strip() != "{"):
+        return end
+    if error.msg.startswith("Unterminated") or len(text) - error.pos < len("-Infinity"):
+        return len(text)
+    line += text.count("\n", at, error.pos)
+    raise InputError(f"Line {line} is not valid JSON: {error.msg}. Mend it or export it again.")
+
+
+def _rows(table: Table, blocks: Iterator[str], run: int | None) -> Iterator[tuple[int, Record]]:
+    """Every request. Benchmark runs differ in load, so only one of them is read."""
+    runs, found = 0, False
+    for line, record in _records(table, blocks):
+        if "benchmarks" in record or "total_input_tokens" in record or "input_lens" in record:
+            for result in _objects(record.get("benchmarks")) or [record]:
+                rows = _benchmark_rows(result)
+                found = found or bool(rows)
+                if runs == (run or 0):
+                    _check_totals(table, result, len(rows))
+                    yield from ((line, row) for row in rows)
+                runs += 1
+        else:
+            for row in _log_rows(record):
+                yield line, row
+    if runs and not found:
+        raise InputError(NO_ROWS)
+    if (runs > 1 and run is None) or (runs and (run or 0) >= runs):
+        raise InputError(f"It holds benchmark runs 0 to {runs - 1}. Choose one with --run.")
+
+
+def _log_rows(record: Record) -> list[Record]:
+    if "resourceSpans" in record:
+        return [
+            span | {"attributes": _attributes(span)}
+            for resource in _objects(record["resourceSpans"])
+            for scope in _objects(resource.get("scopeSpans"))
+            for span in _objects(scope.get("spans"))
+        ]
+    for wrapper in ("spans", "data", "requests", "logs", "records"):
+        if wrapper in record and "usage" not in record and (rows := _objects(record[wrapper])):
+            return rows
+    return [record]
+
+
+def _attributes(span: Record) -> Record:
+    """OTLP spells {"a": 1} as [{"key": "a", "value": {"intValue": "1"}}]."""
+    return {
+        str(pair.get("key")): value
+        for pair in _objects(span.get("attributes"))
+        for value in _object(pair.get("value")).values()
+    }
+
+
+def _benchmark_rows(result: Record) -> list[Record]:
+    if requests := _object(result.get("requests")):  # GuideLLM
+        outcomes = ("successful", "errored", "incomplete")
+        return [row | {"status": name} for name in outcomes for row in _objects(requests.get(name))]
+    arrays = {name: result[name] for name in ARRAYS if isinstance(result.get(name), list)}
+    if len({len(values) for values in arrays.values()}) > 1:
+        raise InputError("The benchmark's per-request lists differ in length. Run it again.")
+    shared = {"model_id": result["model_id"]} if "model_id" in result else {}
+    rows = [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+    return [shared | {"latencies": _latency(row)} | row for row in rows]
+
+
+def _latency(row: Record) -> float | None:
+    try:
+        return float(row["ttfts"]) + sum(map(float, row["itls"]))
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def _check_totals(table: Table, result: Record, rows: int) -> None:
+    total = str(_object(_object(result.get("metrics")).get("request_totals")).get("total"))
+    if total.isdecimal() and total != str(rows):
+        table.warnings.append(
+            f"The report lists {rows:,} of its {total} requests, so the load is understated."
+        )
+
+
+def _object(value: Any) -> Record:
+    return value if isinstance(value, dict) else {}
+
+
+def _objects(value: Any) -> list[Record]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _columns(table: Table, records: Sequence[Record], path: str = "") -> dict[str, Text]:
+    """The wanted fields, nested ones under their dotted names."""
+    columns: dict[str, Text] = {}
+    for field in dict.fromkeys(itertools.chain.from_iterable(records)):
+        if len(table.names) < 1000:
+            table.names[path + field] = None
+        if not table.leads_to_wanted(path + field):
+            continue
+        values = [record.get(field) for record in records]
+        kinds, found = set(map(type, values)), {}
+        if dict in kinds:
+            found = _columns(table, list(map(_object, values)), f"{path}{field}.")
+        if (name := key(path + field)) in table.wanted:
+            found[name] = strings(values if kinds == {str} else map(_cell, values))  # type: ignore[arg-type]
+        for name, cells in found.items():
+            columns[name] = coalesce(columns[name], cells) if name in columns else cells
+    return columns
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        try:
+            return ",".join(value)
+        except TypeError:
+            return "?"
+    if isinstance(value, dict):
+        return "?" if value else ""  # that it is there, but not what it says
+    return "" if value is None else str(value)

@@ -1,0 +1,120 @@
+"""The bytes of a log: opened, decompressed and decoded, within limits."""
+
+import codecs
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+
+from planner.errors import InputError
+
+MIB = 2**20
+BLOCK = 4 * MIB
+MAX_BYTES = 64 * 1024 * MIB
+MAX_DOCUMENT = 512 * MIB  # what is parsed in one piece: a JSON value, a workbook
+MAX_LINE = 16 * MIB  # of a table
+MAX_RATIO = 300  # of decompressed to compressed size, once past FREE_BYTES
+FREE_BYTES = 64 * MIB
+
+COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+REFUSED = {
+    b"version https://git-lfs": "This is a Git LFS pointer, not the data. Run `git lfs pull` "
+    "in its repository, or download the file itself.",
+    b"\xd0\xcf\x11\xe0": "This is an old or encrypted Excel file. Save it as xlsx or CSV.",
+    b"\xfd7zXZ": "This is xz-compressed. Decompress it; gzip and zstd are read directly.",
+    b"BZh9": "This is bzip2-compressed. Decompress it; gzip and zstd are read directly.",
+}
+
+
+class Stream(io.RawIOBase):
+    """A file or pipe whose first bytes can be examined, and whose size is watched."""
+
+    def __init__(self, file: IO[bytes], compressed: "Stream | None" = None) -> None:
+        self.file, self.compressed, self.size = file, compressed, 0
+        self.head = self._unread = file.read(4096)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
+        data = data or self.file.read(len(buffer))
+        buffer[: len(data)] = data
+        self.size += len(data)
+        check_size(self.size, MAX_BYTES, "The log")
+        if self.compressed and self.size > max(FREE_BYTES, MAX_RATIO * self.compressed.size):
+            raise InputError(
+                f"It expands over {MAX_RATIO} times. If it really is a log, decompress it first."
+            )
+        return len(data)
+
+    def seekable_copy(self) -> IO[bytes]:
+        """The same bytes for Parquet and xlsx, which are read from the end."""
+        if not self.compressed and self.file.seekable():
+            self.file.seek(0)
+            return self.file
+        copy = io.BytesIO()
+        while data := self.read(BLOCK):
+            copy.write(data)
+            check_size(copy.tell(), MAX_DOCUMENT, "A piped or compressed Parquet or xlsx file")
+        return copy
+
+    def blocks(self, max_line: int) -> Iterator[str]:
+        """The text, in blocks of whole lines that end in a line feed (but for the last)."""
+        text = io.TextIOWrapper(io.BufferedReader(self), _encoding(self.head), "windows-1252")
+        while block := text.read(BLOCK):
+            rest = text.readline(max_line + 1)
+            check_size(len(block) - block.rfind("\n") + len(rest), max_line, "A line")
+            yield block + rest
+
+
+@contextmanager
+def opened(source: str | Path | bytes) -> Iterator[Stream]:
+    with ExitStack() as stack:
+        try:
+            if isinstance(source, bytes):
+                stream = Stream(io.BytesIO(source))
+            elif str(source) == "-":
+                stream = Stream(sys.stdin.buffer)
+            else:
+                stream = Stream(stack.enter_context(Path(source).open("rb")))
+        except OSError as error:
+            raise InputError(f"{error.strerror}. Give the path of a request log.") from error
+        try:
+            for magic, codec in COMPRESSIONS.items():
+                if stream.head.startswith(magic):
+                    stream = Stream(pa.CompressedInputStream(stream, codec), stream)
+                    break
+            for magic, reason in REFUSED.items():
+                if stream.head.startswith(magic):
+                    raise InputError(reason)
+            yield stream
+        except (OSError, pa.ArrowException) as error:
+            raise InputError("The file is damaged or cut off. Copy or export it again.") from error
+
+
+def check_size(size: int, limit: int, what: str) -> None:
+    if size > limit:
+        raise InputError(f"{what} is over the limit of {limit // MIB:,} MiB. Split the log.")
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if head.count(0) > len(head) / 3:  # UTF-16 without its mark
+        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("windows-1252", _as_windows_1252)

@@ -1,0 +1,60 @@
+"""What a trace holds, in a few figures."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.trace.hashes import reusable_tokens
+from planner.trace.shape import fullest
+from planner.trace.trace import NS, Trace
+
+
+def summarize(trace: Trace) -> dict[str, Any]:
+    """The result of `trace inspect --json`. Figures that a trace cannot give are None."""
+    span, prefixes = trace.span_s, trace.prefixes
+    window = 60 if span >= 600 else 10 if span >= 60 else 1
+    return {
+        "format": trace.format,
+        "time_unit": trace.time_unit,
+        "requests": len(trace),
+        "prompt_tokens": int(trace.prompt_tokens.sum(dtype=np.int64)),
+        "output_tokens": int(trace.output_tokens.sum(dtype=np.int64)),
+        "span_s": span,
+        "skipped": trace.skipped,
+        "requests_per_s": {
+            "mean": len(trace) / span if span else None,
+            "peak": fullest(trace.arrival_ns, window * NS)[1] / window if span >= window else None,
+            "peak_window_s": window,
+        },
+        "arrival_gap_cv": _variation(np.diff(trace.arrival_ns)) if span else None,
+        "prompt_length": _distribution(trace.prompt_tokens),
+        "output_length": _distribution(trace.output_tokens),
+        "tokens_per_hash": prefixes.tokens_per_hash if prefixes else None,
+        "reusable_prefix_tokens": reusable_tokens(prefixes, trace.prompt_tokens)
+        if prefixes
+        else None,
+        "warnings": list(trace.warnings),
+    }
+
+
+def rate_over_time(trace: Trace, bins: int) -> NDArray[np.float64]:
+    """Requests per second in equal parts of a trace that spans some time."""
+    since = np.linspace(0, trace.span_s * NS, bins + 1)[1:-1].astype(np.int64)
+    edges = np.searchsorted(trace.arrival_ns, trace.arrival_ns[0] + since)
+    return np.asarray(np.diff(edges, prepend=0, append=len(trace)) * (bins / trace.span_s))
+
+
+def _variation(values: NDArray[np.int64]) -> float:
+    return float(values.std() / values.mean())
+
+
+def _distribution(tokens: NDArray[np.int32]) -> dict[str, float]:
+    p50, p90, p99 = np.percentile(tokens, (50, 90, 99)).tolist()
+    return {
+        "mean": float(tokens.mean()),
+        "p50": p50,
+        "p90": p90,
+        "p99": p99,
+        "max": int(tokens.max()),
+    }

@@ -1,0 +1,103 @@
+"""What every kind of file is read into: columns of text, and an account of skipped rows."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike
+
+from planner.errors import InputError
+from planner.trace.arrays import Text, blanks, chunks
+from planner.trace.trace import MAX_REQUESTS, Mask
+
+SHOWN = 5  # line numbers given for each reason
+MALFORMED = "cut-off or malformed line"
+
+
+@functools.lru_cache(4096)
+def key(name: str) -> str:
+    """A column's name without letter case, spaces, punctuation or OpenTelemetry's prefix."""
+    name = unicodedata.normalize("NFKC", name).casefold().replace("μ", "u")
+    return re.sub(r"^(span_?)?attributes\.|[\W_]", "", name)
+
+
+@dataclass
+class Skipped:
+    count: int
+    place: str
+    first: list[int]
+
+
+class Table:
+    """Holds only the `wanted` columns, so that prompts and keys go no further than the parser."""
+
+    def __init__(self, origin: str, wanted: Collection[str]) -> None:
+        self.origin, self.wanted = origin, wanted
+        self.names: dict[str, None] = {}  # every column seen, as spelled
+        self.columns: dict[str, Text] = {}
+        self.lines = np.empty(0, np.uint32)
+        self.keep = np.empty(0, bool)
+        self.place = "line"  # what `lines` counts
+        self.decimal: str | None = None  # the decimal mark, where the kind of file fixes it
+        self.delimiter = ""
+        self.header_found = False
+        self.skipped: dict[str, Skipped] = {}
+        self.warnings: list[str] = []
+
+    def leads_to_wanted(self, name: str) -> bool:
+        """Whether this column is wanted, or may have a wanted one nested inside it."""
+        start = key(f"{name}.")
+        return any(wanted.startswith(start) for wanted in self.wanted)
+
+    def fill(self, batches: Iterable[tuple[ArrayLike, Mapping[str, Text]]]) -> None:
+        """Gather batches of line numbers and columns. A column may be missing from some."""
+        lines, size = [self.lines], 0
+        parts: dict[str, list[Text]] = {}
+        for numbers, columns in batches:
+            lines.append(np.asarray(numbers, np.uint32))
+            for name in columns.keys() - parts.keys():
+                parts[name] = [blanks(size)]
+            for name, part in parts.items():
+                cells = columns[name] if name in columns else blanks(len(lines[-1]))
+                part += chunks(pc.utf8_trim(cells, " \t\n\0\xa0\ufeff"))
+            size += len(lines[-1])
+            check_rows(size)
+        self.lines, self.keep = np.concatenate(lines), np.ones(size, bool)
+        self.columns = {name: pa.chunked_array(part) for name, part in parts.items()}
+
+    def drop(self, reason: str, line: int) -> None:
+        """Count a line that never became a row."""
+        self._count(reason, 1, [line])
+
+    def skip(self, reason: str, rows: Mask) -> None:
+        """Leave out those of `rows` that are still kept."""
+        if len(found := np.flatnonzero(rows & self.keep)):
+            self._count(reason, len(found), self.lines[found[:SHOWN]].tolist())
+            self.keep[found] = False
+
+    def where(self, rows: Mask) -> str:
+        """The place of the first of `rows`."""
+        return f"{self.place} {self.lines[rows.argmax()]}"
+
+    def _count(self, reason: str, count: int, lines: list[int]) -> None:
+        entry = self.skipped.setdefault(reason, Skipped(0, self.place, []))
+        entry.count += count
+        entry.first = (entry.first + lines)[:SHOWN]
+
+    def safe_names(self) -> str:
+        """The column names, less any that could be a prompt or a key taken for one."""
+        word = r"[^\W\d][^\W\d_]{0,23}\d{0,3}"
+        plain = re.compile(rf"(?!sk-|hf_)@?{word}(?:[_.-]{word}){{0,5}}(?: \(?{word}\)?){{0,2}}")
+        return ", ".join(
+            [name for name in map(str.strip, self.names) if plain.fullmatch(name)][:30]
+        )
+
+
+def check_rows(count: int) -> None:
+    if count > MAX_REQUESTS:
+        raise InputError(f"That is over the limit of {MAX_REQUESTS:,} requests. Use fewer.")

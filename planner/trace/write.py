@@ -1,0 +1,66 @@
+"""A trace as a native CSV file, which reads back exactly."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from planner.errors import InputError
+from planner.files import replacing
+from planner.trace.arrays import Text
+from planner.trace.trace import MAX_TOKENS, NS, Trace
+
+BATCH_ROWS = 65_536
+CODECS = {".gz": "gzip", ".zst": "zstd"}
+
+
+def write_trace(trace: Trace, path: Path) -> None:
+    if path.suffix.lower() in {".json", ".jsonl", ".parquet", ".tsv", ".xlsx"}:
+        raise InputError(f"The native format is CSV. End {path} in .csv, .csv.gz or .csv.zst.")
+    with (
+        replacing(path) as draft,
+        pa.output_stream(draft.open("wb"), CODECS.get(path.suffix.lower())) as file,
+    ):
+        for text in native_csv(trace):
+            file.write(text.encode())
+
+
+def native_csv(trace: Trace) -> Iterator[str]:
+    """The file's text, in pieces."""
+    for start in range(0, len(trace), BATCH_ROWS):
+        columns = _columns(trace, slice(start, start + BATCH_ROWS))
+        if not start:
+            yield ",".join(columns) + "\n"
+        cells = (column.cast(pa.string()) for column in columns.values())
+        lines = pc.binary_join_element_wise(*cells, ",", null_handling="replace")
+        yield "\n".join(lines.to_pylist()) + "\n"
+
+
+def _columns(trace: Trace, rows: slice) -> dict[str, Text]:
+    whole, fraction = (pa.array(a).cast(pa.string()) for a in np.divmod(trace.arrival_ns[rows], NS))
+    # Six decimals or nine: three could be taken for a group of thousands.
+    digits = pc.replace_substring_regex(pc.utf8_lpad(fraction, 9, "0"), "000$", "")
+    columns = {"arrival_s": pc.binary_join_element_wise(whole, digits, ".")}
+    for name in ("prompt_tokens", "output_tokens", "request_id", "priority", "tenant"):
+        if (values := getattr(trace, name)) is not None:
+            cells = pa.array(values[rows])
+            columns[name] = _quoted(cells) if values.dtype.kind in "OU" else cells
+    if (cap := trace.max_tokens) is not None:
+        columns["max_tokens"] = pa.array(cap[rows], mask=cap[rows] == MAX_TOKENS)
+    for name in ("ttft_ms", "e2e_ms"):
+        if (values := getattr(trace, name)) is not None:
+            columns[name] = pa.array(values[rows], from_pandas=True)
+    if prefixes := trace.prefixes:
+        offsets = prefixes.offsets[rows.start : rows.stop + 1]
+        ids = pa.array(prefixes.ids[offsets[0] : offsets[-1]]).cast(pa.string())
+        lists = pc.binary_join(pa.ListArray.from_arrays(offsets - offsets[0], ids), ",")
+        columns["tokens_per_hash"] = pa.repeat(prefixes.tokens_per_hash, len(lists))
+        columns["hash_ids"] = pc.binary_join_element_wise('"[', lists, ']"', "")
+    return columns
+
+
+def _quoted(text: Text) -> Text:
+    doubled = pc.replace_substring(text, '"', '""')
+    return pc.replace_substring_regex(doubled, r'(?s)^.*[",\n\r].*$', r'"\0"')
