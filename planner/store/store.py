@@ -61,6 +61,16 @@ class Store:
                 connection.execute(insert(StepSample), list(new.values()))
             return len(new)
 
+    def append_step(self, run: Run, sample: Mapping[str, Any]) -> None:
+        """Add a step after the last one of a stored run."""
+        with self.database.writing() as connection:
+            _register(connection, run)
+            following = func.coalesce(func.max(StepSample.position) + 1, 0)
+            position = connection.scalar(select(following).where(StepSample.run_id == run.id))
+            connection.execute(
+                insert(StepSample).values(run_id=run.id, position=position, **sample)
+            )
+
     def mark_latest(self, runs: Sequence[Run]) -> None:
         """Give runs that arrived together one time, so that `latest_runs` returns them all."""
         with self.database.writing() as connection:
@@ -77,10 +87,11 @@ class Store:
                 return run
         raise InputError(f"There is no run {run_id}. `servecast calibrate list` shows them.")
 
-    def latest_runs(self) -> list[Run]:
-        """What was imported or measured last."""
-        latest = select(func.max(Run.updated_at)).scalar_subquery()
-        return self._all(Run, select(Run).where(Run.updated_at == latest).order_by(Run.id))
+    def latest_runs(self, **columns: object) -> list[Run]:
+        """What was imported or measured last, among the runs with the given column values."""
+        runs = self.runs(**columns)
+        latest = max((run.updated_at for run in runs), default=None)
+        return [run for run in runs if run.updated_at == latest]
 
     def sample_counts(self) -> dict[int, int]:
         """The number of samples, by run id."""

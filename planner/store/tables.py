@@ -78,9 +78,10 @@ class StepSample(Base):
     pairs: Mapped[float]
     window_kv_tokens: Mapped[int | None] = mapped_column(BigInteger)
     window_pairs: Mapped[float | None]
+    bytes_moved: Mapped[float | None]  # the least that the step must read
+    flops: Mapped[float | None]
     step_ms: Mapped[float | None]
     attention_ms: Mapped[float | None]  # part of step_ms
-    all_reduce_ms: Mapped[float | None]  # part of step_ms, where it was measured
     spread: Mapped[float | None]  # interquartile range of the repeats, over their median
     repeats: Mapped[int | None]
 

@@ -1,0 +1,1 @@
+"""Timing real forward steps. Needs PyTorch and the standard library, and nothing else."""

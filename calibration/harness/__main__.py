@@ -1,0 +1,50 @@
+"""Time forward steps into a file, for `servecast calibrate import` to load elsewhere."""
+
+import argparse
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from calibration.harness.records import FileLog
+from calibration.harness.run import run
+from calibration.harness.settings import HELP, Settings
+from planner.errors import InputError
+
+BAR = 40
+
+
+def say(sentence: str) -> None:
+    print(("\r\033[K" if sys.stderr.isatty() else "") + sentence, file=sys.stderr, flush=True)
+
+
+def progress(done: float) -> None:
+    if sys.stderr.isatty():
+        print(
+            f"\r[{'#' * round(done * BAR):<{BAR}}] {done:.0%}", end="", file=sys.stderr, flush=True
+        )
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m calibration.harness", description=__doc__)
+    parser.add_argument("--out", type=Path, required=True, help="The file to write, or to resume.")
+    for field in fields(Settings):
+        flags = ["--" + field.name.replace("_", "-")]
+        flags += ["--tensor-parallel-size"] * (field.name == "tp")
+        kind = int if field.type in (int, int | None) else str
+        parser.add_argument(*flags, type=kind, default=field.default, help=HELP[field.name])
+    options = vars(parser.parse_args(arguments))
+    out = options.pop("out")
+    try:
+        if run(Settings(**options), FileLog(out), say, progress) is not None:
+            say(f"Next: servecast calibrate import {out}")
+    except InputError as error:
+        say(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say(f"Stopped. The samples so far are in {out}; the same command resumes.")
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,175 @@
+"""A decoder with random weights. Linear layers see all tokens together; attention is by request."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding, linear
+
+from calibration.harness import attention, ops
+from calibration.harness.batch import Batch, Request
+from calibration.harness.grid import Limits
+from calibration.harness.layout import Kind, Layout
+from planner.catalog.model import Part
+
+ROPE_BASE = 10_000.0
+_DISTINCT_VALUES = 1_000_003  # a prime, so that no two rows of a matrix are alike
+
+
+@dataclass
+class Kernels:
+    """What runs each operation. The self-checks put fast forms in place of these."""
+
+    attend: attention.Attend = attention.per_request
+    elementwise: ops.Elementwise = ops.Elementwise()  # noqa: RUF009 (frozen)
+    grouped: ops.GroupedLinear = ops.expert_loop
+
+
+@dataclass(frozen=True)
+class Builder:
+    layout: Layout
+    kernels: Kernels
+    device: torch.device
+    dtype: torch.dtype
+
+    def random(self, *shape: int, deviation: float = 1.0) -> Tensor:
+        """Zeros would draw less power and run faster. A repeated block is quick to make."""
+        flat = torch.empty(math.prod(shape), dtype=self.dtype, device=self.device)
+        block = flat[:_DISTINCT_VALUES].normal_(0, deviation)
+        copies, rest = divmod(len(flat), len(block))
+        flat[len(block) : copies * len(block)].view(copies - 1, len(block)).copy_(block)
+        flat[copies * len(block) :].copy_(block[:rest])
+        return flat.view(shape)
+
+    def matrix(self, *shape: int) -> Tensor:
+        return self.random(*shape, deviation=shape[-1] ** -0.5)
+
+    def norm(self) -> Tensor:
+        return 1 + self.random(self.layout.model.hidden, deviation=0.1)
+
+
+class Linear:
+    def __init__(self, build: Builder, part: Part, n: int, k: int) -> None:
+        self.kernels = build.kernels
+        self.fp8 = build.layout.model.quantization_of(part) == "fp8"
+        self.weight = ops.to_fp8(build.random(n, k)) if self.fp8 else build.matrix(n, k)
+        self.scales = [torch.tensor(scale, device=build.device) for scale in (1.0, k**-0.5)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self.fp8:
+            return linear(x, self.weight)
+        x_scale, weight_scale = self.scales
+        small = self.kernels.elementwise.to_fp8(x)
+        return torch._scaled_mm(small, self.weight.T, x_scale, weight_scale, out_dtype=x.dtype)
+
+
+class Mlp:
+    def __init__(self, build: Builder, part: Part, width: int) -> None:
+        model = build.layout.model
+        self.kernels, self.gated = build.kernels, model.gated
+        self.up = Linear(build, part, (1 + model.gated) * width, model.hidden)
+        self.down = Linear(build, part, model.hidden, width)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.kernels.elementwise.activate(self.up(x), self.gated))
+
+
+class Moe:
+    """Each rank holds a slice of every expert. No shape depends on the routing."""
+
+    def __init__(self, build: Builder, shared_width: int) -> None:
+        model = build.layout.model
+        assert model.experts
+        count, width = model.experts.count, model.experts.intermediate // build.layout.tp
+        self.kernels, self.gated, self.top_k = build.kernels, model.gated, model.experts.top_k
+        self.router = build.matrix(count, model.hidden)
+        self.up = build.matrix(count, (1 + model.gated) * width, model.hidden)
+        self.down = build.matrix(count, model.hidden, width)
+        self.shared = Mlp(build, "shared", shared_width) if shared_width else None
+        self.experts = torch.arange(count, device=build.device)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        grouped, elementwise = self.kernels.grouped, self.kernels.elementwise
+        scores, chosen = linear(x, self.router).topk(self.top_k, sorted=False)
+        experts, order = chosen.flatten().sort()
+        ends = torch.searchsorted(experts, self.experts, right=True, out_int32=True)
+        hidden = grouped(x.index_select(0, order // self.top_k), self.up, ends)
+        outputs = grouped(elementwise.activate(hidden, self.gated), self.down, ends)
+        rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        routed = elementwise.combine(outputs, rows.view_as(chosen), scores.softmax(-1))
+        return routed + self.shared(x) if self.shared else routed
+
+
+class Layer:
+    def __init__(self, build: Builder, kind: Kind, kv_tokens: int) -> None:
+        hidden, width = build.layout.model.hidden, build.layout.mlp_width(kind)
+        self.kind, self.kernels = kind, build.kernels
+        self.attention_norm, self.mlp_norm = build.norm(), build.norm()
+        all_heads = kind.heads + 2 * kind.kv_heads
+        self.qkv = Linear(build, "attention", all_heads * kind.head_dim, hidden)
+        self.out = Linear(build, "attention", hidden, kind.heads * kind.head_dim)
+        self.mlp = Moe(build, width) if kind.routed else Mlp(build, "mlp", width)
+        # Each layer has its own pool. A shared one would sit in L2.
+        self.pool = build.random(kv_tokens, 2, kind.kv_heads, kind.head_dim)
+
+    def __call__(
+        self, x: Tensor, residual: Tensor, turn: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        elementwise = self.kernels.elementwise
+        x, residual = elementwise.add_norm(x, residual, self.attention_norm)
+        qkv = self.qkv(x).view(batch.rows, -1, self.kind.head_dim)
+        q, kv = elementwise.rope(qkv, turn, self.kind.heads)
+        self.pool.index_copy_(0, batch.slots, kv[: batch.tokens])
+        x = self.out(self.attend(q, batch).flatten(1))
+        x, residual = elementwise.add_norm(x, residual, self.mlp_norm)
+        return self.mlp(x), residual
+
+    def attend(self, q: Tensor, batch: Batch) -> Tensor:
+        segments = batch.segments[self.kind.window]
+        parts = [self.kernels.attend(q[segment.rows], self.pool, segment) for segment in segments]
+        if batch.rows > batch.tokens:
+            parts.append(q[batch.tokens :])  # padding, whose values nobody reads
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+class Transformer:
+    """One rank's shard, without its all-reduces."""
+
+    def __init__(self, build: Builder, layers: Counter[Kind], limits: Limits) -> None:
+        self.build = build
+        self.layers = [Layer(build, kind, limits.kv_tokens) for kind in layers.elements()]
+        self.norm = build.norm()
+        self.head = build.matrix(build.layout.vocab, build.layout.model.hidden)  # embeds, too
+        self.turns = {kind.head_dim: _turns(build, kind.head_dim, limits.length) for kind in layers}
+
+    def batch(self, requests: Sequence[Request], rows: int) -> Batch:
+        windows = {layer.kind.window for layer in self.layers}
+        return Batch(requests, rows, windows, self.build.device)
+
+    def step(self, ids: Tensor, batch: Batch) -> Tensor:
+        """One sampled token for each request."""
+        logits, tp = self.logits(ids, batch), self.build.layout.tp
+        return ops.sample(logits.repeat(1, tp) if tp > 1 else logits)  # as wide as once gathered
+
+    def logits(self, ids: Tensor, batch: Batch) -> Tensor:
+        """Of each request's last token only."""
+        x, residual = self.through(self.layers, embedding(ids, self.head), batch)
+        x, _ = self.build.kernels.elementwise.add_norm(x, residual, self.norm)
+        return linear(x.index_select(0, batch.sampled), self.head)
+
+    def through(self, layers: Iterable[Layer], x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        turns = {dim: table.index_select(0, batch.positions) for dim, table in self.turns.items()}
+        residual = torch.zeros_like(x)
+        for layer in layers:
+            x, residual = layer(x, residual, turns[layer.kind.head_dim], batch)
+        return x, residual
+
+
+def _turns(build: Builder, dim: int, length: int) -> Tensor:
+    """Cosines, then sines, of RoPE's angles at each position."""
+    frequencies = ROPE_BASE ** -(torch.arange(0, dim, 2, device=build.device) / dim)
+    angles = torch.outer(torch.arange(length, device=build.device).float(), frequencies)
+    return torch.cat((angles.cos(), angles.sin()), -1).to(build.dtype)

@@ -1,0 +1,129 @@
+"""What a run leaves behind, and its file: one JSON line for the run, then one for each step."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from planner.errors import InputError
+
+FORMAT = 1
+KIND = "servecast-steps"
+
+
+@dataclass(frozen=True)
+class Header:
+    setup: str  # a digest of all that must be equal for a run to resume
+    started: str
+    gpu: str
+    device: str
+    driver: str | None
+    engine: str
+    model: str
+    tp: int
+    quantization: str
+    kv_cache_dtype: str
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The columns of `planner.store.tables.StepSample`. Times are of one shard, with all layers."""
+
+    shape: str
+    status: str
+    prefill_requests: int
+    prefill_tokens: int
+    decode_requests: int
+    kv_tokens: int
+    pairs: float
+    window_kv_tokens: int | None = None
+    window_pairs: float | None = None
+    bytes_moved: float | None = None
+    flops: float | None = None
+    step_ms: float | None = None
+    attention_ms: float | None = None
+    spread: float | None = None
+    repeats: int | None = None
+
+
+class Log(Protocol):
+    """Where samples go as they are taken."""
+
+    def resume(self, header: Header) -> set[str]:
+        """Start a run, or continue the one with this set-up. Returns the shapes that it holds."""
+
+    def append(self, sample: Sample) -> None: ...
+
+
+class FileLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def resume(self, header: Header) -> set[str]:
+        if not self.path.exists() or not self.path.stat().st_size:
+            self._write({"kind": KIND, "format": FORMAT, **asdict(header)})
+            return set()
+        earlier, *samples = read_lines(self.path)
+        if earlier.get("setup") != header.setup:
+            raise InputError(
+                f"{self.path} holds a run of another set-up ({earlier.get('model')} at TP "
+                f"{earlier.get('tp')} on {earlier.get('device')}, {earlier.get('engine')}). "
+                "Repeat its options to resume it, or choose another --out."
+            )
+        os.truncate(self.path, self.path.read_bytes().rfind(b"\n") + 1)  # drop a torn line
+        return {str(sample.get("shape")) for sample in samples}
+
+    def append(self, sample: Sample) -> None:
+        self._write({name: value for name, value in asdict(sample).items() if value is not None})
+
+    def _write(self, record: dict[str, Any]) -> None:
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(record) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {self.path}: {error.strerror}. Choose another --out."
+            ) from None
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The header, then the samples. A last line that a kill cut short is left out."""
+    try:
+        lines = path.read_bytes().split(b"\n")[:-1]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if number == 1 and not (isinstance(record, dict) and record.get("kind") == KIND):
+            break
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, line {number}, is not a JSON object. Delete that line.")
+        records.append(record)
+    if not records:
+        raise InputError(f"{path} was not written by the harness. Name another file.")
+    if records[0].get("format") != FORMAT:
+        raise InputError(f"{path} was written by a newer servecast. Upgrade this one.")
+    return records
+
+
+def achieved(rates: dict[str, float], samples: Iterable[Sample]) -> list[str]:
+    """Sentences that set the best rates of whole steps beside the device's own."""
+    timed = [(s.bytes_moved or 0, s.flops or 0, s.step_ms) for s in samples if s.step_ms]
+    if not timed:
+        return []
+    gb_s = max(moved / ms / 1e6 for moved, _, ms in timed)
+    tflops = max(flops / ms / 1e9 for _, flops, ms in timed)
+    copy, matmul = rates["copy_gb_s"], rates["matmul_tflops"]
+    return [
+        f"Bandwidth: steps read up to {gb_s:,.0f} GB/s, and a plain copy moves {copy:,.0f}.",
+        f"Compute: steps reach {tflops:.3g} TFLOP/s, and a large matrix product {matmul:.3g}.",
+    ]
