@@ -138,10 +138,10 @@ class Store:
 
     def profiles(self, gpu: str) -> list[Profile]:
         """Newest first."""
-        return [_parsed(saved) for saved in self.list_profiles(gpu=gpu)]
+        return [saved.profile() for saved in self.list_profiles(gpu=gpu)]
 
     def load_profile(self, name: str) -> Profile:
-        return _parsed(self._named(SavedProfile, "profile", name))
+        return self._named(SavedProfile, "profile", name).profile()
 
     def delete_profile(self, name: str) -> None:
         self._delete(self._named(SavedProfile, "profile", name))
@@ -192,10 +192,6 @@ class Store:
     def _delete(self, row: Run | SavedProfile | SavedPlan) -> None:
         with self.database.writing() as connection:
             connection.execute(delete(type(row)).filter_by(id=row.id))
-
-
-def _parsed(saved: SavedProfile) -> Profile:
-    return Profile.from_json(saved.body, f"The stored profile {saved.name!r}")
 
 
 def _register(connection: Connection, run: Run) -> bool:

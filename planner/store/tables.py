@@ -7,6 +7,8 @@ from sqlalchemy import JSON, BigInteger, Dialect, Double, ForeignKey, MetaData, 
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 from sqlalchemy.types import DateTime
 
+from planner.cost.profile import Profile
+
 REVISION = "0001"  # revisions are numbered, so that an older database is told from a newer one
 
 
@@ -126,6 +128,9 @@ class SavedProfile(Base):
     run_id: Mapped[int | None] = mapped_column(ForeignKey("runs.id", ondelete="SET NULL"))
     body: Mapped[str]  # `Profile.to_json`
     created_at: Mapped[datetime] = mapped_column(default=now)
+
+    def profile(self) -> Profile:
+        return Profile.from_json(self.body, f"The stored profile {self.name!r}")
 
 
 class SavedPlan(Base):
