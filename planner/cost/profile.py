@@ -1,7 +1,7 @@
 """A profile: step costs with their provenance, stored as plain JSON."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
@@ -32,13 +32,19 @@ class Target:
     quantization: Quantization = "none"
     kv_cache_dtype: KvCacheDtype = "auto"
 
+    def __str__(self) -> str:
+        return (
+            f"{self.model} at TP {self.tp} "
+            f"(quantization {self.quantization}, KV cache {self.kv_cache_dtype})"
+        )
+
 
 @dataclass(frozen=True)
 class Profile:
     """Holds either `kernels`, from which any model's steps are composed, or one `step` cost."""
 
     name: str
-    source: Literal["measured", "composed", "datasheet"]
+    source: Literal["measured", "composed", "datasheet", "step-cost"]
     gpu: str
     engine: str  # whose kernels were timed, with the version
     band: float  # step cost is expected within this fraction of the prediction
@@ -70,3 +76,21 @@ class Profile:
             return cls.from_json(path.read_bytes(), str(path))
         except OSError as error:
             raise InputError(f"Cannot read profile {path}: {error.strerror}.") from error
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The step cost of one deployment, and where it came from."""
+
+    step: StepCost
+    profile: Profile
+    band: float  # the profile's, widened where its evidence for this deployment is thin
+    caveats: tuple[str, ...] = ()
+
+    @classmethod
+    def given(cls, step: StepCost) -> Self:
+        """A cost that the user wrote down. Nothing is known of its error."""
+        return cls(step, Profile("--step-cost", "step-cost", "", "", 0.0, step=step), 0.0)
+
+    def scaled(self, factor: float) -> Self:
+        return replace(self, step=self.step.scaled(factor))

@@ -51,7 +51,8 @@ class StepCost:
     host_sequence_ms: float = 0.0
     # HTTP, tokenizing and streaming delay each request without occupying the engine.
     frontend_ms: float = 0.0
-    frontend_token_ms: float = 0.0
+    frontend_token_ms: float = 0.0  # per prompt token
+    frontend_sequence_ms: float = 0.0  # per sequence in the batch, whose tokens stream together
     graph_padding: bool = False  # whether batches are padded to vLLM's CUDA-graph sizes
 
     def __post_init__(self) -> None:

@@ -172,7 +172,7 @@ class Store:
         import pandas as pd
 
         columns = query.selected_columns
-        frame = pd.DataFrame.from_records(self._rows(query), columns=columns.keys())
+        frame = pd.DataFrame(map(tuple, self._rows(query)), columns=columns.keys())
         # A numeric column that is NULL throughout would otherwise hold None, and not NaN.
         numeric = [column.name for column in columns if column.type.python_type is not str]
         return frame.astype({name: float for name in numeric if frame[name].dtype == object})

@@ -1,0 +1,1 @@
+"""Tables of measured kernel times, fitted into per-GPU profiles."""

@@ -1,0 +1,52 @@
+"""How much a replica can hold, and whether its engine would start at all."""
+
+from dataclasses import dataclass
+
+from planner.catalog.memory import kv_memory
+from planner.spec import Deployment
+
+
+@dataclass(frozen=True)
+class Capacity:
+    blocks: int | None  # per replica, the null block included; None if memory is unlimited
+    tokens: int | None  # as vLLM logs it
+    refusals: tuple[str, ...]  # why vLLM would not start
+
+
+def capacity(deployment: Deployment) -> Capacity:
+    blocks = _kv_blocks(deployment)
+    tokens = None if blocks is None else blocks * deployment.block_size
+    length, budget = deployment.length_limit, deployment.max_num_batched_tokens
+    refusals = []
+    if tokens is not None and length and tokens < length:
+        refusals.append(f"its KV cache holds {tokens:,} tokens, under --max-model-len {length:,}")
+    if length and budget < length and not deployment.enable_chunked_prefill:
+        refusals.append(
+            f"without chunked prefill --max-num-batched-tokens must reach {length:,}, the longest "
+            "request allowed"
+        )
+    if budget < deployment.max_num_seqs:
+        refusals.append("--max-num-batched-tokens is under --max-num-seqs")
+    if deployment.model and length and length > deployment.model.max_positions:
+        positions = deployment.model.max_positions
+        refusals.append(f"--max-model-len is over the model's {positions:,} positions")
+    return Capacity(blocks, tokens, tuple(refusals))
+
+
+def _kv_blocks(deployment: Deployment) -> int | None:
+    if deployment.num_gpu_blocks_override:
+        return deployment.num_gpu_blocks_override
+    if deployment.kv_cache_tokens:
+        return deployment.kv_cache_tokens // deployment.block_size
+    if not (deployment.model and deployment.gpu):
+        return None
+    memory = kv_memory(
+        deployment.model,
+        deployment.gpu,
+        deployment.tp,
+        gpu_memory_utilization=deployment.gpu_memory_utilization,
+        max_num_batched_tokens=deployment.max_num_batched_tokens,
+        max_num_seqs=deployment.max_num_seqs,
+        expert_parallel=deployment.enable_expert_parallel,
+    )
+    return memory.tokens // deployment.block_size

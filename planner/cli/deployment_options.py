@@ -1,0 +1,48 @@
+"""The flags that describe a deployment and its step cost, built from `Deployment`'s fields."""
+
+from dataclasses import dataclass, field, fields, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from planner.cli.db import DbOption
+from planner.spec import Deployment, flag
+
+if TYPE_CHECKING:
+    from planner.cost.select import Costs
+
+
+def _option(setting: Any) -> tuple[str, Any, Any]:
+    notes = setting.metadata
+    kind = str if setting.name in ("model", "gpu") else setting.type
+    names = [flag(name) for name in (setting.name, *notes["aliases"])]
+    if kind is bool:
+        names = [f"{name}/--no-{name[2:]}" for name in names]
+    choices = f" One of {', '.join(notes['choices'])}." if notes["choices"] else ""
+    option = Option(*names, help=notes["help"] + choices, show_default=False)
+    # Unset flags stay None, since their defaults depend on the GPU and the scheduler.
+    return setting.name, Annotated[kind | None, option], field(default=None)
+
+
+if TYPE_CHECKING:
+    DeploymentOptions = Any
+else:
+    DeploymentOptions = make_dataclass("DeploymentOptions", map(_option, fields(Deployment)))
+
+
+@dataclass(frozen=True)
+class CostOptions:
+    profile: Annotated[
+        str | None,
+        Option(help="A stored profile's name, a profile file, or 'bundled'. Default: the newest."),
+    ] = None
+    step_cost: Annotated[
+        str | None,
+        Option(help="Replace the profile, as in base_ms=5,token_ms=0.02,context_ms=0.00004."),
+    ] = None
+    db: DbOption = None
+
+    def load(self) -> "Costs":
+        from planner.store.costs import load_costs
+
+        return load_costs(self.profile, self.step_cost, self.db)

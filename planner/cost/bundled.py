@@ -1,0 +1,49 @@
+"""The profiles that ship with servecast."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from planner.catalog.gpus import GPUS, Gpu
+from planner.cost.datasheet import datasheet_profile
+from planner.cost.profile import Profile
+from planner.files import read_json
+
+FOLDER = Path(__file__).parent / "profiles"
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """What a served step costs beyond its measured kernels. One set serves every model and GPU."""
+
+    layer_ms: float  # launching a layer's norms, rotary embedding, activation and KV write
+    activation_passes: float  # their memory traffic, over the least that they need
+    logit_passes: float  # the sampler's passes over each sequence's float32 logits
+    prefill_layer_ms: float  # a step with a prefill leaves the whole-step CUDA graph
+    all_reduce_wait_ms: float  # ranks do not reach an all-reduce together
+    host_ms: float
+    host_sequence_ms: float
+    frontend_ms: float
+    frontend_token_ms: float
+    frontend_sequence_ms: float
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The terms that were fitted to served runs, and the error bands of composed step costs."""
+
+    overheads: Overheads
+    bands: dict[str, float]  # by kind of deployment
+    provenance: tuple[str, ...]
+
+
+@cache
+def bundled_profile(gpu: Gpu) -> Profile:
+    measured = gpu.name in GPUS
+    return Profile.load(FOLDER / f"{gpu.name}.json") if measured else datasheet_profile(gpu)
+
+
+@cache
+def serving() -> Serving:
+    path = FOLDER / "serving.json"
+    return read_json(Serving, path.read_bytes(), str(path))

@@ -1,0 +1,121 @@
+"""Annotated classes with methods, compiled and cached by Numba.
+
+`@struct` turns a plain class into a mutable structref, `@kernel` marks a function that compiled
+code may call, and `@entry` marks one that Python calls. Methods and kernels count no references,
+unless marked `@allocating`. With NUMBA_DISABLE_JIT=1 the same source runs as ordinary Python.
+Keep comprehensions and closures out of compiled code: Numba 0.68 has dropped a store in a
+function that held one.
+"""
+
+import dataclasses
+import hashlib
+import inspect
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, dataclass_transform
+
+import numba
+import numpy as np
+from numba.core import types
+from numba.experimental import structref
+from numba.extending import overload_method, register_jitable
+
+from planner.engine.pipeline import Borrowing, LinkOnly
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+Array: TypeAlias = Any  # an array, often of records whose fields read as attributes
+Record: TypeAlias = Any  # one element of such an array, by reference
+
+OWNING: dict[str, Any] = {"error_model": "numpy", "pipeline_class": LinkOnly}
+BORROWING = OWNING | {"pipeline_class": Borrowing}
+
+_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
+
+
+def kernel(function: F) -> F:
+    return cast(F, register_jitable(**BORROWING)(function))
+
+
+def allocating(function: F) -> F:
+    """Mark a function or method that creates or replaces arrays, lists or structs."""
+    function.__dict__["options"] = OWNING
+    return cast(F, register_jitable(**OWNING)(function))
+
+
+def entry(function: F) -> F:
+    # Numba's cache ignores edits to callees in other files, but it does key on closure values,
+    # so the closure holds a digest of the whole package.
+    digest = _DIGEST
+    inner = allocating(function)
+
+    def call(*args: Any) -> Any:
+        digest  # noqa: B018
+        return inner(*args)
+
+    call.__qualname__ = f"{function.__name__}_{digest[:8]}"  # names the cache's files
+    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(call))
+
+
+def inlined(method: F) -> F:
+    """Mark a method of the hottest loops. Inlining them all doubles the time to compile."""
+    method.__dict__["options"] = BORROWING | {"forceinline": True}
+    return method
+
+
+def is_cached(entry: Any) -> bool:
+    """Whether calling an entry point will be quick."""
+    if numba.config.DISABLE_JIT or entry.signatures:
+        return True
+    return any(Path(entry.stats.cache_path).glob(f"*{entry.py_func.__qualname__}*"))
+
+
+class _Struct(types.StructRef):  # type: ignore[misc]
+    def __init__(self, fields: Any) -> None:
+        super().__init__([(name, types.unliteral(kind)) for name, kind in fields])
+        # The full name spells out every nested field, which buries Numba's error messages.
+        self.name: str = f"{type(self).__name__}_{zlib.crc32(self.name.encode()):x}"
+
+
+@dataclass_transform()
+def struct(cls: type[T]) -> type[T]:
+    if numba.config.DISABLE_JIT:
+        return dataclasses.dataclass(slots=True)(cls)
+    name = f"{cls.__name__}Type"
+    # The cache pickles types by name, so each must be importable from this module.
+    kind = globals()[name] = structref.register(type(name, (_Struct,), {"__module__": __name__}))
+    structref.define_constructor(cls, kind, list(cls.__annotations__))
+    structref.define_boxing(kind, structref.StructRefProxy)
+    for attribute, method in vars(cls).items():
+        if inspect.isfunction(method):
+            options = getattr(method, "options", BORROWING)
+            overload_method(kind, attribute, jit_options=options)(_resolver(method))
+    return cls
+
+
+def _resolver(method: Callable[..., Any]) -> Callable[..., Any]:
+    def resolve(*_: Any) -> Callable[..., Any]:
+        return method
+
+    resolve.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
+    return resolve
+
+
+def record_type(**fields: type) -> np.dtype[Any]:
+    return np.dtype((np.record, np.dtype(list(fields.items()), align=True)))
+
+
+def boxed(values: NamedTuple) -> Array:
+    """A named tuple as an array of one record, which reads the same and compiles far faster."""
+    return np.array([tuple(values)], record_type(**type(values).__annotations__))
+
+
+@allocating
+def doubled(array: Array) -> Array:
+    larger = np.zeros(2 * len(array), array.dtype)
+    for i in range(len(array)):
+        larger[i] = array[i]
+    return larger

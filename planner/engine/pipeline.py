@@ -1,0 +1,55 @@
+"""Two changes to Numba's compiler, for the functions that only compiled code calls.
+
+They reach into Numba, so `pyproject.toml` admits only versions that the tests have passed on.
+"""
+
+import copy
+from typing import Any
+
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.runtime.context import NRTContext
+
+
+class _Unoptimized(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_functions(self, _: Any) -> None: ...
+
+    def _optimize_final_module(self) -> None: ...
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _NoCounts(NRTContext):  # type: ignore[misc]
+    def incref(self, *_: Any) -> None: ...
+
+    def decref(self, *_: Any) -> None: ...
+
+
+class LinkOnly(Compiler):  # type: ignore[misc]
+    """Leaves optimization and machine code to the entry point that links the function in.
+
+    Numba would do both again at every level of calls, and take several times as long.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        context = self.state.targetctx = copy.copy(self.state.targetctx)
+        context.get_executable = lambda *_: (
+            [].clear
+        )  # never called: any new builtin serves as its key
+        self.state.library = _Unoptimized(context.codegen(), "kernel")
+
+
+class Borrowing(LinkOnly):
+    """Also leaves out reference counts, which would take most of the engine's time.
+
+    Such a function borrows what it touches. Whatever it allocated would leak, and an array or
+    struct that it returned to a function that counts would be freed twice, so it does neither.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        context = self.state.targetctx
+        context.nrt = _NoCounts(context, True)
+        context.cached_internal_func = {}  # shared with ordinary code otherwise
