@@ -4,6 +4,7 @@ PyArrow's own converters (`pa.array`, `pa.scalar`, `to_numpy`) import pandas, wh
 than reading an hour of traffic. These go through buffers instead.
 """
 
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -18,10 +19,12 @@ Text: TypeAlias = Any  # an Arrow array of strings, chunked or not, without null
 
 
 def strings(values: Iterable[str]) -> Text:
-    encoded = [value.encode(errors="replace") for value in values]
-    offsets = offsets_of(np.fromiter(map(len, encoded), np.int64)).astype(np.int32)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
-    return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
+    cells = list(values)
+    joined = "".join(cells)
+    sized = cells if joined.isascii() else [cell.encode(errors="replace") for cell in cells]
+    offsets = offsets_of(np.fromiter(map(len, sized), np.int64)).astype(np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(joined.encode(errors="replace"))]
+    return pa.Array.from_buffers(pa.string(), len(cells), buffers)
 
 
 def scalar(value: str) -> Any:
@@ -77,3 +80,9 @@ def encode(text: Text) -> tuple[Text, NDArray[np.int32]]:
     parts = chunks(pc.dictionary_encode(text))
     codes = pa.chunked_array([part.indices for part in parts], pa.int32())
     return parts[-1].dictionary if parts else strings([]), to_numpy(codes, np.int32)
+
+
+def distinct(text: Text) -> tuple[list[str], NDArray[np.int32]]:
+    """As `encode`, for names: an accent is spelled one way, whichever system wrote it."""
+    values, codes = encode(text)
+    return [unicodedata.normalize("NFC", value) for value in values.to_pylist()], codes

@@ -40,7 +40,7 @@ def read_times(
     table: Table, text: Text, name: str, usual: str | None, mark: str, options: ReadOptions
 ) -> Times:
     """Read a column of instants. `usual` is the unit that its format normally has."""
-    ns, local = read_dates(text, options.date_order)
+    ns, local = read_dates(text, options.date_order, table.alone)
     if not (rest := ns == MISSING).any():
         return Times(ns, local, "date")
     text = text if rest.all() else text.filter(to_arrow(rest))

@@ -9,14 +9,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from planner.errors import InputError
-from planner.trace.arrays import Text, chunks, encode, matches, scalar, to_arrow, to_numpy
+from planner.trace.arrays import Text, chunks, distinct, matches, scalar, to_arrow, to_numpy
 from planner.trace.numbers import nanoseconds
 from planner.trace.trace import NS, Ints, Mask
 
 MISSING = np.iinfo(np.int64).min
 HOUR = 3600 * NS
-# Seconds are cut out and added back, which keeps nine digits and leaves few distinct dates.
-SECONDS = r"(?s)^(?P<head>.*?\D\d\d?:\d\d):(?P<seconds>[0-6]\d(?:[.,]\d+)?)(?P<tail>.*)$"
+MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+DATE_LIKE = rf".{{0,30}}(\d[-/]\d\d?[-/]\d|\d\.\d\d?\.\d|\d{{8}}T|{MONTH}).{{0,70}}"
+# Minutes and seconds are cut out and added back. That keeps nine decimals, and leaves few
+# distinct hours for the slow parser.
+WITHIN_HOUR = (
+    r"(?s)^(?P<head>.*?[^\d+-]\d\d?:)(?P<minutes>[0-5]\d)"
+    r"(?::(?P<seconds>[0-6]\d(?:[.,]\d+)?))?(?P<tail>(?:[^\d:.].*)?)$"
+)
 DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 ZONE_HOURS = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8}
 ZONE_HOURS |= {"PDT": -7, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9}
@@ -27,7 +33,8 @@ class Dates(NamedTuple):
     local: Mask  # written without a zone, and read as if in UTC
 
 
-def read_dates(text: Text, order: str | None) -> Dates:
+def read_dates(text: Text, order: str | None, alone: bool) -> Dates:
+    """`alone` says that these dates are compared with no others."""
     ns, local = np.full(len(text), MISSING), np.zeros(len(text), bool)
     odd, start = np.zeros(len(text), bool), 0
     for chunk in filter(len, chunks(text)):
@@ -35,9 +42,9 @@ def read_dates(text: Text, order: str | None) -> Dates:
         if iso := _iso(chunk):
             ns[rows], local[rows] = iso
         else:
-            odd[rows] = matches(chunk, r".{0,40}\d([-/:T ]|\.\d+\.).{3,60}")
+            odd[rows] = matches(chunk, DATE_LIKE)
     if odd.any():
-        ns[odd], local[odd] = _spelled(text.filter(to_arrow(odd)), order)
+        ns[odd], local[odd] = _spelled(text.filter(to_arrow(odd)), order, alone)
     return Dates(ns, local)
 
 
@@ -52,25 +59,32 @@ def _iso(chunk: Text) -> tuple[Ints, bool] | None:
     return None
 
 
-def _spelled(text: Text, order: str | None) -> Dates:
-    parts = pc.extract_regex(text, SECONDS)
-    head, seconds, tail = (pc.struct_field(parts, name) for name in ("head", "seconds", "tail"))
-    minutes = pc.coalesce(pc.binary_join_element_wise(head, tail, scalar("")), text)
-    seconds = pc.replace_substring(pc.coalesce(seconds, scalar("0")), ",", ".")
-    distinct, codes = encode(minutes)
-    cells = distinct.to_pylist()
-    day_first = order == "dmy" if order else _day_comes_first(cells)
+def _spelled(text: Text, order: str | None, alone: bool) -> Dates:
+    parts = pc.extract_regex(text, WITHIN_HOUR)
+    head, minutes, seconds, tail = (pc.struct_field(parts, index) for index in range(4))
+    cells, codes = distinct(
+        pc.coalesce(pc.binary_join_element_wise(head, tail, scalar("00")), text)
+    )
+
+    def counted(part: Text) -> Ints:
+        digits = pc.utf8_lpad(pc.coalesce(part, scalar("")), 1, "0")
+        return nanoseconds(pc.replace_substring(digits, ",", "."), "s")
+
+    day_first = order == "dmy" if order else _day_comes_first(cells, alone)
     found, local = np.array([_parse(cell, day_first) for cell in cells], np.int64).T
     ns = found[codes]
-    return Dates(np.where(ns == MISSING, ns, ns + nanoseconds(seconds, "s")), local[codes] == 1)
+    return Dates(
+        np.where(ns == MISSING, ns, ns + 60 * counted(minutes) + counted(seconds)),
+        local[codes] == 1,
+    )
 
 
-def _day_comes_first(cells: list[str]) -> bool:
+def _day_comes_first(cells: list[str], alone: bool) -> bool:
     days = {found.groups(): found[0] for cell in cells if (found := DAY_AND_MONTH.search(cell))}
     day_first = any(int(first) > 12 or mark == "." for first, mark, _, _ in days)
     month_first = any(int(second) > 12 for _, _, second, _ in days)
-    # Within one day the order changes nothing, unless other cells spell the date another way.
-    matters = len(days) > 1 or (days and not all(map(DAY_AND_MONTH.search, cells)))
+    # Within one day the order changes nothing, unless other cells or files spell other dates.
+    matters = len(days) > 1 or (days and not (alone and all(map(DAY_AND_MONTH.search, cells))))
     if day_first == month_first and matters:
         raise InputError(
             f"Dates such as {next(iter(days.values()))} may put the day or the month first. "
@@ -87,9 +101,9 @@ def _parse(cell: str, day_first: bool) -> tuple[int, bool]:
         return f"{found[4].rjust(3, '0').rjust(4, '2')}-{month}-{day}" if int(month) <= 12 else "?"
 
     cell = DAY_AND_MONTH.sub(year_first, cell, count=1)
-    cell = re.sub(r"(?<=/\d{4}):", " ", cell)  # Apache's 31/Jan/2024:12:00
+    cell = re.sub(r"(?<=/\d{4}):|@|^\[|\[.*\]$|\]$", " ", cell)  # Apache, Kibana and Java
     # dateutil reverses the sign of GMT+1, and a name after an offset adds nothing.
-    cell = re.sub(r"(GMT|UTC)(?=[+-])|(?<=[+-]\d{4}) .*|\[.*/.*\]$", "", cell).strip("[]")
+    cell = re.sub(r"(GMT|UTC)(?=[+-])|(?<=[+-]\d{4}) .*", "", cell)
     try:
         # Two defaults give two answers if the cell lacks a year, a month or a day.
         date, other = (
@@ -125,9 +139,8 @@ def in_utc(wall: Ints, zone: str) -> tuple[Ints, int]:
     offsets = [[start.replace(fold=fold).utcoffset() for start in starts] for fold in (0, 1)]
     before, after = np.array(offsets, "timedelta64[ns]").astype(np.int64)[:, codes]
     twice = np.flatnonzero(before > after)
-    twice = (
-        twice[::-1] if len(wall) and wall[0] - before[0] > wall[-1] + HOUR - before[-1] else twice
-    )
+    if np.sign(np.diff(wall)).sum() < 0:  # newest first
+        twice = twice[::-1]
     for day in np.unique(wall[twice] // (24 * HOUR)):
         rows = twice[wall[twice] // (24 * HOUR) == day]
         steps = np.diff(wall[rows], prepend=wall[rows[0]])

@@ -13,10 +13,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from planner.errors import InputError, unknown
-from planner.trace.arrays import Text, blanks, filled, scalar, to_arrow
+from planner.trace.arrays import Text, blanks, encode, filled, scalar, strings, to_arrow
 from planner.trace.numbers import floats
 from planner.trace.table import key
-from planner.trace.trace import MAX_TOKENS
+from planner.trace.trace import MAX_TOKENS, check_hashes
+
+Cells = Mapping[str, Text]
 
 FAILED, REJECTED, CANCELLED = "failed", "rejected (HTTP 429)", "cancelled or incomplete"
 WARM_UP, NOT_GENERATION = "warm-up", "not text generation"
@@ -42,7 +44,10 @@ class Format:
     latency_unit: str = "s"
     tokens_per_hash: int | None = None
     skips: tuple[Skip, ...] = ()
-    derive: Callable[[Mapping[str, Text]], dict[str, Text]] | None = None
+    derive: Callable[[Cells, Mapping[str, str]], dict[str, Text]] | None = (
+        None  # given decimal marks
+    )
+    yaml_header: bool = False  # whether a file beside it counts the warm-up requests
     caveat: str = ""
 
     def find(self, name: str, present: Collection[str]) -> list[str]:
@@ -86,7 +91,7 @@ COMMON = {
     "e2e": _with_units("e2e e2e_latency latency duration", "ms s"),
 }
 # Other fields that formats name: `sent`, `first_token` and `finish` are instants from which
-# latencies follow; `span` and `parent` link spans; `model_group` is another name for the model.
+# latencies follow; `trace`, `span` and `parent` link spans; `model_group` also names the model.
 
 STATUS = "status status_code http_status response_code"
 COMMON_SKIPS = (
@@ -101,28 +106,31 @@ LOAD_GENERATOR = (
 )
 
 
-def _blis(cells: Mapping[str, Text]) -> dict[str, Text]:
+def _blis(cells: Cells, marks: Mapping[str, str]) -> dict[str, Text]:
     """A prefix group's tokens come before `input_tokens`, and all its requests share them."""
-    own = floats(cells["prompt_tokens"])
-    group, length, served = (
-        cells.get(name, blanks(len(own))) for name in ("group", "group_tokens", "served_tokens")
+    size = len(cells["prompt_tokens"])
+    own, length, served = (
+        floats(cells[name], marks[name]) if name in cells else np.zeros(size)
+        for name in ("prompt_tokens", "group_tokens", "served_tokens")
     )
-    prefix = np.nan_to_num(floats(length)).clip(0, MAX_TOKENS + 1) * filled(group)
-    prompt = np.where(~filled(group) & (floats(served) > 0), floats(served), own + prefix)
-    blocks = (prefix * (prefix <= MAX_TOKENS) // BLIS_BLOCK).astype(np.int64)
-    ids = pc.dictionary_encode(group).combine_chunks().indices if prefix.any() else None
-    derived = {"prompt_tokens": to_arrow(prompt).cast(pa.string())}
-    if ids is not None:
-        ids = pc.binary_join_element_wise(ids.cast(pa.string()), scalar(""), scalar(","))
-        derived["hash_ids"] = pc.binary_repeat(ids.cast(pa.large_string()), to_arrow(blocks))
-        derived["tokens_per_hash"] = pa.repeat(scalar(str(BLIS_BLOCK)), len(own))
-    return derived
+    group = cells.get("group", blanks(size))
+    prefix = np.where(filled(group) & (length > 0), length, 0)
+    prompt = np.where(~filled(group) & (served > 0), served, own + prefix)
+    blocks = np.where(prefix <= MAX_TOKENS, prefix, 0).astype(np.int64) // BLIS_BLOCK
+    check_hashes(int(blocks.sum()))
+    ids = strings(f"{number}," for number in encode(group)[1].tolist())
+    return {
+        "prompt_tokens": to_arrow(prompt).cast(pa.string()),
+        "hash_ids": pc.binary_repeat(ids, to_arrow(blocks)),
+        "tokens_per_hash": pa.repeat(scalar(str(BLIS_BLOCK)), size),
+    }
 
 
 def _fields(arrival: str, prompt: str, output: str, **others: str) -> dict[str, str]:
     return {"arrival": arrival, "prompt_tokens": prompt, "output_tokens": output, **others}
 
 
+AZURE = _fields("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 HASHED = _fields("timestamp", "input_length", "output_length")
 BENCH = _fields("start_times", "input_lens", "output_lens", ttft="ttfts", e2e="latencies")
 GEN_AI = (
@@ -135,12 +143,14 @@ FORMATS = (
     Format("native", "arrival_s prompt_tokens output_tokens"),
     Format(
         "azure",
-        "ContextTokens GeneratedTokens",
-        _fields("TIMESTAMP", "ContextTokens", "GeneratedTokens"),
+        "ContextTokens GeneratedTokens NumImages",
+        AZURE,
+        caveat="Images are not modelled, and Azure does not say whether their tokens are counted.",
     ),
+    Format("azure", "ContextTokens GeneratedTokens", AZURE),
     Format(
         "burstgpt",
-        "Request_tokens Response_tokens Log_Type",
+        "Request_tokens Response_tokens Log_Type|Total_tokens",
         _fields(
             "Timestamp", "Request_tokens", "Response_tokens", tenant="Log_Type", e2e="Elapsed_time"
         ),
@@ -188,6 +198,7 @@ FORMATS = (
             finish="last_chunk_time_us",
         ),
         derive=_blis,
+        yaml_header=True,
     ),
     Format("vllm-bench", "input_lens model_id|start_times", BENCH, "s", caveat=LOAD_GENERATOR),
     Format("sglang-bench", "input_lens output_lens", BENCH),
@@ -259,6 +270,7 @@ FORMATS = (
             ttft="gen_ai.latency.time_to_first_token",
             e2e="gen_ai.latency.e2e",
             finish="end_time_unix_nano end_time",
+            trace="trace_id context.trace_id",
             span="span_id context.span_id",
             parent="parent_span_id parent_id",
         ),

@@ -8,10 +8,11 @@ from numpy.random import RandomState  # unlike Generator, its streams never chan
 from numpy.typing import NDArray
 
 from planner.errors import InputError, check_range, unknown
-from planner.trace.trace import NS, Ints, Prefixes, Trace, dense, offsets_of, ranges
+from planner.trace.trace import NS, Ints, Prefixes, Trace, check_hashes, dense, offsets_of, ranges
 
 TOKENS_PER_HASH = 128
 MAX_GENERATED = 5_000_000
+MAX_USERS = 100_000
 BURSTY_CV = 3.0  # of the gaps between arrivals; Poisson has 1
 DAILY_SWING = 0.6  # the peak is this much above the mean rate, and the night as much below
 DAY_S = 86_400
@@ -47,7 +48,7 @@ def generate(
 ) -> Trace:
     if preset not in PRESETS:
         raise unknown("preset", preset, PRESETS)
-    check_range("--rate", rate, 1e-6)
+    check_range("--rate", rate, 1e-6, 10**9)
     check_range("--duration in seconds", duration_s, 0.001, 10**9)
     check_range("--seed", seed, 0, 2**32 - 1)
     count = round(rate * duration_s)
@@ -82,7 +83,7 @@ def _conversations(
 
     Users start some turns before the trace does, so that it opens in the middle of conversations.
     """
-    users = min(max(1, round(rate * preset.think_s)), count)
+    users = min(max(1, round(rate * preset.think_s)), count, MAX_USERS)
     earlier = math.ceil(3 * (preset.turns - 1))
     rounds = earlier + math.ceil(count / users)
     size = users * rounds  # every user's turns, one user after another
@@ -102,6 +103,7 @@ def _conversations(
     rows = np.arange(size).reshape(users, rounds).T[earlier:].ravel()[:count]
     prompt, output, conversation = prompt[rows], output[rows], conversation[rows]
     counts = prompt // TOKENS_PER_HASH
+    check_hashes(int(counts.sum()), 12 * MAX_GENERATED)
     longest = np.zeros(len(system), np.int64)
     np.maximum.at(longest, conversation, counts)
     depth, owner = ranges(0, counts), np.repeat(conversation, counts)

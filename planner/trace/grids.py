@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,13 +16,14 @@ import pyarrow.csv
 from planner.errors import InputError
 from planner.trace.arrays import Text, blanks, filled, matches, strings, to_arrow
 from planner.trace.source import MAX_DOCUMENT, MAX_LINE, check_size
-from planner.trace.table import MALFORMED, Table, check_rows, key
-from planner.trace.trace import Ints
+from planner.trace.table import MALFORMED, Table, key
+from planner.trace.trace import Ints, check_rows
 
 Row = tuple[int, Sequence[str]]  # a line number and its cells
 Batch = tuple[Ints, Sequence[Text]]
 IsHeader = Callable[[Sequence[str]], bool]
 
+BLOCK = 2**20  # characters
 TITLE_LINES = 100  # how far down a header is looked for
 BATCH_ROWS = 65_536
 
@@ -109,7 +111,7 @@ def _transpose(table: Table, rows: Iterable[Row], header: Sequence[str]) -> Iter
         for line, cells in batch:
             if len(cells) >= named and not "".join(cells[width:]).strip():
                 whole.append((line, [*cells[:width], *[""] * (width - len(cells))]))
-            elif "".join(cells).strip():
+            elif not re.match(r"\s*(```|#|$)", "".join(cells)):
                 table.drop(MALFORMED, line)
         if whole:
             lines, cells_by_row = zip(*whole, strict=True)
@@ -145,11 +147,16 @@ def _positions(table: Table, header: Sequence[str]) -> dict[str, int]:
 
 
 def _note_names(table: Table, rows: Sequence[Sequence[str]]) -> None:
-    """With no header recognised, offer the top row of full width, unless it holds data."""
-    names = max(rows, key=lambda cells: sum(map(bool, cells)), default=[])
-    numeric = any(name.strip()[:1].isdigit() for name in names)
-    if any(map(str.strip, names)):
-        table.names = dict.fromkeys([""] if numeric or len(names) < 2 else names)
+    """With no header recognised, offer the top row, if it heads numbers and holds none."""
+
+    def numeric(cells: Sequence[str]) -> bool:
+        return any(cell.strip()[:1].isdigit() for cell in cells)
+
+    top = next((cells for cells in rows if sum(map(bool, cells)) > 1), [])
+    if not numeric(top) and any(len(cells) == len(top) and numeric(cells) for cells in rows):
+        table.columns = dict.fromkeys(_positions(table, top), blanks(0))
+    elif any("".join(cells).strip() for cells in rows):
+        table.names = {"": None}
 
 
 def read_workbook(table: Table, file: IO[bytes], is_header: IsHeader) -> None:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from planner.errors import InputError
 from planner.trace.arrays import Text, encode, matches, to_arrow, to_numpy
 from planner.trace.formats import NOTHING
-from planner.trace.trace import MAX_HASHES, Ints, Prefixes, dense, offsets_of, ranges
+from planner.trace.trace import Ints, Prefixes, check_hashes, dense, offsets_of, ranges
 
 AROUND = "[](){}\"', \t\n"
 
@@ -28,11 +28,6 @@ def split_ids(cells: Text) -> tuple[Ints, Ints]:
     return counts, codes.astype(np.int64)
 
 
-def check_hashes(count: float) -> None:
-    if count > MAX_HASHES:
-        raise InputError(f"That is over the limit of {MAX_HASHES:,} prefix hashes. Use fewer.")
-
-
 def blocks_in(prompt: NDArray[np.integer], tokens_per_hash: int) -> Ints:
     return -(-prompt.astype(np.int64) // tokens_per_hash)
 
@@ -46,13 +41,15 @@ def infer_span(counts: Ints, prompt: NDArray[np.integer], usual: int | None) -> 
 
     if usual and fit(usual) >= 0.5:
         return usual
-    spans = [2**power for power in range(21) if fit(2**power) >= 0.9]
-    if len(spans) != 1 and not usual:
-        raise InputError(
-            "The prompt lengths do not show how many tokens one entry of hash_ids stands for. "
-            "Give --tokens-per-hash."
-        )
-    return spans[0] if len(spans) == 1 or not usual else usual
+    spans = [1 << power for power in range(21) if fit(1 << power) >= 0.9]
+    if len(spans) == 1:
+        return spans[0]
+    if usual:
+        return usual
+    raise InputError(
+        "The prompt lengths do not show how many tokens one entry of hash_ids stands for. "
+        "Give --tokens-per-hash."
+    )
 
 
 def chained(counts: Ints, codes: Ints, tokens_per_hash: int) -> Prefixes:

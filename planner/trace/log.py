@@ -13,13 +13,21 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from planner.errors import InputError
-from planner.trace.arrays import Text, coalesce, encode, matches, scalar, strings, to_arrow
+from planner.trace.arrays import (
+    Text,
+    blanks,
+    coalesce,
+    distinct,
+    matches,
+    scalar,
+    strings,
+    to_arrow,
+)
 from planner.trace.clock import Kind, Times, one_clock, read_times, unit_in
 from planner.trace.dates import MISSING
 from planner.trace.formats import (
     COMMON,
     COMMON_SKIPS,
-    FAILED,
     NOTHING,
     WARM_UP,
     Format,
@@ -31,10 +39,12 @@ from planner.trace.table import Table, key
 from planner.trace.trace import MAX_TOKENS, Ints
 
 LENGTHS = ("prompt_tokens", "output_tokens")
-WHOLE = {*LENGTHS, "max_tokens", "priority", "tokens_per_hash"}
+WHOLE = {*LENGTHS, "max_tokens", "priority", "tokens_per_hash", "group_tokens", "served_tokens"}
 INSTANTS = {"sent", "first_token", "finish"}
-LABELS = ("request_id", "tenant", "model", "model_group", "hash_ids", "span", "parent")
+LABELS = {"request_id", "tenant", "model", "model_group", "hash_ids", "group"}
+LABELS |= {"trace", "span", "parent"}
 NO_COUNTS, BAD_COUNT, BAD_TIME = "no token counts", "unreadable token count", "unreadable time"
+NO_OUTPUT = "no output tokens"
 HOW_TO_MAP = "--columns arrival=NAME,prompt_tokens=NAME,output_tokens=NAME"
 
 
@@ -50,26 +60,30 @@ class Log:
     time_unit: str = "none"
     tokens_per_hash: int | None = None
 
+    def label(self, name: str) -> Text:
+        return self.labels[name] if name in self.labels else blanks(len(self.table.keep))
+
 
 def understand(table: Table, chosen: Mapping[str, str], options: ReadOptions, warm_up: int) -> Log:
     form = detect(table.columns, chosen)
     names = {name: form.find(name, table.columns) for name in {**COMMON, **form.columns}}
     _check_columns(table, form, names, chosen)
     cells = {name: _cells(table, found) for name, found in names.items() if found}
-    cells |= form.derive(cells) if form.derive else {}
-    if form.name == "blis":
+    if form.yaml_header:
         table.skip(WARM_UP, np.arange(len(table.keep)) < warm_up)
     for reason, columns, pattern, unless in form.skips + COMMON_SKIPS:
         for column in filter(table.columns.__contains__, map(key, columns.split())):
             table.skip(reason, matches(table.columns[column], pattern) ^ unless)
     table.columns = {}  # so that each column's text is freed once it is parsed
 
-    labels = {name: cells.pop(name) for name in LABELS if name in cells}
-    if "tenant" in labels and re.search("key|token|auth|secret", key(names["tenant"][0])):
-        labels["tenant"] = _pseudonyms(labels["tenant"])
     if options.decimal:
         table.decimal = "." if options.decimal == "point" else ","
-    marks = decimal_marks(table, cells, WHOLE)
+    marks = decimal_marks(table, {name: cells[name] for name in cells if name not in LABELS}, WHOLE)
+    for name, text in (form.derive(cells, marks) if form.derive else {}).items():
+        cells[name], marks[name] = text, "."
+    labels = {name: cells.pop(name) for name in LABELS & cells.keys()}
+    if "tenant" in labels and re.search("key|token|auth|secret", key(names["tenant"][0])):
+        labels["tenant"] = _pseudonyms(labels["tenant"])
 
     def instants(name: str) -> Times:
         return read_times(table, cells.pop(name), names[name][0], form.unit, marks[name], options)
@@ -107,9 +121,8 @@ def _check_columns(
         damage = "".join(f" Line {s.first[0]}: {reason}." for reason, s in table.skipped.items())
         raise InputError(f"It holds no requests.{damage} Check the export.")
     seen = f" Its columns: {table.safe_names()}." if table.safe_names() else ""
-    present = {*table.columns, *map(key, table.names)}
     for column in chosen.values():
-        if not all(key(part) in present for part in column.split("+")):
+        if not all(key(part) in table.columns for part in column.split("+")):
             raise InputError(f"It has no column {column!r}, which --columns names.{seen}")
     if missing := [name for name in LENGTHS if not names[name]]:
         if own := form.columns.get(missing[0], "").split():
@@ -137,8 +150,8 @@ def _cells(table: Table, names: list[str]) -> Text:
 
 
 def _pseudonyms(keys: Text) -> Text:
-    distinct, codes = encode(keys)
-    digests = (k and hashlib.sha256(k.encode()).hexdigest()[:8] for k in distinct.to_pylist())
+    values, codes = distinct(keys)
+    digests = (k and hashlib.sha256(k.encode()).hexdigest()[:8] for k in values)
     return strings(digests).take(to_arrow(codes))
 
 
@@ -158,7 +171,7 @@ def _lengths(table: Table, cells: dict[str, Text], marks: Mapping[str, str]) -> 
         values[~table.keep] = 0
         lengths[name] = values.astype(np.int32)
         pa.default_memory_pool().release_unused()
-    table.skip(f"{FAILED} (no output tokens)", lengths["output_tokens"] == 0)
+    table.skip(NO_OUTPUT, lengths["output_tokens"] == 0)
     table.skip("empty prompt", lengths["prompt_tokens"] == 0)
     return lengths
 

@@ -13,10 +13,12 @@ from planner.trace.table import MALFORMED, Table, key
 
 Record = dict[str, Any]
 
-BATCH_ROWS = 4096
+BLOCK = 2**17  # characters; a JSON error takes time in proportion to its offset
+BATCH_ROWS = 1024
 # Numbers stay text, so that 64-bit ids and nanoseconds keep every digit.
 DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\ufeff]+|^(?:```|//|#).*)*+", re.MULTILINE)
+TRAILING_COMMA = re.compile(r",(?=\s*+[\]}])")
 ARRAYS = ("start_times", "input_lens", "output_lens", "ttfts", "itls", "latencies", "errors")
 NO_ROWS = (
     "This benchmark result has a summary but no per-request rows. Run it again with "
@@ -26,9 +28,10 @@ NO_ROWS = (
 
 
 def looks_like_json(head: bytes) -> bool:
-    """Whether a line opens an object before any quote could have opened a table's cell."""
-    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").partition(b'"')[0]
-    return bool(re.search(rb"(?:^|[\r\n])[ \t]*(?:\[\s*)?\{\s*$|^\s*\[\s*\]", text))
+    """Whether any line opens an object. In a table's cell, its quotes would be doubled."""
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+    opens = rb'(?:^|[\r\n])[ \t]*+(?:\[\s*+)?\{\s*+"[^"]|^\s*+(?:\{|\[\s*+[{\]])'
+    return bool(re.search(opens, text))
 
 
 def read_json(table: Table, blocks: Iterator[str], run: int | None) -> None:
@@ -64,13 +67,17 @@ def _records(table: Table, blocks: Iterator[str]) -> Iterator[tuple[int, Record]
                 continue
             if at == len(text):
                 return
+            if text[error.pos : error.pos + 1] in ",]}":  # perhaps a comma after the last item
+                text, mended = TRAILING_COMMA.subn(" ", text)
+                if mended:
+                    continue
             record, end = None, _end_of_damage(text, at, error, line)
         if isinstance(record, dict):
             yield line, record
+            at = end
         else:
             table.drop(MALFORMED, line)
-            end = end if record is None else _end_of_line(text, at)
-        at = end
+            at = max(end, _end_of_line(text, at))
 
 
 def _at_least(blocks: Iterator[str], size: int) -> str:

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.errors import InputError, check_range
-from planner.trace.hashes import blocks_in, chained, check_hashes
+from planner.trace.hashes import blocks_in, chained
 from planner.trace.options import Shape, parse_duration
-from planner.trace.table import check_rows
 from planner.trace.trace import (
     MAX_ARRIVAL_NS,
     MAX_TOKENS,
@@ -16,6 +15,8 @@ from planner.trace.trace import (
     Ints,
     Prefixes,
     Trace,
+    check_hashes,
+    check_rows,
     offsets_of,
     ranges,
 )
@@ -148,7 +149,7 @@ def scale_lengths(trace: Trace, prompt: float, output: float) -> Trace:
 
 def _stretch(prefixes: Prefixes, factor: float, prompts: NDArray[np.int32]) -> Prefixes:
     """Each new block takes the id of the old block in which it ends."""
-    span = min(max(1, round(prefixes.tokens_per_hash * factor)), MAX_TOKENS)
+    span = min(max(1, int(prefixes.tokens_per_hash * factor)), MAX_TOKENS)
     ratio = span / (prefixes.tokens_per_hash * factor)
     counts = np.minimum(prefixes.counts / ratio + 1e-9, blocks_in(prompts, span)).astype(np.int64)
     old = np.ceil(ranges(1, counts) * ratio - 1e-6).astype(np.int64) - 1

@@ -13,12 +13,11 @@ import pyarrow as pa
 from planner.errors import InputError
 
 MIB = 2**20
-BLOCK = 4 * MIB
 MAX_BYTES = 64 * 1024 * MIB
 MAX_DOCUMENT = 512 * MIB  # what is parsed in one piece: a JSON value, a workbook
 MAX_LINE = 16 * MIB  # of a table
 MAX_RATIO = 300  # of decompressed to compressed size, once past FREE_BYTES
-FREE_BYTES = 64 * MIB
+FREE_BYTES = 16 * MIB
 
 COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 REFUSED = {
@@ -35,7 +34,7 @@ class Stream(io.RawIOBase):
 
     def __init__(self, file: IO[bytes], compressed: "Stream | None" = None) -> None:
         self.file, self.compressed, self.size = file, compressed, 0
-        self.head = self._unread = file.read(4096)
+        self.head = self._unread = file.read(65_536)
 
     def readable(self) -> bool:
         return True
@@ -58,15 +57,15 @@ class Stream(io.RawIOBase):
             self.file.seek(0)
             return self.file
         copy = io.BytesIO()
-        while data := self.read(BLOCK):
+        while data := self.read(MIB):
             copy.write(data)
             check_size(copy.tell(), MAX_DOCUMENT, "A piped or compressed Parquet or xlsx file")
         return copy
 
-    def blocks(self, max_line: int) -> Iterator[str]:
+    def blocks(self, size: int, max_line: int) -> Iterator[str]:
         """The text, in blocks of whole lines that end in a line feed (but for the last)."""
         text = io.TextIOWrapper(io.BufferedReader(self), _encoding(self.head), "windows-1252")
-        while block := text.read(BLOCK):
+        while block := text.read(size):
             rest = text.readline(max_line + 1)
             check_size(len(block) - block.rfind("\n") + len(rest), max_line, "A line")
             yield block + rest

@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike
 
 from planner.errors import InputError
 from planner.trace.arrays import Text, blanks, chunks
-from planner.trace.trace import MAX_REQUESTS, Mask
+from planner.trace.trace import Mask, check_rows
 
+MAX_DROPPED = 100_000
 SHOWN = 5  # line numbers given for each reason
 MALFORMED = "cut-off or malformed line"
 
@@ -36,8 +37,9 @@ class Skipped:
 class Table:
     """Holds only the `wanted` columns, so that prompts and keys go no further than the parser."""
 
-    def __init__(self, origin: str, wanted: Collection[str]) -> None:
+    def __init__(self, origin: str, wanted: Collection[str], alone: bool) -> None:
         self.origin, self.wanted = origin, wanted
+        self.alone = alone  # whether it is the only file of its trace
         self.names: dict[str, None] = {}  # every column seen, as spelled
         self.columns: dict[str, Text] = {}
         self.lines = np.empty(0, np.uint32)
@@ -73,6 +75,11 @@ class Table:
     def drop(self, reason: str, line: int) -> None:
         """Count a line that never became a row."""
         self._count(reason, 1, [line])
+        if (entry := self.skipped[reason]).count > MAX_DROPPED:
+            raise InputError(
+                f"Over {MAX_DROPPED:,} lines are not rows of the log, from line {entry.first[0]} "
+                "on. Remove them, or export it again."
+            )
 
     def skip(self, reason: str, rows: Mask) -> None:
         """Leave out those of `rows` that are still kept."""
@@ -96,8 +103,3 @@ class Table:
         return ", ".join(
             [name for name in map(str.strip, self.names) if plain.fullmatch(name)][:30]
         )
-
-
-def check_rows(count: int) -> None:
-    if count > MAX_REQUESTS:
-        raise InputError(f"That is over the limit of {MAX_REQUESTS:,} requests. Use fewer.")

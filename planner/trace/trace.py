@@ -6,15 +6,27 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.errors import InputError
+
 NS = 10**9
 UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": NS}  # in nanoseconds
 MAX_TOKENS = 100_000_000  # per prompt or output; the engine's keys and sums rely on it
 MAX_ARRIVAL_NS = 2**62
-MAX_REQUESTS = 200_000_000
-MAX_HASHES = 500_000_000
+MAX_REQUESTS = 100_000_000
+MAX_HASHES = 200_000_000
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+
+def check_rows(count: int) -> None:
+    if count > MAX_REQUESTS:
+        raise InputError(f"That is over the limit of {MAX_REQUESTS:,} requests. Use fewer.")
+
+
+def check_hashes(count: int, limit: int = MAX_HASHES) -> None:
+    if count > limit:
+        raise InputError(f"That is over the limit of {limit:,} prefix hashes. Use fewer requests.")
 
 
 def offsets_of(counts: NDArray[Any]) -> Ints:

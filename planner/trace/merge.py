@@ -1,0 +1,148 @@
+"""The kept rows of one or more logs, joined into a trace."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from planner.errors import InputError
+from planner.trace.arrays import Text, chunks, distinct, to_arrow
+from planner.trace.hashes import blocks_in, chained, infer_span, split_ids
+from planner.trace.log import Log
+from planner.trace.options import ReadOptions
+from planner.trace.trace import (
+    MAX_ARRIVAL_NS,
+    MAX_TOKENS,
+    NS,
+    Trace,
+    offsets_of,
+    ranges,
+)
+
+ABSENT = {"priority": 0, "max_tokens": MAX_TOKENS, "ttft_ms": np.nan, "e2e_ms": np.nan}
+
+
+def merge(logs: list[Log], options: ReadOptions) -> Trace:
+    """Join the kept rows of every log, and sort them."""
+    if len(clocks := {log.clock: log.table.origin for log in logs}) > 1:
+        found = ", ".join(f"{origin} has {clock}" for clock, origin in clocks.items())
+        raise InputError(
+            f"The logs mix clocks: {found}. Give --time-zone for dates without one, or put each "
+            "log on its own clock with `servecast trace convert`."
+        )
+    side_by_side = logs[0].clock == "offsets" and _overlap(logs)
+    names = dict.fromkeys(name for log in logs for name in log.numbers)
+    columns = {name: _column(logs, name) for name in names}
+    if options.rate:
+        columns = {name: values for name, values in columns.items() if not name.endswith("_ms")}
+        columns["arrival_ns"] = _poisson(len(columns["prompt_tokens"]), options)
+    elif any(log.format.name != "native" or log.clock != "offsets" for log in logs):
+        columns["arrival_ns"] -= columns["arrival_ns"].min()
+    for name in columns.keys() & {"ttft_ms", "e2e_ms"}:
+        columns[name][~np.isfinite(columns[name]) | (columns[name] < 0)] = np.nan
+    given: dict[str, Any] = {
+        name: values
+        for name, values in columns.items()
+        if values.dtype.kind != "f" or not np.isnan(values).all()
+    }
+    trace = Trace(
+        **given,
+        format="+".join(dict.fromkeys(log.format.name for log in logs)),
+        time_unit="+".join(dict.fromkeys(log.time_unit for log in logs)),
+    )
+    if side_by_side:
+        trace = trace.warn(
+            "The logs count time from zero and overlap, so they were laid over one another as "
+            "separate workloads, sharing no prefixes."
+        )
+    trace = _with_prefixes(_with_labels(trace, logs), logs, options.tokens_per_hash, side_by_side)
+    arrival = trace.arrival_ns
+    in_order = (arrival[:-1] <= arrival[1:]).all()
+    return trace if in_order else trace.take(np.argsort(arrival, kind="stable"))
+
+
+def _overlap(logs: list[Log]) -> bool:
+    arrivals = (log.numbers["arrival_ns"][log.table.keep] for log in logs)
+    bounds = sorted((times.min(), times.max()) for times in arrivals)
+    return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(bounds))
+
+
+def _column(logs: list[Log], name: str) -> NDArray[Any]:
+    dtype = next(log.numbers[name].dtype for log in logs if name in log.numbers)
+    parts = [
+        log.numbers.pop(name)[log.table.keep]
+        if name in log.numbers
+        else np.full(log.table.keep.sum(), ABSENT[name], dtype)
+        for log in logs
+    ]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def _poisson(count: int, options: ReadOptions) -> NDArray[np.int64]:
+    """Random arrivals whose mean rate is exactly the one asked for."""
+    assert options.rate
+    if count / options.rate * NS > MAX_ARRIVAL_NS:
+        raise InputError(f"At --rate {options.rate:g} the trace lasts over a century. Raise it.")
+    gaps = np.random.RandomState(options.seed).exponential(size=count)
+    times = np.cumsum(gaps) - gaps[0]
+    return np.asarray(np.rint(times / (times[-1] or 1) * count / options.rate * NS), np.int64)
+
+
+def _kept(logs: list[Log], name: str) -> Text:
+    parts = (log.label(name).filter(to_arrow(log.table.keep)) for log in logs)
+    return pa.chunked_array([c.cast(pa.string()) for part in parts for c in chunks(part)])
+
+
+def _with_labels(trace: Trace, logs: list[Log]) -> Trace:
+    labels: dict[str, Any] = {}
+    for name in ("request_id", "tenant"):
+        if any(name in log.labels for log in logs):
+            values, codes = distinct(_kept(logs, name))
+            labels[name] = np.array(values, object)[codes] if any(values) else None
+    if (ids := labels.get("request_id")) is not None:
+        blank = np.flatnonzero(ids == "")
+        ids[blank] = [f"#{row}" for row in blank]
+        if repeats := len(ids) - len(set(ids)):
+            trace = trace.warn(
+                f"{repeats:,} requests repeat another's request_id. All were kept; if the log "
+                "holds the same requests twice, the load is overstated."
+            )
+    return replace(trace, **labels)
+
+
+def _with_prefixes(trace: Trace, logs: list[Log], span: int | None, side_by_side: bool) -> Trace:
+    if not any("hash_ids" in log.labels for log in logs):
+        return trace
+    counts, codes = split_ids(_kept(logs, "hash_ids"))
+    if not len(codes):
+        return trace
+    source = np.repeat(np.arange(len(logs)), [log.table.keep.sum() for log in logs])
+    if side_by_side:
+        codes += np.repeat(source, counts) * (codes.max() + 1)
+    if not span:
+        spans = {
+            log.tokens_per_hash
+            or infer_span(counts[rows], trace.prompt_tokens[rows], log.format.tokens_per_hash)
+            for index, log in enumerate(logs)
+            if counts[rows := source == index].any()
+        }
+        if len(spans) > 1:
+            raise InputError("The logs hash blocks of different sizes. Read them one at a time.")
+        span = spans.pop()
+        usual = logs[0].format.tokens_per_hash
+        if usual and (counts != blocks_in(trace.prompt_tokens, usual))[counts > 0].any():
+            trace = trace.warn(
+                f"hash_ids do not cover each prompt in blocks of {usual} tokens, as {trace.format} "
+                f"logs do; {span} was used. Check --tokens-per-hash and --time-unit."
+            )
+    fitting = np.minimum(counts, blocks_in(trace.prompt_tokens, span))
+    if excess := np.count_nonzero(fitting < counts):
+        codes = codes[ranges(offsets_of(counts)[:-1], fitting)]
+        trace = trace.warn(
+            f"{excess:,} requests have more hash_ids than fit their prompt at {span} tokens each; "
+            "the rest were ignored. Check --tokens-per-hash."
+        )
+    return replace(trace, prefixes=chained(fitting, codes, span))
