@@ -19,7 +19,7 @@ from calibration.harness.layout import GIB, Layout
 from calibration.harness.model import Builder, Kernels, Layer, Transformer
 from calibration.harness.records import Header, Sample
 from calibration.harness.settings import Settings
-from calibration.harness.shapes import Shape, padded
+from calibration.harness.shapes import Requests, Shape, padded
 from planner import __version__
 from planner.catalog.model import Model
 
@@ -49,6 +49,9 @@ class Bench:
         self.checks = checks.choose_kernels(build, device, self.limits.tokens)
         torch.cuda.empty_cache()
         self.transformer = Transformer(build, self.layers, self.limits)
+        if device.cuda:  # anything still to be compiled is then tuned for a large batch
+            tokens = min(self.limits.tokens, self.limits.length)
+            self.transformer.step(*self._inputs(Shape((Requests(1, tokens, 0),))))
         self.clock, check = checks.choose_clock(self.transformer, device)
         self.checks.append(check)
 
@@ -127,10 +130,7 @@ class Bench:
         """Time the step, then its attention alone, then the layers that stand for missing ones."""
         model, build = self.transformer, self.transformer.build
         time = partial(timing.measure, self.clock, noise=self.device.noise, deadline=deadline)
-        batch = model.batch(
-            packed(shape), padded(shape.tokens) if self.device.cuda else shape.tokens
-        )
-        ids = torch.randint(len(model.head), (batch.rows,), device=build.device)
+        ids, batch = self._inputs(shape)
         step = time(partial(model.step, ids, batch))
         step_ms, spread, attention_ms = step.ms, step.spread, 0.0
         for kind, built in self.layers.items():
@@ -149,6 +149,11 @@ class Bench:
             spread=spread,
             repeats=step.repeats,
         )
+
+    def _inputs(self, shape: Shape) -> tuple[Tensor, Batch]:
+        rows = padded(shape.tokens) if self.device.cuda else shape.tokens
+        ids = torch.randint(self.layout.vocab, (rows,), device=self.device.where)
+        return ids, self.transformer.batch(packed(shape), rows)
 
 
 def _attend(layers: list[Layer], q: Tensor, batch: Batch) -> None:

@@ -39,7 +39,7 @@ class Device:
 
     def rates(self) -> dict[str, float]:
         """Copy bandwidth, counting reads and writes, and the rate of a large matrix product."""
-        size, side = (GIB // 2, 8192) if self.cuda else (GIB // 16, 768)
+        size, side = (GIB // 2, 8192) if self.cuda else (GIB // 16, 1024)
         source, target = torch.ones(2, size, dtype=torch.uint8, device=self.where)
         copy = timing.measure(self.clock, lambda: target.copy_(source), self.noise)
         a, b = torch.randn(2, side, side, dtype=self.dtype, device=self.where)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from planner.catalog.model import KvCacheDtype, Quantization
 from planner.errors import InputError
 
 FORMAT = 1
@@ -23,8 +24,8 @@ class Header:
     engine: str
     model: str
     tp: int
-    quantization: str
-    kv_cache_dtype: str
+    quantization: Quantization
+    kv_cache_dtype: KvCacheDtype
     details: dict[str, Any]
 
 
@@ -115,15 +116,17 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def achieved(rates: dict[str, float], samples: Iterable[Sample]) -> list[str]:
-    """Sentences that set the best rates of whole steps beside the device's own."""
+def achieved(samples: Iterable[Sample]) -> dict[str, float]:
+    """The best rates that whole steps reached."""
     timed = [(s.bytes_moved or 0, s.flops or 0, s.step_ms) for s in samples if s.step_ms]
-    if not timed:
-        return []
-    gb_s = max(moved / ms / 1e6 for moved, _, ms in timed)
-    tflops = max(flops / ms / 1e9 for _, flops, ms in timed)
-    copy, matmul = rates["copy_gb_s"], rates["matmul_tflops"]
-    return [
-        f"Bandwidth: steps read up to {gb_s:,.0f} GB/s, and a plain copy moves {copy:,.0f}.",
-        f"Compute: steps reach {tflops:.3g} TFLOP/s, and a large matrix product {matmul:.3g}.",
-    ]
+    return {
+        "step_gb_s": max((moved / ms / 1e6 for moved, _, ms in timed), default=0),
+        "step_tflops": max((flops / ms / 1e9 for _, flops, ms in timed), default=0),
+    }
+
+
+def beside(rates: dict[str, float]) -> list[tuple[str, str]]:
+    """The rates that steps achieved, in words, beside the device's own."""
+    bandwidth = "steps read up to {step_gb_s:,.0f} GB/s; a plain copy moves {copy_gb_s:,.0f}"
+    compute = "steps reach {step_tflops:.3g} TFLOP/s; a large matrix product {matmul_tflops:.3g}"
+    return [("Bandwidth", bandwidth.format(**rates)), ("Compute", compute.format(**rates))]

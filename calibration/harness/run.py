@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from calibration.harness.grid import CORNERS, Limits, grid, interleaved
 from calibration.harness.layout import check_supported
-from calibration.harness.records import Log, Sample, achieved
+from calibration.harness.records import Log, Sample, achieved, beside
 from calibration.harness.settings import Settings
 from calibration.harness.shapes import Requests, Shape
 from planner.catalog.memory import with_precision
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Say = Callable[[str], None]
 MoreShapes = Callable[[Model, str, Limits], Iterable[Shape]]  # given the model and the GPU's key
 
-ENOUGH = 80  # samples for a first fit
+ENOUGH = 100  # samples for a first fit
 MOST_PASSED_OVER = 1000  # new shapes in a row, before the run concludes that no more will do
 
 
@@ -33,12 +33,12 @@ def run(
     more_shapes: MoreShapes | None = None,
 ) -> list[Sample] | None:
     """Returns the samples taken, or None on the ranks that only help with all-reduce."""
-    start = time.monotonic()
     with _pytorch():
         from calibration.harness.all_reduce import rank, time_all_reduce
         from calibration.harness.bench import Bench, wanted_limits
         from calibration.harness.device import find_device
 
+        start = time.monotonic()
         device = find_device(settings.device)
         name = settings.model or ("llama-3.1-8b" if device.cuda else "smollm2-135m")
         model = with_precision(find_model(name), settings.quantization, None)
@@ -71,8 +71,8 @@ def run(
 
     skipped = sum(sample.status != "ok" for sample in samples)
     say(f"Took {len(samples):,} samples" + (f"; {skipped} ran out of memory." if skipped else "."))
-    for sentence in achieved(bench.rates, samples):
-        say(sentence)
+    for label, rates in beside(bench.rates | achieved(samples)) if samples else ():
+        say(f"{label}: {rates}.")
     return samples
 
 

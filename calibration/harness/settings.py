@@ -12,7 +12,7 @@ HELP = {
     "budget": "How long to run, such as 15s, 5m or 1h.",
     "device": "cuda or cpu. Default: CUDA where there is one.",
     "layers": "Time this many layers and scale. Default: all that fit.",
-    "max_num_batched_tokens": "Most tokens in a step. Default: 8192, 16384 on a B200, 256 on a CPU.",
+    "max_num_batched_tokens": "Most tokens in a step. Default: 8192; 16384 on B200; 256 on CPU.",
     "max_num_seqs": "Most requests in a step. Default: 1024, or 16 on a CPU.",
     "max_model_len": "Longest request. Default: the model's, or 2048 on a CPU.",
 }

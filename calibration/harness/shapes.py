@@ -45,11 +45,13 @@ class Shape:
         return sum(number * min(context, window or context) for number, _, context in self.groups)
 
     def pairs(self, window: int = 0) -> float:
-        return sum(
-            number * tokens * min(context + tokens / 2, window or context + tokens)
-            for number, tokens, context in self.groups
-            if tokens > 1
-        )
+        """Query-key pairs of the prefills."""
+        total = 0.0
+        for number, tokens, context in self.groups:
+            filling = min(max(0, window - context), tokens) if window else tokens
+            if tokens > 1:
+                total += number * (filling * (context + filling / 2) + (tokens - filling) * window)
+        return total
 
 
 def padded(tokens: int) -> int:

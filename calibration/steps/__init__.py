@@ -1,0 +1,1 @@
+"""Whole steps: importing them, and fitting a profile to them."""

@@ -1,0 +1,204 @@
+"""Load whole steps into the database: the harness's file, or a CSV file from an engine."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from calibration.harness.records import Header, Sample, read_lines
+from planner.catalog.gpus import gpu_key
+from planner.catalog.memory import with_precision
+from planner.catalog.model import Model
+from planner.catalog.models import find_model
+from planner.errors import InputError, check_range
+from planner.files import read_json
+from planner.store.store import Store
+from planner.store.tables import Run
+
+REQUIRED = ["prefill_requests", "prefill_tokens", "decode_requests", "step_ms"]
+CONTEXTS = ["decode_context_tokens", "kv_resident_tokens"]  # either will do
+OPTIONAL = ["prefill_context_tokens", "prefill_length_variance"]
+MOST_TOKENS = 2**31 - 1
+MOST_TP = 1024
+UNNAMED_ENGINE = "an unnamed engine"
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What a CSV file does not say about itself."""
+
+    gpu: str | None = None
+    model: str | None = None
+    tp: int | None = None
+    engine: str | None = None
+    quantization: str | None = None
+    kv_cache_dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class _AllReduce:
+    backend: str
+    tokens: list[int]
+    ms: list[float]
+
+
+@dataclass(frozen=True)
+class _Details:
+    """What a fit will need of a header's details."""
+
+    architecture: Model
+    all_reduce: _AllReduce | None
+    caveats: tuple[str, ...] = ()
+
+
+def run_of(header: Header, origin: str) -> Run:
+    columns = asdict(header)
+    setup, started = columns.pop("setup"), columns.pop("started")
+    columns["details"] |= {"setup": setup}
+    digest = hashlib.sha256(f"{setup} {started}".encode()).hexdigest()
+    return Run(
+        digest=digest,
+        kind="steps",
+        origin=origin,
+        created_at=datetime.fromisoformat(started),
+        **columns,
+    )
+
+
+def import_harness(store: Store, path: Path) -> list[tuple[Run, int]]:
+    """A file that has grown since its last import adds only its new samples."""
+    first, *records = read_lines(path)
+    header = read_json(Header, json.dumps(first), f"{path}, line 1")
+    read_json(_Details, json.dumps(header.details), f"{path}, line 1, details")
+    check_range(f"{path}, line 1: tp", header.tp, 1, MOST_TP)
+    samples = []
+    for position, record in enumerate(records):
+        place = f"{path}, line {position + 2}"
+        sample = asdict(read_json(Sample, json.dumps(record), place))
+        for name, value in sample.items():
+            if not isinstance(value, str):
+                most = MOST_TOKENS if isinstance(value, int) else np.inf
+                check_range(f"{place}: {name}", value, 0, most)
+        if sample["status"] == "ok" and not sample["step_ms"]:
+            raise InputError(f"{place} has no step_ms. Delete that line.")
+        samples.append({**sample, "position": position})
+    try:
+        run = run_of(header, path.name)
+    except ValueError:
+        raise InputError(f"{path}, line 1: `started` is not a time. Restore the line.") from None
+    return [(run, store.add_steps(run, samples))]
+
+
+def import_csv(store: Store, path: Path, labels: Labels) -> list[tuple[Run, int]]:
+    """One run for each model and TP in the file."""
+    table = _read(path)
+    missing = [
+        f"--{name}"
+        for name in ("gpu", "model", "tp")
+        if getattr(labels, name) is None and (name == "gpu" or name not in table)
+    ]
+    if missing:
+        raise InputError(f"{path} does not say what was measured. Add {' and '.join(missing)}.")
+    check_range("--tp", labels.tp, 1, MOST_TP)
+    # A flag labels a file that lacks the column, and picks from one that has it.
+    table = table.assign(**{n: getattr(labels, n) for n in ("model", "tp") if n not in table})
+    groups = dict(list(table.groupby(["model", "tp"], sort=False)))
+    runs = {
+        key: _csv_run(path, str(key[0]), int(key[1]), rows, labels) for key, rows in groups.items()
+    }
+    wanted = labels.model and _model(labels.model, labels).name
+    chosen = [k for k, r in runs.items() if wanted in (None, r.model) and labels.tp in (None, r.tp)]
+    if not chosen:
+        held = ", ".join(f"{model} at TP {tp:g}" for model, tp in groups)
+        raise InputError(f"{path} holds only {held}. Name one of those, or drop --model and --tp.")
+    imported = [(runs[key], store.add_steps(runs[key], _samples(groups[key]))) for key in chosen]
+    store.mark_latest([run for run, _ in imported])
+    return imported
+
+
+def known_model(name: str) -> Model | None:
+    """A whole-step fit needs no architecture, so an unknown name is only a label."""
+    try:
+        return find_model(name)
+    except InputError:
+        return None
+
+
+def _model(name: str, labels: Labels) -> Model:
+    """For its name and precision alone."""
+    model = known_model(name) or Model(name, 0, 0, 0, 0, 0, 0, 0, 0)
+    return with_precision(model, labels.quantization, labels.kv_cache_dtype)
+
+
+def _csv_run(path: Path, name: str, tp: int, rows: pd.DataFrame, labels: Labels) -> Run:
+    model = _model(name, labels)
+    caveats = []
+    if "decode_context_tokens" not in rows:
+        caveats.append("The source counts KV blocks that requests share only once.")
+    columns = {
+        "gpu": gpu_key(labels.gpu or ""),
+        "engine": labels.engine or UNNAMED_ENGINE,
+        "model": model.name,
+        "tp": tp,
+        "quantization": model.quantization,
+        "kv_cache_dtype": model.kv_cache_dtype,
+    }
+    content = json.dumps([columns, _samples(rows)])
+    details = {
+        "label": name,
+        "graph_padding": "vllm" in (labels.engine or "").lower(),
+        "caveats": caveats,
+    }
+    digest = hashlib.sha256(content.encode()).hexdigest()
+    return Run(digest=digest, kind="steps", origin=path.name, details=details, **columns)
+
+
+def _read(path: Path) -> pd.DataFrame:
+    try:
+        table = pd.read_csv(path, dtype=str, keep_default_na=False, skipinitialspace=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path."
+        ) from None
+    except (ValueError, EOFError):
+        table = pd.DataFrame()
+    if any(name not in table for name in REQUIRED) or not any(name in table for name in CONTEXTS):
+        raise InputError(
+            f"{path} is not a file of steps. Give the harness's output, a profile, a folder of "
+            f"kernel tables, or CSV with {', '.join(REQUIRED)} and {CONTEXTS[0]}."
+        )
+    if table.empty:
+        raise InputError(f"{path} holds no steps. Give a file with rows under its header.")
+
+    def require(good: pd.Series, problem: str) -> None:
+        if not good.all():
+            raise InputError(f"{path}, row {good.argmin() + 1}: {problem}. Mend or delete the row.")
+
+    for name in table.columns.intersection([*REQUIRED, *CONTEXTS, *OPTIONAL, "tp"]):
+        table[name] = pd.to_numeric(table[name], errors="coerce")
+        most = 1e18 if name == "prefill_length_variance" else MOST_TOKENS
+        require(table[name].between(0, most), f"{name} must be a number from 0 to {most:,.0f}")
+    require(table.step_ms >= 1e-6, "step_ms must be above 0")
+    require(table.prefill_requests + table.decode_requests >= 1, "the step holds no request")
+    prefills, tokens = table.prefill_requests, table.prefill_tokens
+    require((tokens >= prefills) & ((prefills > 0) | (tokens == 0)), "prefill counts disagree")
+    if "tp" in table:
+        require(table.tp >= 1, "tp must be at least 1")
+    return table
+
+
+def _samples(rows: pd.DataFrame) -> list[dict[str, object]]:
+    context, variance = (rows.get(name, 0) for name in OPTIONAL)
+    prompts, tokens = rows.prefill_requests.clip(lower=1), rows.prefill_tokens
+    # Exact for one prompt. For several, the variance describes chunks only if none has context.
+    squares = (tokens**2 / prompts + prompts * variance * (context == 0)).clip(upper=tokens**2)
+    pairs = (tokens * context / prompts + squares / 2) * (tokens > prompts)
+    decode_context = next(rows[name] for name in CONTEXTS if name in rows)
+    samples = rows[REQUIRED[:3]].assign(kv_tokens=decode_context + context).round().astype(int)
+    samples = samples.assign(pairs=pairs, step_ms=rows.step_ms, status="ok")
+    records: list[dict[str, object]] = samples.assign(position=range(len(rows))).to_dict("records")
+    return records
