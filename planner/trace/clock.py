@@ -68,6 +68,11 @@ def _unit(
     # A named unit stands unless it is impossible, and a usual one if the log starts near zero.
     possible = expected and middle * UNITS[expected] < RECENT[1]
     if expected and (not epoch or (possible and (stated or np.nanmin(values) < middle / 2))):
+        if expected == "ms" and not stated and (values > np.floor(values)).any():
+            table.warnings.append(
+                f"{name} was read in ms, as usual for its format, but has fractions. "
+                "If it is in seconds, give --time-unit s."
+            )
         return expected
     if not epoch:
         raise InputError(
@@ -85,7 +90,7 @@ def _unit(
 def one_clock(table: Table, times: Times, zone: str | None) -> Kind:
     """Require the kept rows to share a clock, and bring local times to UTC in place."""
     ns, local = times.ns, times.local & table.keep
-    absolute = ((ns >= EPOCH) | local) & table.keep
+    absolute = (ns >= EPOCH) & table.keep
     if (beyond := (ns > MAX_ARRIVAL_NS) & table.keep).any():
         raise InputError(
             f"The time on {table.where(beyond)} is over a century when read in {times.unit}. "

@@ -70,8 +70,8 @@ def _spelled(text: Text, order: str | None, alone: bool) -> Dates:
         digits = pc.utf8_lpad(pc.coalesce(part, scalar("")), 1, "0")
         return nanoseconds(pc.replace_substring(digits, ",", "."), "s")
 
-    day_first = order == "dmy" if order else _day_comes_first(cells, alone)
-    found, local = np.array([_parse(cell, day_first) for cell in cells], np.int64).T
+    order = order or _order(cells, alone)
+    found, local = np.array([_parse(cell, order) for cell in cells], np.int64).T
     ns = found[codes]
     return Dates(
         np.where(ns == MISSING, ns, ns + 60 * counted(minutes) + counted(seconds)),
@@ -79,26 +79,27 @@ def _spelled(text: Text, order: str | None, alone: bool) -> Dates:
     )
 
 
-def _day_comes_first(cells: list[str], alone: bool) -> bool:
+def _order(cells: list[str], alone: bool) -> str:
     days = {found.groups(): found[0] for cell in cells if (found := DAY_AND_MONTH.search(cell))}
     day_first = any(int(first) > 12 or mark == "." for first, mark, _, _ in days)
     month_first = any(int(second) > 12 for _, _, second, _ in days)
     # Within one day the order changes nothing, unless other cells or files spell other dates.
     matters = len(days) > 1 or (days and not (alone and all(map(DAY_AND_MONTH.search, cells))))
-    if day_first == month_first and matters:
+    short_years = {year for *_, year in days if len(year) == 2}  # or are they days?
+    if (day_first == month_first and matters) or len(short_years) > 1:
         raise InputError(
-            f"Dates such as {next(iter(days.values()))} may put the day or the month first. "
-            "Say which with --date-order dmy or --date-order mdy."
+            f"Dates such as {next(iter(days.values()))} do not show which part is the day. "
+            "Give the order with --date-order dmy, mdy or ymd."
         )
-    return day_first and not month_first
+    return "dmy" if day_first and not month_first else "mdy"
 
 
-def _parse(cell: str, day_first: bool) -> tuple[int, bool]:
+def _parse(cell: str, order: str) -> tuple[int, bool]:
     from dateutil import parser  # type: ignore[import-untyped, unused-ignore]
 
     def year_first(found: re.Match[str]) -> str:
-        day, month = (found[1], found[3]) if day_first else (found[3], found[1])
-        return f"{found[4].rjust(3, '0').rjust(4, '2')}-{month}-{day}" if int(month) <= 12 else "?"
+        year, month, day = (int(found[(1, 3, 4)[order.index(part)]]) for part in "ymd")
+        return f"{year + 2000 * (year < 100)}-{month}-{day}" if month <= 12 else "?"
 
     cell = DAY_AND_MONTH.sub(year_first, cell, count=1)
     cell = re.sub(r"(?<=/\d{4}):|@|^\[|\[.*\]$|\]$", " ", cell)  # Apache, Kibana and Java

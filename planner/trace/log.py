@@ -120,7 +120,7 @@ def _check_columns(
     if not len(table.keep) and (not table.names or table.header_found):
         damage = "".join(f" Line {s.first[0]}: {reason}." for reason, s in table.skipped.items())
         raise InputError(f"It holds no requests.{damage} Check the export.")
-    seen = f" Its columns: {table.safe_names()}." if table.safe_names() else ""
+    seen = f" Its columns: {table.safe_names()}." if table.safe_names() else " It needs a header."
     for column in chosen.values():
         if not all(key(part) in table.columns for part in column.split("+")):
             raise InputError(f"It has no column {column!r}, which --columns names.{seen}")

@@ -7,7 +7,7 @@ from typing import Literal
 from planner.errors import InputError, check_range
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
-DateOrder = Literal["dmy", "mdy"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]
 
 SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}

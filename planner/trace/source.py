@@ -13,6 +13,7 @@ import pyarrow as pa
 from planner.errors import InputError
 
 MIB = 2**20
+HEAD = 65_536
 MAX_BYTES = 64 * 1024 * MIB
 MAX_DOCUMENT = 512 * MIB  # what is parsed in one piece: a JSON value, a workbook
 MAX_LINE = 16 * MIB  # of a table
@@ -34,22 +35,28 @@ class Stream(io.RawIOBase):
 
     def __init__(self, file: IO[bytes], compressed: "Stream | None" = None) -> None:
         self.file, self.compressed, self.size = file, compressed, 0
-        self.head = self._unread = file.read(65_536)
+        # Reading well ahead exposes a decompression bomb before any of it is parsed.
+        self._unread = memoryview(self._take(2 * FREE_BYTES if compressed else HEAD))
+        self.head = bytes(self._unread[:HEAD])
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         data, self._unread = self._unread[: len(buffer)], self._unread[len(buffer) :]
-        data = data or self.file.read(len(buffer))
+        data = data or memoryview(self._take(len(buffer)))
         buffer[: len(data)] = data
+        return len(data)
+
+    def _take(self, count: int) -> bytes:
+        data = self.file.read(count)
         self.size += len(data)
         check_size(self.size, MAX_BYTES, "The log")
         if self.compressed and self.size > max(FREE_BYTES, MAX_RATIO * self.compressed.size):
             raise InputError(
                 f"It expands over {MAX_RATIO} times. If it really is a log, decompress it first."
             )
-        return len(data)
+        return data
 
     def seekable_copy(self) -> IO[bytes]:
         """The same bytes for Parquet and xlsx, which are read from the end."""

@@ -80,6 +80,18 @@ def test_seconds_or_milliseconds_is_asked(read):
     assert seconds(read(log(100, 600), time_unit="ms")) == [0, 0.5]
 
 
+def test_fractions_cast_doubt_on_mooncake_milliseconds(read):
+    line = '{"timestamp": 0.25, "input_length": 9, "output_length": 1, "hash_ids": [1]}'
+    assert "--time-unit s" in read(line).warnings[0]
+
+
+def test_short_year_first_is_not_read_as_years_apart(read):
+    text = log("24-01-30 10:00", "24-01-31 10:00")
+    with pytest.raises(InputError, match="--date-order"):
+        read(text)
+    assert seconds(read(text, date_order="ymd")) == [0, 86_400]
+
+
 def test_day_or_month_is_asked_only_where_it_matters(read):
     first, second = "01/02/2024 10:00", "02/02/2024 10:00"
     for files in ([log(first, second)], [log(first), log(second)]):
@@ -110,6 +122,7 @@ def test_daylight_saving(read, night, order):
         ([log(1790000000, 1790000001, 1790000002000)], "line 4 .* mixes clocks"),
         ([log("2024-01-31 10:00:00Z", "2024-01-31 10:00:01")], "line 3 has none.*--time-zone"),
         ([log(1790000000), log(5, name="arrival_s")], "mix clocks"),
+        ([log("1970-01-01 00:00:00", "2024-01-31 10:00:00")], "mixes clocks: line 3 .* line 2"),
         ([log("15:46.7", "15:50.9")], "unreadable time"),
     ],
 )
