@@ -1,4 +1,4 @@
-"""Imports kernel timings in the layout of NVIDIA's aiconfigurator: one Parquet file per operation."""
+"""Imports kernel timings laid out as in NVIDIA's aiconfigurator: a Parquet file per operation."""
 
 import hashlib
 from pathlib import Path

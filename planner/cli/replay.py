@@ -37,7 +37,7 @@ def replay(
     trace = source.load()
 
     from planner.cli import display
-    from planner.metrics import summarize
+    from planner.metrics.summary import summarize
     from planner.replay import replay as run_replay
     from planner.report.tables import write_requests, write_steps
 

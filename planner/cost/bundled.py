@@ -21,7 +21,11 @@ class Overheads:
     logit_passes: float  # the sampler's passes over each sequence's float32 logits
     prefill_layer_ms: float  # a step with a prefill leaves the whole-step CUDA graph
     all_reduce_wait_ms: float  # ranks do not reach an all-reduce together
+    mixed_sequence_share: float  # how much more a decode's attention costs beside a prefill
+    mixed_kv_share: float
+    throttling: float  # the slowdown of compute-bound matmuls under sustained load
     host_ms: float
+    host_workers_ms: float  # handing a step to worker processes, under TP
     host_sequence_ms: float
     frontend_ms: float
     frontend_token_ms: float

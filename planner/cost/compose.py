@@ -69,12 +69,17 @@ class Composer:
     def step_cost(self, overheads: Overheads) -> StepCost:
         model, byte_ms = self.rank.model, 1 / bytes_per_ms(self.rank.gpu)
         terms = self.attention()
+        terms["mixed_sequence_ms"] = overheads.mixed_sequence_share * terms["sequence_ms"]
+        terms["mixed_kv_token_ms"] = overheads.mixed_kv_share * terms["kv_token_ms"]
         head = self.gemm(shard.head(model, self.rank.tp), np.array([1.0, TYPICAL_BATCH]))
         terms["sequence_ms"] += max(0.0, head[1] - head[0]) / TYPICAL_BATCH
         terms["sequence_ms"] += overheads.logit_passes * 4 * model.vocab * byte_ms
         token_ms = terms.pop("token") + overheads.activation_passes * self.traffic() * byte_ms
+        linears = shard.linears(model, self.rank.tp)
+        matmuls = np.sum([self.gemm(linear, self.tokens) for linear in linears], axis=0)
         curve = (
-            sum(self.gemm(linear, self.tokens) for linear in shard.linears(model, self.rank.tp))
+            matmuls
+            + overheads.throttling * (matmuls - matmuls[0])
             + self.experts()
             + self.all_reduce(overheads.all_reduce_wait_ms)
             + token_ms * self.tokens
@@ -84,7 +89,7 @@ class Composer:
             tuple(map(int, self.tokens)),
             tuple(_monotone(curve).tolist()),
             prefill_ms=overheads.prefill_layer_ms * model.layers,
-            host_ms=overheads.host_ms,
+            host_ms=overheads.host_ms + overheads.host_workers_ms * (self.rank.tp > 1),
             host_sequence_ms=overheads.host_sequence_ms,
             frontend_ms=overheads.frontend_ms,
             frontend_token_ms=overheads.frontend_token_ms,
@@ -180,4 +185,5 @@ def _datasheet_tables(gpu: Gpu) -> dict[str, Table]:
 
 def _monotone(curve: Floats) -> Floats:
     """Kernel choice makes a few larger batches faster. Meet those dips halfway."""
-    return (np.maximum.accumulate(curve) + np.minimum.accumulate(curve[::-1])[::-1]) / 2
+    above, below = np.maximum.accumulate(curve), np.minimum.accumulate(curve[::-1])[::-1]
+    return np.add(above, below) / 2

@@ -1,6 +1,7 @@
 """The hardware's limits, which no predicted step may beat."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ def bytes_per_ms(gpu: Gpu) -> float:
 
 
 def flops_per_ms(gpu: Gpu, quantization: Quantization = "none") -> float:
-    """Four-bit weights are widened before they are multiplied; so is fp8 without hardware for it."""
+    """Four-bit weights are widened to be multiplied, as is fp8 without hardware for it."""
     rates = {"fp8": gpu.fp8_tflops, "int8": 2 * gpu.bf16_tflops}
     return (rates.get(quantization) or gpu.bf16_tflops) * 1e9
 
@@ -52,7 +53,7 @@ class Rank:
         """Raise each term that would beat the hardware."""
         fp8 = self.model.kv_cache_dtype == "fp8"
         rate = flops_per_ms(self.gpu, "fp8" if fp8 else "none")
-        terms = {}
+        terms: dict[str, Any] = {}
         for group in shard.attention(self.model, self.tp):
             kv = max(
                 group.kv_elements * (1 if fp8 else 2) / bytes_per_ms(self.gpu),

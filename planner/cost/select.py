@@ -13,7 +13,9 @@ from planner.spec import Deployment
 
 def target_of(deployment: Deployment) -> Target | None:
     model = deployment.model
-    return model and Target(model.name, deployment.tp, model.quantization, model.kv_cache_dtype)
+    if not model:
+        return None
+    return Target(model.name, deployment.tp, model.quantization, model.kv_cache_dtype)
 
 
 @dataclass(frozen=True)

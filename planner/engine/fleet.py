@@ -90,9 +90,9 @@ def new_fleet(
 
 
 @entry
-def run_slice(fleet: Fleet, fuel: int) -> tuple[bool, int, Array]:
-    """Run for about `fuel` request-steps. Return: done, requests ended, and the step rows."""
+def run_slice(fleet: Fleet, fuel: int) -> tuple[bool, int, int, Array]:
+    """Run for about `fuel` request-steps. Return: done, requests arrived and ended, step rows."""
     meter = fleet.meter
     meter.fuel = fuel
     done = fleet.run()
-    return done, fleet.ended, meter.rows[: meter.rows_used]
+    return done, fleet.arrived, fleet.ended, meter.rows[: meter.rows_used]

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, dataclass_transfor
 
 import numba
 import numpy as np
-from numba.core import types
+from numba.core.types import StructRef, unliteral
 from numba.experimental import structref
 from numba.extending import overload_method, register_jitable
 
@@ -73,9 +73,9 @@ def is_cached(entry: Any) -> bool:
     return any(Path(entry.stats.cache_path).glob(f"*{entry.py_func.__qualname__}*"))
 
 
-class _Struct(types.StructRef):  # type: ignore[misc]
+class _Struct(StructRef):  # type: ignore[misc]
     def __init__(self, fields: Any) -> None:
-        super().__init__([(name, types.unliteral(kind)) for name, kind in fields])
+        super().__init__([(name, unliteral(kind)) for name, kind in fields])
         # The full name spells out every nested field, which buries Numba's error messages.
         self.name: str = f"{type(self).__name__}_{zlib.crc32(self.name.encode()):x}"
 

@@ -59,7 +59,7 @@ class Meter:
     rates: Rates
     curve: Array  # nanoseconds by batched tokens
     overlap: bool
-    gaps: Array
+    gaps: Array  # one histogram after another
     totals: Array
     rows: Array
     rows_used: int
@@ -74,10 +74,12 @@ class Meter:
             + rates.sequence * shape.sequences
             + rates.kv_token * shape.kv_tokens
             + rates.pair * shape.pairs
-            + rates.prefill * (shape.tokens > shape.sequences)
             + rates.window_kv_token * shape.window_kv_tokens
             + rates.window_pair * shape.window_pairs
         )
+        if shape.tokens > shape.sequences:
+            gpu += rates.prefill + rates.mixed_sequence * shape.sequences
+            gpu += rates.mixed_kv_token * shape.kv_tokens
         host = rates.host + rates.host_sequence * shape.sequences
         return max(1, int(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
 
@@ -98,9 +100,12 @@ class Meter:
             totals.uncovered_time += time
         self.fuel -= steps + running
 
-    def count_gaps(self, gap: int, tokens: int) -> None:
+    def grouped(self) -> bool:
+        return len(self.gaps) > GAP_BINS
+
+    def count_gaps(self, gap: int, tokens: int, group: int) -> None:
         bits = np.float64(max(gap, 1)).view(np.int64)
-        cell = self.gaps[(bits >> GAP_SHIFT) - GAP_OF_ONE]
+        cell = self.gaps[group * GAP_BINS + (bits >> GAP_SHIFT) - GAP_OF_ONE]
         cell.tokens += tokens
         cell.total += float(gap) * tokens
 

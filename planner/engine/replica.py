@@ -117,7 +117,7 @@ class Replica:
                 self.scheduler.finish(index)
                 request.status = COMPLETED
         if self.older.size:
-            self.meter.count_gaps(now - previous, gaps)
+            self.meter.count_gaps(now - previous, gaps, 0)
             self.scheduler.futile = 0
         self.older.clear()
         self.older, self.newer = self.newer, self.older
@@ -129,10 +129,10 @@ class Replica:
         if request.known == request.prompt:
             request.first_token = now
             request.crowd = self.scheduler.running.size
-        elif request.last_token == previous:
+        elif request.last_token == previous and not self.meter.grouped():
             return 1
         else:
-            self.meter.count_gaps(now - request.last_token, 1)
+            self.meter.count_gaps(now - request.last_token, 1, request.group)
         return 0
 
     def decode_run(self) -> tuple[int, int, int, int]:
@@ -181,10 +181,13 @@ class Replica:
                 break
             if self.settings.keep_steps:
                 self.log_decodes(steps, gpu_free)
-            if steps:
-                meter.count_gaps(delivery - now, size)
-            else:
+            if not steps:
                 first = delivery
+            elif meter.grouped():
+                for index in self.scheduler.running.all():
+                    meter.count_gaps(delivery - now, 1, self.requests[index].group)
+            else:
+                meter.count_gaps(delivery - now, size, 0)
             now = delivery
             gpu_free += duration
             kv_tokens += size
@@ -200,7 +203,7 @@ class Replica:
         return True
 
     def catch_up(self, steps: int, first: int, last: int) -> None:
-        """Bring the running requests up to date with steps that delivered from `first` to `last`."""
+        """Bring the running requests up to date with deliveries from `first` to `last`."""
         requests, pool, previous, gaps = self.requests, self.scheduler.pool, self.now, 0
         for index in self.scheduler.running.all():
             request = requests[index]
@@ -210,7 +213,7 @@ class Replica:
             request.last_token = last
             pool.allocate(index, request.computed)
             request.keyed = request.known - 1
-        self.meter.count_gaps(first - previous, gaps)
+        self.meter.count_gaps(first - previous, gaps, 0)
         self.scheduler.futile = 0
 
     def count_steps(self, steps: int, time: int, last: Shape) -> None:

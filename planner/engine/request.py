@@ -39,6 +39,7 @@ REQUEST = record_type(
     registered=np.int32,  # leading blocks with an entry in the prefix cache
     hold=np.int32,  # top of the stack of those entries
     cached=np.int32,  # tokens hit at first admission
+    group=np.int32,  # which histogram counts the gaps between its tokens
     crowd=np.int32,  # requests running when it got its first token
     preemptions=np.int32,
     pending=np.int8,  # tokens sampled and not yet delivered

@@ -6,7 +6,7 @@ import numpy as np
 
 from planner.catalog.memory import window_saving
 from planner.cost.profile import Coverage
-from planner.cost.step import StepCost
+from planner.cost.step import TERMS, StepCost
 from planner.engine import request as state
 from planner.engine.jit import Array
 from planner.engine.settings import Rates, Settings
@@ -130,16 +130,10 @@ def engine_rates(cost: StepCost, deployment: Deployment, coverage: Coverage | No
     window = deployment.model.window if deployment.model else None
     covered = coverage or Coverage(UNLIMITED, UNLIMITED, UNLIMITED)
     rise, run = (ends[-1] - ends[-2] for ends in (cost.curve_ms, cost.curve_tokens))
+    terms = [name for name in Rates._fields if f"{name}_ms" in TERMS]
     return Rates(
         token=rise / run * NS_PER_MS,
-        sequence=cost.sequence_ms * NS_PER_MS,
-        kv_token=cost.kv_token_ms * NS_PER_MS,
-        pair=cost.pair_ms * NS_PER_MS,
-        prefill=cost.prefill_ms * NS_PER_MS,
-        window_kv_token=cost.window_kv_token_ms * NS_PER_MS,
-        window_pair=cost.window_pair_ms * NS_PER_MS,
-        host=cost.host_ms * NS_PER_MS,
-        host_sequence=cost.host_sequence_ms * NS_PER_MS,
+        **{name: getattr(cost, f"{name}_ms") * NS_PER_MS for name in terms},
         window=window.tokens if window else 0,
         covered_tokens=min(covered.tokens, UNLIMITED),
         covered_sequences=min(covered.sequences, UNLIMITED),

@@ -54,10 +54,15 @@ def replay(
     loop: inputs.ClosedLoop | None = None,
     keep_steps: bool = False,
     progress: Callable[[float], None] | None = None,
+    groups: Array | None = None,
+    watch: Callable[[Array], None] | None = None,
 ) -> Replay:
+    """`groups` numbers each request from 0, for ITL by group. `watch` is as in `engine.run`."""
     room = capacity(deployment)
     settings = inputs.engine_settings(trace, deployment, room.blocks, cost.step, loop, keep_steps)
     requests = inputs.engine_requests(trace, deployment, settings)
+    if groups is not None:
+        requests["group"] = groups
     measured = run(
         settings,
         inputs.engine_rates(cost.step, deployment, cost.profile.coverage),
@@ -65,6 +70,7 @@ def replay(
         requests,
         np.array(trace.prefixes.ids if trace.prefixes else (), np.int64),
         progress,
+        watch,
     )
     if (requests["status"] < state.COMPLETED).any():
         raise InputError("The replay would last for centuries. Check the step cost and the trace.")

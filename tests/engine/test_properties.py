@@ -14,7 +14,7 @@ from planner.cost.profile import Cost
 from planner.cost.step import StepCost, Work
 from planner.engine import request as state
 from planner.engine import run
-from planner.metrics import samples
+from planner.metrics.samples import samples
 from planner.replay import ClosedLoop
 from planner.spec import ROUTERS
 from tests.engine.reference import Engine, Request
@@ -120,7 +120,7 @@ def test_steps_take_what_the_step_cost_says(workload, window):
     for request in requests:
         request.arrival = 0  # the GPU never idles, so each step ends where the next starts
     model = replace(find_model("llama-3.1-8b"), window=Window(window, 16, 8, 128))
-    cost = StepCost((1, 4, 9), (3, 4, 9), 0.1, 0.01, 0.002, 0.7, 0.03, 0.005, 3.5, 0.2)
+    cost = StepCost((1, 4, 9), (3, 4, 9), 0.1, 0.01, 0.002, 0.7, 0.03, 0.005, 0.04, 0.003, 3.5, 0.2)
     result = run_engine(config, requests, Cost.given(cost), model=model)
     assume(result.completed.all())
     rows = result.measured.step_rows
@@ -141,6 +141,18 @@ def test_steps_take_what_the_step_cost_says(workload, window):
     expected = np.maximum(gpu, host) if config["async_scheduling"] else gpu + host
     taken = np.diff([*starts, result.requests["last_token"].max()]) / 1e6
     assert taken == pytest.approx(expected, abs=1e-6)
+
+
+@given(workloads)
+def test_gaps_are_kept_apart_by_group(workload):
+    config, requests = workload
+    assume(Engine(config).run(requests))
+    groups = np.arange(len(requests)) % 3
+    measured = run_engine(config, requests, groups=groups).measured
+    for group in range(3):
+        gaps = [gap for request in requests[group::3] for gap in np.diff(request.times)]
+        bins = measured.gaps[measured.gap_groups == group]
+        assert (bins["tokens"].sum(), bins["total"].sum()) == (len(gaps), sum(gaps))
 
 
 def fingerprint():

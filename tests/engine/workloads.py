@@ -77,10 +77,10 @@ def trace_of(requests, tokens_per_hash=1):
     )
 
 
-def run_engine(config, requests, cost=COST, loop=None, **settings):
+def run_engine(config, requests, cost=COST, loop=None, groups=None, **settings):
     trace = trace_of(requests, config.get("tokens_per_hash", 1))
     deployment = Deployment.of(settings_of(config) | settings)
-    return replay(trace, deployment, cost, keep_steps=True, loop=loop)
+    return replay(trace, deployment, cost, keep_steps=True, loop=loop, groups=groups)
 
 
 def step_rows(result, replica=0):
