@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+SERVECAST_REFERENCE_DATA ?= ../shared/data
+
+.PHONY: demo test lint profiles
 
 demo: .venv/.base
 	$(BIN)/servecast plan traces/synthetic_chat.csv --model llama-3.1-8b --gpu h100 \
@@ -16,6 +18,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+profiles: .venv/.base
+	$(BIN)/python -m calibration.bundle $(SERVECAST_REFERENCE_DATA)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -2,12 +2,13 @@
 
 import typer
 
-from calibration.cli import fit, run, stored
+from calibration.cli import fit, run, serving, stored
 
 app = typer.Typer(help=__doc__, no_args_is_help=True)
 app.command("run")(run.run)
 app.command("import")(fit.import_)
 app.command("fit")(fit.fit)
+app.command("refine")(serving.refine)
 app.command("list")(stored.list_)
 app.command("show")(stored.show)
 app.command("export")(stored.export)

@@ -1,5 +1,6 @@
 """Fits a GPU's stored kernel times. Cross-validation on unseen shapes picks each fit's form."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from sklearn.model_selection import GroupKFold
 
 from calibration.robust import robust_fit
 from planner.cost import kernels
+from planner.cost.bundled import serving
 from planner.cost.kernels import Features, KernelCosts, Table
 from planner.cost.profile import Coverage, Profile
 from planner.cost.step import Floats
@@ -23,7 +25,7 @@ WORTHWHILE = 0.95  # one more feature must cut the held-out error to this share
 KNOTS_TRIED = 8  # a form is chosen on this many knots, spread over the table
 L2_ELEMENTS = 2**26  # a smaller KV cache stays in L2 between a benchmark's repeats
 SERVED_GPUS = ("h100", "h200")  # those on which composed costs were checked against servers
-UNSERVED_BAND = 0.1
+UNSERVED_BAND = 0.1  # for any other: about the held-out error of its kernel fits
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def fit_kernels(store: Store, gpu: str) -> Profile:
             f"The kernel tables of {gpu} lack {', '.join(sorted(missing))}. "
             "Import a folder with GEMM and attention tables: `servecast calibrate import FOLDER`."
         )
-    decode, served = samples["decode"], gpu in SERVED_GPUS
+    decode = samples["decode"]
     coverage = Coverage(
         tokens=int(samples["gemm"].m.max()),
         sequences=int(decode.batch.max()),
@@ -116,7 +118,7 @@ def fit_kernels(store: Store, gpu: str) -> Profile:
         source="composed",
         gpu=gpu,
         engine=runs["gemm"].engine,
-        band=0.0 if served else UNSERVED_BAND,
+        band=composed_band(gpu, serving().bands["dense"]),
         coverage=coverage,
         held_out_error=errors,
         provenance=tuple(
@@ -126,6 +128,10 @@ def fit_kernels(store: Store, gpu: str) -> Profile:
         ),
         kernels=KernelCosts(tables),
     )
+
+
+def composed_band(gpu: str, served_band: float) -> float:
+    return round(math.hypot(served_band, 0 if gpu in SERVED_GPUS else UNSERVED_BAND), 3)
 
 
 def _newest_runs(store: Store, gpu: str) -> dict[str, Run]:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from calibration import cli as calibrate
+from calibration.cli.serving import validate
 from planner import __version__
 from planner.cli import db, replay, trace
 from planner.cli.console import err
@@ -13,6 +14,7 @@ from planner.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(replay.replay)
+app.command()(validate)
 app.add_typer(trace.app, name="trace")
 app.add_typer(calibrate.app, name="calibrate")
 app.add_typer(db.app, name="db")

@@ -21,8 +21,7 @@ class Overheads:
     logit_passes: float  # the sampler's passes over each sequence's float32 logits
     prefill_layer_ms: float  # a step with a prefill leaves the whole-step CUDA graph
     all_reduce_wait_ms: float  # ranks do not reach an all-reduce together
-    mixed_sequence_share: float  # how much more a decode's attention costs beside a prefill
-    mixed_kv_share: float
+    attention_setup: float  # the share of attention's per-sequence set-up that KV reads do not hide
     throttling: float  # the slowdown of compute-bound matmuls under sustained load
     host_ms: float
     host_workers_ms: float  # handing a step to worker processes, under TP
@@ -38,6 +37,7 @@ class Serving:
 
     overheads: Overheads
     bands: dict[str, float]  # by kind of deployment
+    held_out_error: dict[str, dict[str, float]]  # each model's, with terms fitted on the others
     provenance: tuple[str, ...]
 
 

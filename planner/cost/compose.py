@@ -21,6 +21,7 @@ from planner.spec import Deployment
 
 # Step costs that rest on a table from the datasheet, or on no measurement of the model's kind.
 THIN_EVIDENCE_BAND = 0.2
+KINDS = ("dense", "parallel", "quantized", "experts")  # from most evidence to least
 TYPICAL_BATCH = 256  # sequences up to which the output head's cost is taken as a straight line
 
 
@@ -28,12 +29,14 @@ def compose(profile: Profile, model: Model, gpu: Gpu, tp: int = 1) -> StepCost:
     return Composer(profile, Rank(model, gpu, tp)).step_cost(serving().overheads)
 
 
-def composed_cost(profile: Profile, deployment: Deployment, fit: Overheads | None = None) -> Cost:
+def composed_cost(
+    profile: Profile, deployment: Deployment, overheads: Overheads | None = None
+) -> Cost:
     model, gpu, tp = deployment.model, deployment.gpu, deployment.tp
     if not (model and gpu):
         raise InputError(f"Profile {profile.name} holds kernel times. Give --model and --gpu too.")
     composer = Composer(profile, Rank(model, gpu, tp, deployment.enable_expert_parallel))
-    step = composer.step_cost(fit or serving().overheads)
+    step = composer.step_cost(overheads or serving().overheads)
     thin = [f"{what} was not measured on {gpu.label}" for what in sorted(composer.estimated)]
     if model.latent:
         thin.append("latent attention is timed as ordinary attention of the same size")
@@ -41,7 +44,9 @@ def composed_cost(profile: Profile, deployment: Deployment, fit: Overheads | Non
         thin.append("block-scaled fp8 matrices are timed as plain fp8")
     if tp > 8:
         thin.append("all-reduce is timed as within one server of 8 GPUs")
-    band = math.hypot(profile.band, serving().bands[kind_of(deployment)])
+    # A profile's own band is that of the simplest kind of deployment.
+    bands = serving().bands
+    band = math.sqrt(profile.band**2 + bands[kind_of(deployment)] ** 2 - bands[KINDS[0]] ** 2)
     caveats = profile.caveats
     if thin:
         band = math.hypot(band, THIN_EVIDENCE_BAND)
@@ -69,8 +74,7 @@ class Composer:
     def step_cost(self, overheads: Overheads) -> StepCost:
         model, byte_ms = self.rank.model, 1 / bytes_per_ms(self.rank.gpu)
         terms = self.attention()
-        terms["mixed_sequence_ms"] = overheads.mixed_sequence_share * terms["sequence_ms"]
-        terms["mixed_kv_token_ms"] = overheads.mixed_kv_share * terms["kv_token_ms"]
+        terms["sequence_ms"] *= overheads.attention_setup
         head = self.gemm(shard.head(model, self.rank.tp), np.array([1.0, TYPICAL_BATCH]))
         terms["sequence_ms"] += max(0.0, head[1] - head[0]) / TYPICAL_BATCH
         terms["sequence_ms"] += overheads.logit_passes * 4 * model.vocab * byte_ms

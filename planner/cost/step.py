@@ -35,8 +35,7 @@ class StepCost:
     """Milliseconds for one step of one replica.
 
     GPU time is a piecewise-linear curve in batched tokens, continued along its last segment,
-    plus a term for each other field of `Work`, plus `prefill_ms` and the `mixed_` terms if the
-    step holds a prefill.
+    plus a term for each other field of `Work`, plus `prefill_ms` if the step holds a prefill.
     """
 
     curve_tokens: tuple[int, ...]
@@ -47,9 +46,6 @@ class StepCost:
     prefill_ms: float = 0.0
     window_kv_token_ms: float = 0.0
     window_pair_ms: float = 0.0
-    # Beside a prefill, decodes go through the prefill's attention kernel, and cost this much more.
-    mixed_sequence_ms: float = 0.0
-    mixed_kv_token_ms: float = 0.0
     # The host's work adds to a synchronous step, and hides behind an asynchronous one.
     host_ms: float = 0.0
     host_sequence_ms: float = 0.0
@@ -96,17 +92,12 @@ class StepCost:
     def gpu_ms(self, work: Work) -> Floats:
         """GPU time, for `work.tokens` already padded."""
         tokens, sequences, kv_tokens, pairs, window_kv, window_pairs = map(np.asarray, work)
-        prefill = (
-            self.prefill_ms
-            + self.mixed_sequence_ms * sequences
-            + self.mixed_kv_token_ms * kv_tokens
-        )
         total: Floats = (
             self.curve(tokens)
             + self.sequence_ms * sequences
             + self.kv_token_ms * kv_tokens
             + self.pair_ms * pairs
-            + prefill * (tokens > sequences)
+            + self.prefill_ms * (tokens > sequences)
             + self.window_kv_token_ms * window_kv
             + self.window_pair_ms * window_pairs
         )

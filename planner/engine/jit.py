@@ -17,7 +17,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, dataclass_transfor
 
 import numba
 import numpy as np
-from numba.core.types import StructRef, unliteral
+from numba.core.types.containers import StructRef
+from numba.core.types.misc import unliteral
 from numba.experimental import structref
 from numba.extending import overload_method, register_jitable
 

@@ -74,12 +74,10 @@ class Meter:
             + rates.sequence * shape.sequences
             + rates.kv_token * shape.kv_tokens
             + rates.pair * shape.pairs
+            + rates.prefill * (shape.tokens > shape.sequences)
             + rates.window_kv_token * shape.window_kv_tokens
             + rates.window_pair * shape.window_pairs
         )
-        if shape.tokens > shape.sequences:
-            gpu += rates.prefill + rates.mixed_sequence * shape.sequences
-            gpu += rates.mixed_kv_token * shape.kv_tokens
         host = rates.host + rates.host_sequence * shape.sequences
         return max(1, int(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
 

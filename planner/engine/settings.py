@@ -35,8 +35,6 @@ class Rates(NamedTuple):
     prefill: float
     window_kv_token: float
     window_pair: float
-    mixed_sequence: float
-    mixed_kv_token: float
     host: float
     host_sequence: float
     window: int

@@ -120,7 +120,7 @@ def test_steps_take_what_the_step_cost_says(workload, window):
     for request in requests:
         request.arrival = 0  # the GPU never idles, so each step ends where the next starts
     model = replace(find_model("llama-3.1-8b"), window=Window(window, 16, 8, 128))
-    cost = StepCost((1, 4, 9), (3, 4, 9), 0.1, 0.01, 0.002, 0.7, 0.03, 0.005, 0.04, 0.003, 3.5, 0.2)
+    cost = StepCost((1, 4, 9), (3, 4, 9), 0.1, 0.01, 0.002, 0.7, 0.03, 0.005, 3.5, 0.2)
     result = run_engine(config, requests, Cost.given(cost), model=model)
     assume(result.completed.all())
     rows = result.measured.step_rows

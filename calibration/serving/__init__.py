@@ -1,0 +1,1 @@
+"""Measured serving runs: replaying them, scoring predictions, and fitting to them."""

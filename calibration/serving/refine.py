@@ -1,0 +1,157 @@
+"""Adjusts a profile to runs measured on the user's own server."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from calibration.serving.descent import STEPS_PER_JACOBIAN, Descent
+from calibration.serving.predict import Pricing, shortened
+from calibration.serving.runs import FEWEST_IN_PART, Run, Sent
+from calibration.serving.validation import Compared, compare, errors
+from planner.cost.profile import Cost, Profile, Target
+from planner.cost.roofline import Rank
+from planner.cost.select import target_of
+from planner.cost.step import Floats, StepCost
+from planner.errors import InputError
+from planner.spec import Deployment
+
+# Terms that move together. Two more multipliers scale the curve's base and its rise.
+TERM_GROUPS = {
+    "reading KV": ("kv_token_ms", "window_kv_token_ms"),
+    "prefill attention": ("pair_ms", "window_pair_ms"),
+    "per sequence": ("sequence_ms", "host_sequence_ms"),
+    "front end": ("frontend_ms", "frontend_token_ms", "frontend_sequence_ms"),
+}
+MULTIPLIERS = ("smallest step", "per token", *TERM_GROUPS)
+ROUNDS, PRIOR = 2, 0.3
+NARROWEST_BAND = 0.05  # servers of one kind differ by about this much
+
+
+@dataclass(frozen=True)
+class Refined:
+    profile: Profile
+    multipliers: dict[str, float]
+    before: dict[str, dict[str, float]]  # errors on runs that the fit did not see
+    after: dict[str, dict[str, float]]
+
+    def to_json(self) -> dict[str, Any]:
+        figures = {"multipliers": self.multipliers, "before": self.before, "after": self.after}
+        return {"name": self.profile.name, "band": self.profile.band, **figures}
+
+    def warnings(self) -> list[str]:
+        before, after = (sum(e["error"] for e in of.values()) for of in (self.before, self.after))
+        worse = (
+            f"{self.profile.name} predicts held-out runs no better than what it started from. "
+            "Check the engine flags, or remove it with `servecast calibrate delete`."
+        )
+        return [*self.profile.caveats, *[worse] * (after > before)]
+
+
+def refine(
+    runs: Sequence[Run], pricing: Pricing, origin: str, progress: Callable[[float], None]
+) -> list[Refined]:
+    """One new profile for each model, GPU and TP among the scored runs."""
+    by_target = targets(runs)
+    folds = {key: _folds(members, key[1]) for key, members in by_target.items()}
+    fits = sum(1 + len(held_out) for held_out in folds.values())
+    total, done = fits * ROUNDS * (len(MULTIPLIERS) + STEPS_PER_JACOBIAN + 2), count(1)
+    return [
+        _refine(members, folds[key], pricing, origin, lambda: progress(next(done) / total))
+        for key, members in by_target.items()
+    ]
+
+
+def targets(runs: Sequence[Run]) -> dict[tuple[str, Target], list[Run]]:
+    by_target = defaultdict(list)
+    for run in (run for run in runs if run.scored):
+        deployment = Deployment.of(run.settings)
+        if not (deployment.gpu and (target := target_of(deployment))):
+            raise InputError("A profile is for one model and GPU. Give --model and --gpu.")
+        by_target[deployment.gpu.name, target].append(run)
+    if not by_target:
+        raise InputError("No run is marked as scored, so there is nothing to fit.")
+    return by_target
+
+
+def _folds(runs: list[Run], target: Target) -> list[list[Run]]:
+    """What to hold out: a log's later half, or each half of a table's length mixes in turn."""
+    if len(runs) < 2:
+        raise InputError(
+            f"Too little was measured of {target} to hold some out. "
+            f"Give two runs, or over {FEWEST_IN_PART} requests."
+        )
+    if isinstance(runs[0].load, Sent):
+        return [runs[len(runs) // 2 :]]
+    mixes = list(dict.fromkeys(run.mix for run in runs))
+    if len(mixes) == 1:
+        return [runs[::2], runs[1::2]]
+    return [[run for run in runs if run.mix in mixes[half::2]] for half in (0, 1)]
+
+
+def _refine(
+    runs: list[Run], folds: list[list[Run]], pricing: Pricing, origin: str, tick: Callable[[], None]
+) -> Refined:
+    deployment = Deployment.of(runs[0].settings)
+    model, gpu, base = deployment.model, deployment.gpu, pricing(deployment)
+    assert model and gpu
+    rank = Rank(model, gpu, deployment.tp, deployment.enable_expert_parallel)
+
+    def adjusted(multipliers: Floats) -> Pricing:
+        cost = replace(base, step=rank.floored(_scaled(base.step, multipliers.tolist())))
+        return lambda _: cost
+
+    def fit(seen: list[Run]) -> Floats:
+        descent = Descent([shortened(run, 1000) for run in seen], adjusted, PRIOR, tick)
+        return np.exp(descent.fit(len(MULTIPLIERS), ROUNDS))
+
+    after: list[Compared] = []
+    for held_out in folds:
+        unseen = set(map(id, held_out))
+        after += compare(held_out, adjusted(fit([run for run in runs if id(run) not in unseen])))
+    before = compare([one.run for one in after], lambda _: base)
+    multipliers = fit(runs)
+    cost: Cost = adjusted(multipliers)(deployment)
+    held_out_error = errors(_steady(after))
+    caveats: tuple[str, ...] = ()
+    if len({run.mix for run in runs}) < 3 or isinstance(runs[0].load, Sent):
+        caveats = (
+            f"The profile was refined on one kind of traffic ({origin}). For other traffic it is "
+            f"as sure as {base.profile.name}, ±{base.band:.0%}.",
+        )
+    profile = Profile(
+        name=f"{gpu.name}-{model.name}-tp{deployment.tp}{_precision(deployment)}-refined",
+        source="measured",
+        gpu=gpu.name,
+        engine="the server that was benchmarked",
+        band=round(max(NARROWEST_BAND, float(np.quantile([c.miss for c in after], 0.9))), 3),
+        coverage=base.profile.coverage,
+        held_out_error={metric: round(e["error"], 4) for metric, e in held_out_error.items()},
+        provenance=(f"{base.profile.name}, refined on {len(runs)} runs from {origin}.",),
+        caveats=caveats,
+        target=target_of(deployment),
+        step=cost.step,
+    )
+    named = dict(zip(MULTIPLIERS, multipliers.tolist(), strict=True))
+    return Refined(profile, named, errors(_steady(before)), held_out_error)
+
+
+def _steady(compared: list[Compared]) -> list[Compared]:
+    return [one for one in compared if not one.run.saturated] or compared
+
+
+def _precision(deployment: Deployment) -> str:
+    assert deployment.model
+    weights, cache = deployment.model.quantization, deployment.model.kv_cache_dtype
+    return f"-{weights}" * (weights != "none") + f"-kv-{cache}" * (cache != "auto")
+
+
+def _scaled(cost: StepCost, multipliers: list[float]) -> StepCost:
+    base, rise, *others = multipliers
+    first = cost.curve_ms[0]
+    for terms, multiplier in zip(TERM_GROUPS.values(), others, strict=True):
+        cost = replace(cost, **{name: getattr(cost, name) * multiplier for name in terms})
+    return replace(cost, curve_ms=tuple(base * first + rise * (ms - first) for ms in cost.curve_ms))

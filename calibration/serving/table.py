@@ -1,0 +1,114 @@
+"""Reads a table with one row for each stage of a benchmark."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_args
+
+from calibration.serving.runs import METRICS, Load, Run
+from planner.errors import InputError
+from planner.spec import Deployment
+from planner.trace import grids, numbers
+from planner.trace.source import MAX_LINE, opened
+from planner.trace.table import Table, key
+
+FIRST_ASYNC_DEFAULT = (0, 14)  # the vLLM release that turned async scheduling on
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def _kinds(described: type) -> dict[str, type]:
+    plain = {item.name: (get_args(item.type) or (item.type,))[0] for item in fields(described)}
+    return {name: kind if kind in (bool, int, float) else str for name, kind in plain.items()}
+
+
+LOAD, SETTINGS = _kinds(Load), _kinds(Deployment)
+COLUMNS: dict[str, type] = {
+    **LOAD,
+    **SETTINGS,
+    **dict.fromkeys(METRICS, float),
+    **dict.fromkeys(("run_id", "source", "engine_version"), str),
+    **dict.fromkeys(("prefix_caching", "saturated", "scored"), bool),
+    **dict.fromkeys(("num_gpu_blocks", "ep"), int),
+}
+
+
+def read_runs(path: Path, flags: Mapping[str, Any]) -> list[Run] | None:
+    """The table's runs, with `flags` over their settings. None if it is another kind of file."""
+    table = Table(str(path), set(map(key, COLUMNS)), alone=True)
+    place = str(path)
+    try:
+        with opened(path) as stream:
+            if b"{" in stream.head[:8] or stream.head.startswith((b"[", b"PAR1", b"PK")):
+                return None
+            grids.read_delimited(table, stream.blocks(grids.BLOCK, MAX_LINE), _is_header)
+        if not table.header_found:
+            return None
+        for reason, skipped in table.skipped.items():
+            raise InputError(f"line {skipped.first[0]} is a {reason}. Mend it or remove it.")
+        if not len(table.lines):
+            raise InputError("it has no runs. Add a row for each stage of the benchmark.")
+        runs = []
+        for line, cells in zip(table.lines, _rows(table), strict=True):
+            place = f"{path}, line {line}"
+            row = {name: _value(name, *cell) for name, cell in cells.items() if cell[0]}
+            runs.append(_run(row, f"line {line}", flags))
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+    return runs
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    return not set(map(key, METRICS)).isdisjoint(key(cell) for cell in cells if len(cell) < 200)
+
+
+def _rows(table: Table) -> list[dict[str, tuple[str, float]]]:
+    """Each cell as text, and as a number where its column holds numbers."""
+    text = {name: table.columns[key(name)] for name in COLUMNS if key(name) in table.columns}
+    numeric = {name: cells for name, cells in text.items() if COLUMNS[name] in (int, float)}
+    marks = numbers.decimal_marks(table, numeric, {n for n in numeric if COLUMNS[n] is int})
+    columns = [
+        zip(cells.to_pylist(), numbers.floats(cells, marks.get(name, ".")).tolist(), strict=True)
+        for name, cells in text.items()
+    ]
+    return [dict(zip(text, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _value(name: str, text: str, number: float) -> Any:
+    kind = COLUMNS[name]
+    if kind is str:
+        return text
+    if kind is bool and text.lower() in TRUTH:
+        return TRUTH[text.lower()]
+    if kind is not bool and math.isfinite(number) and number >= 0 and kind(number) == number:
+        return kind(number)
+    wanted = {bool: "true or false", int: "a whole number", float: "a number from 0 up"}[kind]
+    raise InputError(f"{name} is {text[:40]!r}. Write {wanted}, or leave it blank.")
+
+
+def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> Run:
+    if missing := [k for k in ("arrival", "prompt_tokens", "output_tokens") if k not in row]:
+        raise InputError(f"fill in {' and '.join(missing)}.")
+    load = Load(**{k: row[k] for k in LOAD if k in row} | {"arrival": row["arrival"].lower()})
+    version = row.get("engine_version", "")
+    release = tuple(int(part) for part in version.lstrip("v").split(".")[:2] if part.isdecimal())
+    implied = {
+        "enable_prefix_caching": row.get("prefix_caching"),
+        "num_gpu_blocks_override": row.get("num_gpu_blocks"),
+        "enable_expert_parallel": row.get("ep", 1) > 1 or None,
+        "async_scheduling": release >= FIRST_ASYNC_DEFAULT if len(release) == 2 else None,
+    }
+    layers = (implied, {k: row[k] for k in SETTINGS if k in row}, flags)
+    measured = {metric: row[metric] for metric in METRICS if row.get(metric)}
+    if not measured:
+        raise InputError(f"it needs a figure above zero in one of {', '.join(METRICS)}.")
+    return Run(
+        name=row.get("run_id", name),
+        settings={k: value for layer in layers for k, value in layer.items() if value is not None},
+        load=load,
+        measured=measured,
+        server=" ".join(filter(None, (row.get("source"), row.get("model"), version))),
+        mix=f"{load.prompt_tokens}/{load.output_tokens}",
+        saturated=row.get("saturated", False),
+        scored=row.get("scored", True),
+    )

@@ -1,0 +1,138 @@
+"""Predicted against measured, for a set of runs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from calibration.serving.predict import Pricing, predict_all, shortened
+from calibration.serving.runs import METRICS, Load, Run
+from planner.spec import Deployment
+
+WORST_SHOWN = 5
+# Async scheduling is inferred from at least so many runs, and only if it is clearly at odds.
+FEWEST_TO_INFER, CLEARLY_BETTER = 5, 0.7
+
+
+@dataclass(frozen=True)
+class Compared:
+    run: Run
+    predicted: dict[str, float]
+
+    def error(self, metric: str) -> float | None:
+        """Relative to the measurement. A figure that the replay could not produce is all wrong."""
+        if metric not in self.run.measured:
+            return None
+        return self.predicted.get(metric, 0.0) / self.run.measured[metric] - 1
+
+    @property
+    def lead(self) -> str:
+        """The metric that says most about step cost. Past saturation, latency is mostly queueing."""
+        first = "throughput_rps" if self.run.saturated else "tpot_mean_ms"
+        return next(metric for metric in (first, *METRICS) if metric in self.run.measured)
+
+    @property
+    def miss(self) -> float:
+        return abs(self.error(self.lead) or 0.0)
+
+    @property
+    def group(self) -> str:
+        if not self.run.scored:
+            return "unscored"
+        return "saturated" if self.run.saturated else "unsaturated"
+
+
+def compare(
+    runs: Sequence[Run], pricing: Pricing, progress: Callable[[float], None] = lambda _: None
+) -> list[Compared]:
+    return list(map(Compared, runs, predict_all(runs, pricing, progress)))
+
+
+def errors(compared: Iterable[Compared]) -> dict[str, dict[str, float]]:
+    """By metric: mean and median absolute error, and bias, as fractions."""
+    found = defaultdict(list)
+    for one in compared:
+        for metric in one.run.measured:
+            found[metric].append(one.error(metric))
+    return {
+        metric: {
+            "runs": len(values),
+            "error": float(np.abs(values).mean()),
+            "median": float(np.median(np.abs(values))),
+            "bias": float(np.mean(values)),
+        }
+        for metric in METRICS
+        if len(values := np.array(found[metric]))
+    }
+
+
+def infer_scheduling(runs: Sequence[Run], pricing: Pricing) -> tuple[list[Run], list[str]]:
+    """Find servers that ran without async scheduling, where the runs do not say.
+
+    With it, a request that meets a busy engine waits one step longer for its first token.
+    """
+    telling = defaultdict(list)
+    for run in runs:
+        open_loop = isinstance(run.load, Load) and run.load.arrival != "closed"
+        unknown = "async_scheduling" not in run.settings and "ttft_mean_ms" in run.measured
+        if open_loop and unknown and run.scored and not run.saturated:
+            telling[run.server].append(run)
+    notes, settled = [], list(runs)
+    for server, evidence in telling.items():
+        if len(evidence) < FEWEST_TO_INFER:
+            continue
+        quickest = sorted(evidence, key=lambda run: run.measured["ttft_mean_ms"])[:16]
+        sample = [shortened(run, 500) for run in quickest]
+        on, off = (
+            errors(compare([_scheduled(run, overlap) for run in sample], pricing))["ttft_mean_ms"]
+            for overlap in (True, False)
+        )
+        if off["error"] < CLEARLY_BETTER * on["error"]:
+            settled = [_scheduled(run, False) if run.server == server else run for run in settled]
+            notes.append(
+                f"The runs of {server or 'this server'} do not say whether async scheduling was "
+                f"on. They were replayed without it, which fits their TTFT ({off['error']:.0%} "
+                f"error against {on['error']:.0%}). --async-scheduling overrides that."
+            )
+    return settled, notes
+
+
+def _scheduled(run: Run, overlap: bool) -> Run:
+    return replace(run, settings={"async_scheduling": overlap, **run.settings})
+
+
+def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str]) -> dict[str, Any]:
+    """The result of `validate --json`."""
+    deployments = [Deployment.of(one.run.settings) for one in compared]
+    costs = {deployment: pricing(deployment) for deployment in dict.fromkeys(deployments)}
+    scored = [(c, costs[d]) for c, d in zip(compared, deployments, strict=True) if c.run.scored]
+    groups, servers = defaultdict(list), defaultdict(list)
+    for one in compared:
+        groups[one.group].append(one)
+        if one.group == "unsaturated":
+            servers[one.run.server].append(one)
+    worst = sorted((one for one, _ in scored), key=lambda one: -one.miss)[:WORST_SHOWN]
+    caveats = [caveat for cost in costs.values() for caveat in cost.caveats]
+    caveats += [note for d in costs if d.model for note in d.model.approximations]
+    return {
+        "errors": {group: errors(members) for group, members in groups.items()},
+        "servers": {server: errors(members) for server, members in servers.items()},
+        "inside_band": np.mean([c.miss <= cost.band for c, cost in scored]) if scored else None,
+        "worst": [
+            {"run_id": c.run.name, "metric": c.lead, "error": c.error(c.lead)} for c in worst
+        ],
+        "profiles": {cost.profile.name: cost.profile.source for cost in costs.values()},
+        "runs": [
+            {
+                "run_id": one.run.name,
+                "server": one.run.server,
+                "group": one.group,
+                "measured": dict(one.run.measured),
+                "predicted": one.predicted,
+            }
+            for one in compared
+        ],
+        "warnings": [*notes, *dict.fromkeys(caveats)],
+    }
