@@ -108,8 +108,10 @@ def _band(facts: Facts) -> str:
 
 
 def _target(facts: Facts | None) -> str:
-    if not facts or not facts["model"]:
+    if not facts:
         return "any model"
+    if not facts["model"]:
+        return f"kernels of {facts['engine']}"
     weights = "" if facts["quantization"] == "none" else f", {facts['quantization']}"
     cache = "" if facts["kv_cache_dtype"] == "auto" else f", {facts['kv_cache_dtype']} KV"
     return f"{facts['model']}, TP {facts['tp']}{weights}{cache}"

@@ -24,7 +24,7 @@ class Kernels:
     """What runs each operation. The self-checks put fast forms in place of these."""
 
     attend: attention.Attend = attention.per_request
-    elementwise: ops.Elementwise = ops.Elementwise()  # noqa: RUF009 (frozen)
+    elementwise: ops.Elementwise = ops.Elementwise()
     grouped: ops.GroupedLinear = ops.expert_loop
 
 

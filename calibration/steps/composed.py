@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 
 from calibration.steps.importers import known_model
-from calibration.steps.regression import ATTENTION_TERMS, MIXED_TERMS, phases, predict
+from calibration.steps.regression import ATTENTION_TERMS, phases, predict
 from planner.catalog.gpus import GPUS
 from planner.catalog.model import Model
-from planner.catalog.models import MODELS
 from planner.cost.bundled import bundled_profile
-from planner.cost.compose import compose
+from planner.cost.profile import Cost
+from planner.cost.select import Costs
 from planner.cost.step import TERMS, Floats, StepCost, continued
 from planner.errors import InputError
 from planner.files import read_json
+from planner.spec import Deployment
 from planner.store.tables import Run
 
 
@@ -27,28 +28,27 @@ def architecture(run: Run) -> Model | None:
     return model and replace(model, **precision)  # type: ignore[arg-type]
 
 
-def bundled_cost(model: Model | None, gpu: str, tp: int) -> StepCost | None:
+def bundled_cost(model: Model | None, gpu: str, tp: int) -> Cost | None:
     """None unless the GPU is built in and the model can run on it."""
     if not model or gpu not in GPUS:
         return None
     try:
-        return compose(bundled_profile(GPUS[gpu]), model, GPUS[gpu], tp)
+        return Costs().of(Deployment(model=model, gpu=GPUS[gpu], tp=tp))
     except InputError:
         return None
 
 
-def usual_cost(model: Model | None, gpu: str, tp: int) -> StepCost:
-    """The composed cost, or a stand-in for purposes that hardly depend on the GPU or the model."""
-    h100 = GPUS["h100"]
+def usual_cost(model: Model | None, gpu: str, tp: int) -> Cost:
+    """The bundled cost, or a stand-in for purposes that hardly depend on the GPU or the model."""
     return (
         bundled_cost(model, gpu, tp)
-        or bundled_cost(model, h100.name, tp)
-        or compose(bundled_profile(h100), MODELS["llama-3.1-8b"], h100, min(tp, 2))
+        or bundled_cost(model, "h100", tp)
+        or Costs().of(Deployment.of({"model": "llama-3.1-8b", "gpu": "h100", "tp": min(tp, 2)}))
     )
 
 
 def attention_ms(cost: StepCost, steps: pd.DataFrame) -> Floats:
-    others = {name: 0.0 for name in TERMS if name not in ATTENTION_TERMS + MIXED_TERMS}
+    others = {name: 0.0 for name in TERMS if name not in ATTENTION_TERMS}
     alone = replace(cost, curve_tokens=(0, 1), curve_ms=(0.0, 0.0), **others)  # type: ignore[arg-type]
     return predict(alone, steps)
 
@@ -83,8 +83,8 @@ def side_by_side(run: Run, steps: pd.DataFrame) -> pd.DataFrame:
         {
             "measured_ms": steps.step_ms + all_reduce(run, tokens)[0],
             "measured_attention_ms": steps.attention_ms,
-            "composed_ms": predict(composed, steps) if composed else np.nan,
-            "composed_attention_ms": attention_ms(composed, steps) if composed else np.nan,
+            "composed_ms": predict(composed.step, steps) if composed else np.nan,
+            "composed_attention_ms": attention_ms(composed.step, steps) if composed else np.nan,
         }
     )
     by_phase = times.groupby(phases(steps).rename("phase"))

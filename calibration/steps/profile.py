@@ -44,7 +44,8 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
     """With `composed_attention`, vLLM's attention times take the place of the measured ones."""
     steps, tp = timed_steps(store, run), run.tp or 1
     model = architecture(run)
-    composed = bundled_cost(model, run.gpu, tp)
+    bundled = bundled_cost(model, run.gpu, tp)
+    composed = bundled.step if bundled else None
     one_shard = "all_reduce" in run.details  # the harness times neither that nor the host
     engine, caveats = run.engine, list(run.details.get("caveats", ()))
     if composed_attention:
@@ -59,10 +60,11 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
     if run.gpu == "cpu":
         caveats.append("These are a CPU's times. They say nothing about any GPU.")
     else:
-        cost = _with_overheads(cost, usual_cost(model, run.gpu, tp), host=one_shard)
+        usual = usual_cost(model, run.gpu, tp)
+        cost = _with_overheads(cost, usual.step, host=one_shard)
         if one_shard:  # held-out error says nothing of the difference between engines
             gap = _gap(run, steps) if composed else None
-            band = max(band, min(abs(gap or 0), 1))
+            band = max(band, usual.band, min(abs(gap or 0), 1))
             caveats.append(_not_vllm(engine, gap))
     if composed and model and (least := Rank(model, GPUS[run.gpu], tp).floored(cost)) != cost:
         cost = least
@@ -164,7 +166,7 @@ def _gap(run: Run, steps: pd.DataFrame) -> float:
 def _not_vllm(engine: str, gap: float | None) -> str:
     sentence = f"Steps were timed in {engine}, not in vLLM; host time is from the bundled profile."
     if gap is None:
-        return f"{sentence} The error band leaves out the difference between the two."
+        return f"{sentence} On this GPU, how far the two differ is not known."
     return (
         f"{sentence} They are up to {abs(gap):.0%} {'slower' if gap > 0 else 'faster'} than steps "
         "composed from vLLM's kernels, and the error band is at least that wide."

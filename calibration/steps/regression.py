@@ -29,7 +29,6 @@ TERM_WORDS = {
     "sequence_ms": "the cost of a sequence",
 }
 ATTENTION_TERMS = ("kv_token_ms", "pair_ms", "window_kv_token_ms", "window_pair_ms")
-MIXED_TERMS = ("mixed_kv_token_ms", "mixed_sequence_ms")  # refinements, for which zero will do
 # A term needs variation of its own: this share of its size, spread over this many steps.
 OWN_SHARE, OWN_STEPS = 0.03, 2.5
 
@@ -108,7 +107,7 @@ def features(steps: pd.DataFrame, graph_padding: bool) -> tuple[Floats, pd.DataF
     # Asking the cost itself keeps each feature defined in one place.
     terms = {
         name: StepCost((0, 1), (0.0, 0.0), graph_padding=False, **{name: 1.0}).gpu_ms(done)
-        for name in (*TERM_WORDS, *MIXED_TERMS)
+        for name in TERM_WORDS
         if not name.startswith("window") or np.any(done.window_kv_tokens)
     }
     return _curve_tokens(done, graph_padding), pd.DataFrame(terms)
@@ -159,7 +158,7 @@ def _fit(
 
     sizes, times = _continued(knots, np.cumsum(weights[: len(knots)]), prior)
     cost = StepCost(sizes, times, graph_padding=padding, **values)
-    return cost, tuple(name for name in TERM_WORDS if name in terms and name not in evidence)
+    return cost, tuple(name for name in terms if name not in evidence)
 
 
 def _thinned(tokens: Floats, kv_tokens: Floats) -> NDArray[np.intp]:

@@ -9,7 +9,6 @@ from calibration.harness.grid import Limits
 from calibration.harness.shapes import Requests, Shape
 from calibration.steps.composed import usual_cost
 from planner.catalog.model import Model
-from planner.cost.profile import Cost
 from planner.engine.jit import Array
 from planner.errors import InputError
 from planner.replay import replay
@@ -29,7 +28,7 @@ def trace_shapes(trace: Trace, tp: int, model: Model, gpu: str, limits: Limits) 
     first, _ = fullest(trace.arrival_ns, 60 * NS)
     kept = np.searchsorted(trace.output_tokens[first:].cumsum(), MOST_OUTPUT_TOKENS)
     trace = trace.take(np.arange(first, first + max(1, int(kept))))
-    step = usual_cost(model, gpu, tp)
+    cost = usual_cost(model, gpu, tp)
     strata = []
     for replicas in FLEETS:
         deployment = Deployment(
@@ -41,7 +40,7 @@ def trace_shapes(trace: Trace, tp: int, model: Model, gpu: str, limits: Limits) 
             max_model_len=limits.length,
             kv_cache_tokens=limits.kv_tokens,
         )
-        rows = replay(trace, deployment, Cost.given(step), keep_steps=True).measured.step_rows
+        rows = replay(trace, deployment, cost, keep_steps=True).measured.step_rows
         strata += _sampled(rows[rows["scheduled"] > 0])
     if not strata:
         raise InputError(
