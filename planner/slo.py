@@ -1,47 +1,91 @@
 """Latency objectives, as teams write them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from planner.errors import InputError, check_range
+from planner.errors import InputError, check_range, unknown
 
 METRICS = ("ttft", "tpot", "itl", "e2e")
-UNIT_MS = {"us": 1e-3, "ms": 1.0, "s": 1e3, "m": 60e3, "min": 60e3, "h": 3600e3}
+SCOPES = ("tenant", "priority")
+UNIT_MS = {"us": 1e-3, "ms": 1.0, "s": 1e3, "m": 60e3, "min": 60e3, "h": 3600e3, "d": 86_400e3}
 
 _NUMBER = r"\d+(?:\.\d*)?|\.\d+"
-_OBJECTIVE = re.compile(rf"({'|'.join(METRICS)})l?\.(mean|median|max|p(?:{_NUMBER}))<?[=<](.*)")
+_METRIC = rf"({'|'.join(METRICS)})l?"
+_STATISTIC = re.compile(rf"{_METRIC}\.(mean|median|max|p(?:{_NUMBER}))<?[=<](.*)")
+_ATTAINMENT = re.compile(rf"({_NUMBER})%:(.+)")
+_LIMIT = re.compile(rf"{_METRIC}<?[=<](.*)")
 _DURATION = re.compile(rf"({_NUMBER})({'|'.join(UNIT_MS)})")
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A limit on the mean or a percentile of one metric."""
+    """A limit on the mean or a percentile of one metric, or an attainment.
 
-    metric: str
+    An attainment asks that `percentile` percent of requests each meet all of the limits.
+    """
+
+    limits_ms: tuple[tuple[str, float], ...]  # by metric
     percentile: float | None  # None for the mean
-    limit_ms: float
+    attainment: bool = False
+    scope: str | None = None  # one of SCOPES
+    member: str | None = None  # which tenant or priority; None for each of them
+    window_s: float | None = None  # it must hold in every window of this length
 
     @classmethod
-    def parse(cls, text: str) -> Self:
-        match = _OBJECTIVE.fullmatch("".join(text.lower().split()))
-        if not match:
+    def parse(cls, text: str, window_s: float | None = None) -> Self:
+        rule, at, whom = text.partition("@")
+        rule, where = "".join(rule.lower().split()), f"the SLO {text!r}"
+        scope, _, member = (word.strip() for word in whom.partition("="))
+        if at and scope not in SCOPES:
+            raise unknown(f"scope in {where}:", scope, SCOPES, "Write it as @tenant=NAME.")
+        if match := _STATISTIC.fullmatch(rule):
+            metric, statistic, limit = match.groups()
+            named = {"mean": None, "median": 50.0, "max": 100.0}
+            percentile = named[statistic] if statistic in named else float(statistic[1:])
+            limits, attainment = {metric: duration_ms(limit, where)}, False
+        elif match := _ATTAINMENT.fullmatch(rule):
+            percentile, limits, attainment = float(match[1]), _limits(match[2], where), True
+        else:
             raise InputError(
-                f"Cannot read the SLO {text!r}. Write it as ttft.p99=500ms: one of "
-                f"{', '.join(METRICS)}, then a percentile or mean, then a limit."
+                f"Cannot read {where}. Write it as ttft.p99=500ms: one of {', '.join(METRICS)}, "
+                "then a percentile or mean, then a limit. For a share of requests that meet "
+                "several limits, write 99%:ttft=500ms,tpot=50ms."
             )
-        metric, statistic, limit = match.groups()
-        named = {"mean": None, "median": 50.0, "max": 100.0}
-        percentile = named[statistic] if statistic in named else float(statistic[1:])
         check_range(f"The percentile in {text!r}", percentile, 0, 100)
-        return cls(metric, percentile, duration_ms(limit, f"the SLO {text!r}"))
+        return cls(
+            tuple(limits.items()), percentile, attainment, scope or None, member or None, window_s
+        )
 
     @property
-    def name(self) -> str:
-        return f"{self.metric}.{'mean' if self.percentile is None else f'p{self.percentile:g}'}"
+    def metric(self) -> str:
+        return self.limits_ms[0][0]
+
+    @property
+    def limit_ms(self) -> float:
+        return self.limits_ms[0][1]
 
     def __str__(self) -> str:
-        return f"{self.name}={self.limit_ms:.12g}ms"
+        """As `parse` reads it."""
+        if self.attainment:
+            limits = ",".join(f"{metric}={limit:.12g}ms" for metric, limit in self.limits_ms)
+            rule = f"{self.percentile:.12g}%:{limits}"
+        else:
+            statistic = "mean" if self.percentile is None else f"p{self.percentile:.12g}"
+            rule = f"{self.metric}.{statistic}={self.limit_ms:.12g}ms"
+        member = f"={self.member}" if self.member else ""
+        return f"{rule}@{self.scope}{member}" if self.scope else rule
+
+
+def parse_slo(texts: Iterable[str] | None, window: str | None = None) -> list[Objective]:
+    """Read `--slo` and `--slo-window`."""
+    window_s = None if window is None else duration_ms(window, "--slo-window") / 1000
+    check_range("--slo-window in seconds", window_s, 0.001, 10**9)
+    objectives = list(dict.fromkeys(Objective.parse(text, window_s) for text in texts or ()))
+    if window_s and not objectives:
+        raise InputError("--slo-window needs an objective. Add one, such as --slo ttft.p99=500ms.")
+    return objectives
 
 
 def duration_ms(text: str, where: str) -> float:
@@ -49,3 +93,16 @@ def duration_ms(text: str, where: str) -> float:
     if not match or not 0 < float(match[1]) < 1e15:
         raise InputError(f"In {where}, write a time above zero with its unit, such as 500ms or 2s.")
     return float(match[1]) * UNIT_MS[match[2]]
+
+
+def _limits(text: str, where: str) -> dict[str, float]:
+    limits = {}
+    for part in text.split(","):
+        match = _LIMIT.fullmatch(part)
+        if not match or match[1] == "itl" or match[1] in limits:
+            raise InputError(
+                f"Cannot read {part!r} in {where}. An attainment limits each request's ttft, tpot "
+                "or e2e, once each, as in 99%:ttft=500ms,tpot=50ms."
+            )
+        limits[match[1]] = duration_ms(match[2], where)
+    return limits

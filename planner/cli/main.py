@@ -8,13 +8,15 @@ import typer
 from calibration import cli as calibrate
 from calibration.cli.serving import validate
 from planner import __version__
-from planner.cli import db, replay, trace
+from planner.cli import db, plan, plans, replay, trace
 from planner.cli.console import err
 from planner.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(plan.plan)
 app.command()(replay.replay)
 app.command()(validate)
+app.add_typer(plans.app, name="plans")
 app.add_typer(trace.app, name="trace")
 app.add_typer(calibrate.app, name="calibrate")
 app.add_typer(db.app, name="db")

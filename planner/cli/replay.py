@@ -8,16 +8,10 @@ from typer import Exit, Option
 from planner.cli import console
 from planner.cli.deployment_options import CostOptions, DeploymentOptions
 from planner.cli.groups import with_groups
+from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
 from planner.errors import InputError
-from planner.slo import Objective
 from planner.spec import Deployment
-
-SLO_MISSED = 3
-SloOption = Annotated[
-    list[str] | None,
-    Option("--slo", help="An objective such as ttft.p99=500ms. Repeat it for more."),
-]
 
 
 @with_groups
@@ -25,13 +19,13 @@ def replay(
     source: TraceOptions,
     settings: DeploymentOptions,
     costs: CostOptions,
-    slo: SloOption = None,
+    slo: SloOptions,
     requests_out: Annotated[Path | None, Option(help="Write each request's times as CSV.")] = None,
     steps_out: Annotated[Path | None, Option(help="Write every step's batch as CSV.")] = None,
     as_json: console.JsonFlag = False,
 ) -> None:
     """Predict the latency and throughput of one deployment. Exits with 3 if it misses an SLO."""
-    objectives = [Objective.parse(text) for text in slo or ()]
+    objectives = slo.parse()
     deployment = Deployment.of(vars(settings))
     cost = costs.load().of(deployment)
     trace = source.load()

@@ -1,6 +1,5 @@
 """Latency distributions."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,11 +21,15 @@ class Samples:
             return None
         if percentile is None:
             return float(np.average(self.values, weights=self.counts))
-        ends = np.cumsum(self.counts)
-        place = round(percentile / 100 * int(ends[-1] - 1), 6)
-        around = np.searchsorted(ends, (math.floor(place), math.ceil(place)), side="right")
-        low, high = map(float, self.values[around])
-        return high if high in (low, math.inf) else low + (high - low) * (place % 1)
+        return float(self.at(percentile / 100 * (self.counts.sum(keepdims=True) - 1))[0])
+
+    def at(self, ranks: Array) -> Array:
+        """The samples at these ranks from 0, interpolated where a rank is not whole."""
+        ends, ranks = np.cumsum(self.counts), np.round(ranks, 6)
+        around = np.searchsorted(ends, (np.floor(ranks), np.ceil(ranks)), side="right")
+        low, high = self.values[around]
+        with np.errstate(invalid="ignore"):
+            return np.where(np.isinf(high), high, low + (high - low) * (ranks % 1))
 
     def served(self) -> "Samples":
         finite = np.searchsorted(self.values, np.inf)
@@ -38,10 +41,17 @@ def samples(replay: Replay, metric: str) -> Samples:
         values = replay.latency_ms(metric)
         values = np.sort(values[~np.isnan(values)])
         return Samples(values, np.ones(len(values), np.int8))
-    gaps = replay.measured.gaps
-    gaps = gaps[np.argsort(gaps["total"] / gaps["tokens"])]
-    values, counts = gaps["total"] / gaps["tokens"] / 1e6, gaps["tokens"]
-    if not replay.completed.all():
-        owed = np.maximum(replay.trace.output_tokens - 1 - replay.generated, 1)
-        values, counts = np.append(values, np.inf), np.append(counts, owed[~replay.completed].sum())
-    return Samples(values, counts)
+    values, counts, _ = gaps(replay)
+    order = np.argsort(values)
+    return Samples(values[order], counts[order])
+
+
+def gaps(replay: Replay) -> tuple[Array, Array, Array]:
+    """Gaps between tokens: their lengths, counts and groups. Those never served are infinite."""
+    bins, unserved = replay.measured.gaps, ~replay.completed
+    owed = np.maximum(replay.trace.output_tokens[unserved] - 1 - replay.generated[unserved], 1)
+    return (
+        np.append(bins["total"] / bins["tokens"] / 1e6, np.full(len(owed), np.inf)),
+        np.append(bins["tokens"], owed),
+        np.append(replay.measured.gap_groups, replay.requests["group"][unserved]),
+    )

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from planner.metrics.cells import on_time
 from planner.metrics.samples import Samples, samples
-from planner.metrics.verdict import check
+from planner.metrics.verdict import judge
 from planner.metrics.warnings import uncovered_share, warnings
 from planner.replay import Replay
 from planner.slo import METRICS, Objective
@@ -20,8 +21,8 @@ def summarize(replay: Replay, objectives: Sequence[Objective] = ()) -> dict[str,
     seconds, replica_ns = span_ns / NS, float(span_ns) * replay.deployment.replicas
     good = done.copy()
     for objective in objectives:
-        if objective.metric != "itl":
-            good &= ~(replay.latency_ms(objective.metric) > objective.limit_ms)
+        good &= on_time(replay, objective)
+    checks, doubts = judge(replay, objectives)
     blocks = max(1, replay.settings.blocks)
     kv_use = {"mean": totals.block_time / replica_ns / blocks, "peak": totals.peak_blocks / blocks}
     return {
@@ -40,9 +41,9 @@ def summarize(replay: Replay, objectives: Sequence[Objective] = ()) -> dict[str,
         "kv_use": None if replay.capacity.tokens is None else kv_use,
         "prefix_hit_rate": int(requests["cached"].sum()) / int(requests["prompt"].sum()),
         "mean_batch_size": totals.sequence_time / max(1.0, totals.busy_time),
-        "slo": [result.to_json() for result in check(replay, objectives)],
+        "slo": checks,
         "profile": provenance(replay),
-        "warnings": warnings(replay),
+        "warnings": warnings(replay) + doubts,
     }
 
 

@@ -1,0 +1,119 @@
+"""`servecast plan`: the fewest GPUs that meet an SLO."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from planner.cli import console
+from planner.cli.deployment_options import CostOptions, DeploymentOptions
+from planner.cli.groups import with_groups
+from planner.cli.slo_options import SLO_MISSED, SloOptions
+from planner.cli.trace_options import TraceOptions
+from planner.errors import InputError
+from planner.sizing.question import Origin, Question, as_flags
+
+ReportOption = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE", help="Write a report: .html, .md or .json. Repeat it for more."),
+]
+
+
+@dataclass(frozen=True)
+class SizingOptions:
+    search: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SETTING[=A,B]",
+            help="Also search a setting, such as router, scheduler or gpu=h100,h200.",
+        ),
+    ] = None
+    price: Annotated[
+        list[str] | None,
+        Option(metavar="[GPU=]DOLLARS", help="What you pay per GPU-hour. Defaults are examples."),
+    ] = None
+    minimize: Annotated[
+        str | None, Option(metavar="gpus|cost", help="Default: cost if GPU types differ.")
+    ] = None
+    headroom: Annotated[
+        str | None, Option(metavar="SHARE", help="Also carry this much more traffic, such as 20%.")
+    ] = None
+    spare: Annotated[int, Option(metavar="N", help="Add replicas that may be out of service.")] = 0
+    current: Annotated[
+        str | None,
+        Option(metavar="SETTING=VALUE,...", help="Judge today's fleet, such as replicas=6,tp=1."),
+    ] = None
+
+
+@with_groups
+def plan(
+    source: TraceOptions,
+    slo: SloOptions,
+    sizing: SizingOptions,
+    settings: DeploymentOptions,
+    costs: CostOptions,
+    report: ReportOption = None,
+    name: Annotated[str | None, Option(help="Save the plan under this name.")] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Search on this Dask scheduler's workers.")
+    ] = None,
+    as_json: console.JsonFlag = False,
+) -> None:
+    """Find the fewest GPUs that meet an SLO. Exits with 3 if no fleet can.
+
+    Searches replicas, TP, --max-num-seqs and --max-num-batched-tokens. Any that you give is fixed.
+    """
+    asked = {key: value for key, value in (vars(slo) | vars(sizing)).items() if value is not None}
+    question = Question(vars(settings), **asked)
+
+    from planner.cli import display, plan_display
+    from planner.sizing.plan import default_name, make_plan
+    from planner.sizing.unattainable import Unattainable
+
+    prices, trace = costs.load(), source.load()
+    display.announce(trace)
+    try:
+        with console.progress("Searching") as advance:
+            origin = _origin(source, costs, question)
+            result = make_plan(
+                trace, question, prices, origin=origin, cluster=cluster, progress=advance
+            )
+    except Unattainable as error:
+        console.warn(error.details["warnings"])
+        console.err.print(str(error), style="red")
+        if as_json:
+            console.print_json(error.details)
+        raise Exit(SLO_MISSED) from None
+    result["name"] = name or default_name(result)
+    console.warn(result["warnings"])
+    _save(result, costs.db)
+    if as_json:
+        console.print_json(result)
+    else:
+        plan_display.show_plan(result)
+
+
+def _origin(source: TraceOptions, costs: CostOptions, question: Question) -> Origin:
+    """Leaves out --db, which may hold a password."""
+    paths = [str(path) for path in source.paths]
+    options = {
+        item.name: value
+        for group in (source, costs)
+        for item in fields(group)
+        if item.name not in ("paths", "db") and (value := getattr(group, item.name)) != item.default
+    }
+    named = [costs.profile, question.settings["model"], question.settings["gpu"]]
+    return Origin([*paths, *as_flags(options)], [*paths, *filter(None, named)])
+
+
+def _save(result: dict[str, Any], url: str | None) -> None:
+    from planner.store.store import open_store
+
+    try:
+        with open_store(url) as store:
+            store.save_plan(result["name"], result)
+    except InputError as error:  # the answer is worth showing all the same
+        console.warn([f"The plan was not saved. {error}"])
+    else:
+        console.err.print(f"Saved as plan {result['name']}.", style="dim")

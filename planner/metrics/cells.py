@@ -1,0 +1,164 @@
+"""An objective is judged in cells: one for each window, and tenant or priority, that it names."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from planner.engine.jit import Array
+from planner.errors import InputError
+from planner.metrics.samples import Samples, gaps
+from planner.replay import Replay, replay
+from planner.slo import Objective
+from planner.trace.trace import NS, Trace
+
+OUTSIDE = -1
+MAX_GROUPS = 2048  # histograms of gaps in one replay; each takes a quarter of a megabyte
+WINDOWS_S = (1, 10, 60, 300, 3600, 86_400)
+
+
+@dataclass(frozen=True)
+class Cells:
+    objective: Objective
+    of_request: Array  # each request's cell, or OUTSIDE
+    start_s: Array  # each cell's window, counted from the first arrival
+    member: Array  # each cell's tenant or priority
+
+    def __len__(self) -> int:
+        return len(self.start_s)
+
+    def total(self, values: Array | None = None) -> Array:
+        """Sum a figure of the leading requests in each cell, or count all requests."""
+        cells = self.of_request[: None if values is None else len(values)]
+        return np.bincount(cells + 1, values, len(self) + 1)[1:]
+
+    def groups(self, first: int = 0) -> Array:
+        """Groups for a replay to keep gaps by, that tell apart the cells from `first` on."""
+        chosen = (self.of_request >= first) & (self.of_request < first + MAX_GROUPS)
+        return np.where(chosen, self.of_request - first + 1, 0)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One entry for each cell. A cell without samples uses none of its limit."""
+
+    value: Array  # milliseconds, or for an attainment the share of requests that meet it
+    use: Array  # the share of the limit that is used up
+    samples: Array
+
+
+def divide(trace: Trace, objective: Objective) -> Cells:
+    members, keys = np.array([""]), np.zeros(len(trace), np.int64)
+    if not (objective.scope or objective.window_s):
+        return Cells(objective, keys, np.zeros(1), members)
+    if objective.scope:
+        members, keys = np.unique(_column(trace, objective), return_inverse=True)
+    inside = members[keys] == objective.member if objective.member else np.ones(len(trace), bool)
+    width_ns = round((objective.window_s or 0) * NS)
+    if width_ns:
+        keys = keys + (trace.arrival_ns - trace.arrival_ns[0]) // width_ns * len(members)
+    of_request = np.full(len(trace), OUTSIDE)
+    used, of_request[inside] = np.unique(keys[inside], return_inverse=True)
+    window, member = np.divmod(used, len(members))
+    return Cells(objective, of_request, window * (width_ns / NS), members[member])
+
+
+def check_scope(trace: Trace, objective: Objective) -> None:
+    """Refuse an objective about nobody: it would always be met."""
+    if not objective.scope:
+        return
+    members = np.unique(_column(trace, objective)).tolist()
+    if objective.member and objective.member not in members:
+        shown = ", ".join(map(repr, members[:10])) + (", …" if len(members) > 10 else "")
+        raise InputError(
+            f"No request has the {objective.scope} {objective.member!r} of the SLO {objective}. "
+            f"The trace has {shown}."
+        )
+
+
+def _column(trace: Trace, objective: Objective) -> Array:
+    column = trace.tenant if objective.scope == "tenant" else trace.priority
+    if column is None:
+        raise InputError(
+            f"The SLO {objective} needs a {objective.scope} column, and the trace has none. "
+            f"Name one with --columns {objective.scope}=COLUMN."
+        )
+    return column.astype(str)
+
+
+def usual_window_s(trace: Trace) -> float:
+    """The longest round window that the trace holds five of."""
+    return max((width for width in WINDOWS_S if 5 * width <= trace.span_s), default=WINDOWS_S[0])
+
+
+def windowed(trace: Trace, objective: Objective) -> Objective:
+    return replace(objective, window_s=objective.window_s or usual_window_s(trace))
+
+
+def figures(result: Replay, cells: Cells) -> Figures:
+    objective = cells.objective
+    values, counts, cell = _samples(result, cells)
+    order = np.argsort(values) if len(cells) == 1 else np.lexsort((values, cell))
+    pool = Samples(values[order], counts[order])
+    sizes = np.bincount(cell, counts, len(cells))
+    filled = sizes > 0
+    starts, size = (np.cumsum(sizes) - sizes)[filled], sizes[filled]
+    value = np.zeros(len(cells))
+    if objective.percentile is None:
+        value[filled] = np.bincount(cell, values * counts, len(cells))[filled] / size
+    else:
+        value[filled] = pool.at(starts + rank(objective, size))
+    if not objective.attainment:
+        return Figures(value, value / objective.limit_ms, sizes)
+    return Figures(np.bincount(cell, values <= 1, len(cells)) / sizes, value, sizes)
+
+
+def rank(objective: Objective, size: Array) -> Array:
+    """The place, from 0 among `size` sorted samples, that decides a percentile or attainment."""
+    assert objective.percentile is not None
+    share = objective.percentile / 100
+    if objective.attainment:
+        return np.maximum(np.ceil(np.round(share * size, 6)) - 1, 0)
+    return np.round(share * (size - 1), 6)
+
+
+def request_use(result: Replay, objective: Objective) -> Array:
+    """The largest share of a limit that each request used."""
+    use = np.zeros(len(result.requests))
+    for metric, limit in objective.limits_ms:
+        if metric != "itl":
+            use = np.fmax(use, result.latency_ms(metric) / limit)
+    return use
+
+
+def on_time(result: Replay, objective: Objective) -> Array:
+    """Which requests are within the objective's limits, or none of its concern."""
+    outside = divide(result.trace, objective).of_request == OUTSIDE if objective.member else False
+    return np.logical_or(request_use(result, objective) <= 1, outside)
+
+
+def _samples(result: Replay, cells: Cells) -> tuple[Array, Array, Array]:
+    """Values, their counts and their cells."""
+    objective = cells.objective
+    if objective.metric == "itl":
+        parts = [_gaps(result, cells, first) for first in range(0, len(cells) or 1, MAX_GROUPS)]
+        values, counts, cell = map(np.concatenate, zip(*parts, strict=True))
+        return values, counts, cell
+    if objective.attainment:
+        values = request_use(result, objective)
+    else:
+        values = result.latency_ms(objective.metric)
+    kept = ~np.isnan(values) & (cells.of_request != OUTSIDE)
+    return values[kept], np.ones(kept.sum(), np.int8), cells.of_request[kept]
+
+
+def _gaps(result: Replay, cells: Cells, first: int) -> tuple[Array, Array, Array]:
+    """The engine pools gaps by group. If its groups cut across the cells, replay again."""
+    wanted, kept = cells.groups(first), result.requests["group"]
+    renamed = np.zeros(kept.max() + 1, np.int64)
+    renamed[kept] = wanted
+    if (renamed[kept] != wanted).any():
+        result = replay(result.trace, result.deployment, result.cost, groups=wanted)
+        renamed = np.arange(MAX_GROUPS + 1)
+    values, counts, group = gaps(result)
+    inside = renamed[group] > 0
+    return values[inside], counts[inside], renamed[group][inside] + first - 1

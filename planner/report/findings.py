@@ -1,0 +1,168 @@
+"""A plan in words and table rows, the same in the terminal, the report and the dashboard."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from planner.report.wording import count, ms, step_costs, verdict
+
+Json = Mapping[str, Any]
+Fact = tuple[str, str]
+
+SLO_HEADER = ("SLO", "Predicted", "Verdict", "Worst window")
+
+
+def size(fleet: Json) -> str:
+    return f"{fleet['gpus']:,} × {fleet['gpu_label']}"
+
+
+def layout(fleet: Json) -> str:
+    return f"{count(fleet['replicas'], 'replica')} at TP {fleet['tp']}"
+
+
+def limits(fleet: Json) -> str:
+    return (
+        f"max-num-seqs {fleet['max_num_seqs']}, "
+        f"max-num-batched-tokens {fleet['max_num_batched_tokens']}"
+    )
+
+
+def money(dollars: float | None) -> str:
+    if dollars is None:
+        return "–"
+    return f"${dollars:,.0f}" if dollars >= 100 else f"${dollars:.{2 if dollars >= 0.1 else 4}f}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("h", 3600), ("min", 60)):
+        if seconds >= 3 * length or (seconds and seconds % length == 0):
+            return f"{round(seconds / length, 1):,g} {unit}"
+    return f"{round(seconds, 3 if seconds < 10 else 0):g} s"
+
+
+def predicted(check: Json) -> str:
+    if "growth_per_s" in check:
+        return f"grows {check['growth_per_s']:.3g} requests/s"
+    if "attained" in check:  # rounded down, so that a miss never reads as its target
+        figure = f"{math.floor(round(check['attained'] * 1e4, 6)) / 100:g}%"
+    else:
+        figure = ms(check["value_ms"], "unserved")
+    scope = next((name for name in ("tenant", "priority") if check["slo"].endswith(f"@{name}")), "")
+    return f"{figure} ({scope} {check[scope]})" if scope in check else figure
+
+
+def worst_window(check: Json) -> str:
+    if not (window := check.get("worst_window")):
+        return ""
+    span = f"{duration(window['window_s'])} from {duration(window['start_s'])}"
+    return f"{predicted(window)}{'' if window['met'] else ', over'} ({span})"
+
+
+def slo_rows(checks: list[Json]) -> list[tuple[str, ...]]:
+    return [(c["slo"], predicted(c), verdict(c["met"]), worst_window(c)) for c in checks]
+
+
+def misses(checks: list[Json]) -> str:
+    return "; ".join(f"{c['slo']}: {predicted(c)}" for c in checks if not c["met"])
+
+
+def margins(plan: Json) -> str:
+    """What the recommended fleet holds against."""
+    margin = plan["margins"]
+    parts = [
+        f"steps {margin['slowdown']:.0%} slower than predicted" if margin["slowdown"] else "",
+        f"{margin['headroom']:.0%} more traffic" if margin["headroom"] else "",
+        f"{count(margin['spare'], 'replica')} out of service" if margin["spare"] else "",
+    ]
+    held = " and ".join(filter(None, parts))
+    return f"Meets the SLO with {held}." if held else "Meets the SLO, with no margin for error."
+
+
+def gpus_range(plan: Json) -> str:
+    low, high = plan["gpus_range"]
+    return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def price(fleet: Json) -> str:
+    if not fleet["price_per_gpu_hour"]:
+        return "no price; give one with --price"
+    rate = f"{money(fleet['price_per_gpu_hour'])} per GPU-hour"
+    return f"an example price of {rate}; set --price" if fleet["price_is_example"] else rate
+
+
+def decision(plan: Json) -> list[Fact]:
+    """What stands beside the recommendation: the least that would do, the doubt and the cost."""
+    fleet, least, fewer = plan["recommended"], plan["minimum"], plan["one_fewer"]
+    minimum = f"{size(least)}: {layout(least)}, {limits(least)}."
+    if fewer:
+        fate = "also meets it" if fewer["met"] else f"misses ({misses(fewer['slo'])})"
+        minimum += f" One replica fewer {fate}."
+    band = least["predicted"]["profile"]["band"]
+    spread = f"{gpus_range(plan)} × {least['gpu_label']} over the ±{band:.0%} error of step costs"
+    cost = price(fleet)
+    if fleet["cost_per_month"]:
+        cost = (
+            f"{money(fleet['cost_per_month'])} a month, {money(fleet['cost_per_million_tokens'])} "
+            f"per million tokens in and out, at {cost}"
+        )
+    return [
+        ("Minimum", minimum),
+        ("Range", spread if band else "none: the error of these step costs is not known"),
+        ("Cost", cost),
+    ]
+
+
+def outlook(plan: Json) -> list[Fact]:
+    facts = [("Breaks at", _breaks(plan))]
+    grown = (f"{row['gpus'] or 'no number of'} at {row['load']:g}×" for row in plan["growth"])
+    facts.append(("GPUs for growth", f"{', '.join(grown)} the traffic, same settings and margins"))
+    if plan["schedule"]:
+        facts.append(("Autoscaling", autoscaling(plan["schedule"])))
+    if plan["current"]:
+        facts.insert(0, ("Today", today(plan["current"])))
+    return facts
+
+
+def basis(plan: Json) -> Fact:
+    return "Step costs", step_costs(plan["profile"])
+
+
+def _breaks(plan: Json) -> str:
+    if not (breaks := plan["breaks"]):
+        return f"not found: it holds even at {plan['holds_to_load']:g}× the traffic"
+    return f"{breaks['load']:g}× the traffic, where {breaks['first']} goes first"
+
+
+def autoscaling(schedule: Json) -> str:
+    needed = [period["replicas"] for period in schedule["periods"] if period["replicas"]]
+    each, saving = f"each {duration(schedule['period_s'])}", schedule["saving"]
+    if not needed:
+        return f"no fleet meets the SLO in {each} taken alone"
+    spread = " to ".join(map(str, sorted({min(needed), max(needed)})))
+    gain = f"{saving:.0%} fewer GPU-hours than" if saving >= 0.005 else "no saving over"
+    text = f"{spread} replicas, resized {each}: {gain} a fixed fleet"
+    if unmet := len(schedule["periods"]) - len(needed):
+        text += f"; no fleet meets the SLO in {count(unmet, 'period')} taken alone"
+    return text
+
+
+def today(current: Json) -> str:
+    fleet = f"{size(current)} ({layout(current)})"
+    if current["met"]:
+        doubt = "" if current["holds_at_slow_end"] else ", but not at the slow end of the band"
+        return f"{fleet} holds{doubt}."
+    text = f"{fleet} misses ({misses(current['predicted']['slo'])})."
+    if not (fix := current["fix"]):
+        return f"{text} Flags alone do not fix it."
+    others = changes(fix, current)
+    return f"{text} Flags alone fix it: {layout(fix)}, {limits(fix)}{others and f', {others}'}."
+
+
+def changes(fleet: Json, other: Json) -> str:
+    """The settings in which a fleet differs from another, beyond its size and limits."""
+    shown = ("gpu", "tp", "replicas", "max_num_seqs", "max_num_batched_tokens")
+    return ", ".join(
+        f"{name.replace('_', '-')} {value}"
+        for name, value in fleet["settings"].items()
+        if name not in shown and value != other["settings"].get(name, other.get(name))
+    )

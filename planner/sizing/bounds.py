@@ -1,0 +1,86 @@
+"""What can be proved of a fleet without replaying it to the end."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from planner.engine.jit import Array
+from planner.engine.request import COMPLETED
+from planner.metrics.backlog import alone_ms
+from planner.metrics.cells import Cells, rank
+from planner.replay.inputs import NS_PER_MS
+from planner.sizing.space import Design
+from planner.slo import Objective
+from planner.spec import MAX_REPLICAS
+from planner.trace.shape import fullest
+from planner.trace.trace import NS, Trace
+
+ROUNDING = 1 + 1e-9
+
+
+class Allowance:
+    """How much lateness an objective forgives, so that a replay can stop once it is spent."""
+
+    def __init__(self, cells: Cells) -> None:
+        self.cells, objective = cells, cells.objective
+        sizes = cells.total()
+        mean = objective.percentile is None
+        self.allowed = sizes if mean else sizes - 1 - np.floor(rank(objective, sizes))
+
+    def spent(self, requests: Array, cutoff: float) -> bool:
+        """Whether the requests so far prove that more than `cutoff` of the limit is used."""
+        objective = self.cells.objective
+        if objective.metric == "itl":
+            return False
+        use = np.maximum.reduce([_so_far_ms(requests, m) / ms for m, ms in objective.limits_ms])
+        use /= cutoff * ROUNDING
+        late = use if objective.percentile is None else use > 1
+        return bool((self.cells.total(late) > self.allowed).any())
+
+
+def _so_far_ms(requests: Array, metric: str) -> Array:
+    """A floor under each request's latency, from the tokens that it has had."""
+    generated, status = requests["known"] - requests["prompt"], requests["status"]
+    if metric == "tpot":
+        gaps = np.maximum(requests["length"] - requests["prompt"] - 1, 1)
+        ns = (requests["last_token"] - requests["first_token"]) / gaps
+    else:
+        ns = requests["first_token" if metric == "ttft" else "last_token"] - requests["arrival"]
+    return np.where(status > COMPLETED, np.inf, ns * (generated > 0) / NS_PER_MS)
+
+
+def punctual_tokens_per_ms(trace: Trace, objectives: Sequence[Objective]) -> float:
+    """The least pace of prefill that could meet the objectives.
+
+    The requests that must be on time, at best the shortest, have to be prefilled between the first
+    arrival and the last one's deadline. Any token with a prefix hash may be a cache hit.
+    """
+    prompts = trace.prompt_tokens.astype(np.int64)
+    if trace.prefixes:
+        prompts = np.maximum(prompts - trace.prefixes.counts * trace.prefixes.tokens_per_hash, 0)
+    paces = [0.0]
+    for objective in objectives:
+        deadlines = [limit for metric, limit in objective.limits_ms if metric in ("ttft", "e2e")]
+        if deadlines and objective.percentile is not None and not objective.member:
+            # Every cell may round its own rank down, so a divided objective gets no credit.
+            whole = not (objective.scope or objective.window_s)
+            punctual = int(rank(objective, np.array(len(trace)))) + 1 if whole else 0
+            tokens = np.sort(prompts)[:punctual].sum()
+            paces.append(tokens / (trace.span_s * 1000 + min(deadlines)))
+    return max(paces)
+
+
+def fewest_replicas(design: Design, tokens_per_ms: float, slowdown: float) -> int:
+    """No fewer could prefill at that pace, even with every step at its most efficient size."""
+    step, budget = design.cost.step, design.deployment.max_num_batched_tokens
+    sizes = np.clip((*step.curve_tokens, budget), 1, budget)
+    # Steps are rounded to whole nanoseconds.
+    token_ms = ((step.curve(sizes) * slowdown - 1 / NS_PER_MS) / sizes).min()
+    return max(1, math.ceil(tokens_per_ms * token_ms / ROUNDING))
+
+
+def ample_replicas(trace: Trace, design: Design) -> int:
+    """Enough for each request to have a replica to itself, so that more cannot help."""
+    longest_s = min(3 * alone_ms(trace, design.cost.step).max() / 1000, trace.span_s + 1)
+    return min(fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1], MAX_REPLICAS)

@@ -1,0 +1,43 @@
+"""Whether today's deployment holds, and whether flags alone would make it."""
+
+from dataclasses import replace
+from typing import Any
+
+from planner.cost.select import Costs
+from planner.errors import InputError
+from planner.sizing.fleets import Fleets
+from planner.sizing.search import Search
+from planner.sizing.space import LIMITS, Design, build_space
+from planner.sizing.trial import Conditions, Trial
+
+
+def assess_current(search: Search, design: Design, fleets: Fleets, costs: Costs) -> dict[str, Any]:
+    today = Trial(design, design.deployment.replicas)
+    fleet = fleets.describe(today)
+    fix = None if fleet["met"] else _fix(search, today, fleets, costs)
+    return fleet | {
+        "holds_at_slow_end": search.outcome(replace(today, conditions=Conditions(side=1.0))).met,
+        "fix": fix and fleets.describe(fix),
+    }
+
+
+def _fix(search: Search, today: Trial, fleets: Fleets, costs: Costs) -> Trial | None:
+    """Other limits on the same replicas, or failing that another TP on the same GPUs."""
+    question = fleets.question
+    searched = {"tp", "replicas", *LIMITS, *question.choices()} - {"gpu"}
+    kept = {name: value for name, value in today.design.settings.items() if name not in searched}
+    held = {name: value for name, value in question.given().items() if name in ("tp", *LIMITS)}
+    same_gpus = replace(
+        question,
+        settings=kept | held,
+        search=[text for text in question.search if text.partition("=")[0].strip() != "gpu"],
+    )
+    try:
+        designs = build_space(fleets.trace, same_gpus, costs).designs
+    except InputError:
+        return None
+    trials = [
+        Trial(d, today.gpus // d.deployment.tp) for d in designs if not today.gpus % d.deployment.tp
+    ]
+    same_tp = (trial for trial in trials if trial.replicas == today.replicas)
+    return search.best_of(same_tp) or search.best_of(trials)

@@ -1,0 +1,147 @@
+"""What a reader needs to check a plan: the runners-up, the traffic, and where it all came from."""
+
+import hashlib
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from planner.metrics.cells import divide, figures
+from planner.metrics.verdict import finite
+from planner.replay import Replay
+from planner.sizing.fleets import Fleets, brief
+from planner.sizing.search import Search
+from planner.sizing.trial import Conditions, Trial
+from planner.slo import Objective
+from planner.trace.summary import rate_over_time, summarize
+from planner.trace.trace import Trace
+
+MOST_FAMILIES = 12
+TIME_BINS = 60
+REQUESTS_PER_BIN = 100
+LENGTH_BINS = 24
+
+
+def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[str, Any]]:
+    """The chosen fleets, the engine's defaults, and the best that other families have to offer."""
+    chosen = {recommended.whole(): "recommended", minimum.whole(): "minimum"}
+    trials = [*chosen]
+    rivals = _rivals(search, minimum)
+    defaults = next(d for d in search.designs if d.family == minimum.design.family)
+    trials.append(Trial(defaults, minimum.replicas))
+    for rival in (minimum, *rivals):
+        sized = search.fewest(rival) if rival is not minimum else minimum
+        sizes = (sized.replicas - 1, sized.replicas, sized.replicas + 1) if sized else ()
+        sizes_open = [size for size in sizes if size > 0 and search.replicas in (None, size)]
+        trials += [replace(rival, replicas=size) for size in sizes_open or [rival.replicas]]
+    outcomes = search.run(trial.whole() for trial in trials)
+
+    def role(trial: Trial) -> str:
+        if trial == recommended.whole():
+            return "recommended"
+        if trial in chosen or not outcomes[trial].met:
+            return chosen.get(trial, "misses")
+        equal = (search.expense(trial), trial.hourly) == (search.expense(minimum), minimum.hourly)
+        return "less headroom" if equal else "costs more"
+
+    ranked = sorted(outcomes, key=lambda trial: (search.expense(trial), outcomes[trial].merit))
+    return [brief(trial, outcomes[trial]) | {"role": role(trial)} for trial in ranked]
+
+
+def _rivals(search: Search, minimum: Trial) -> list[Trial]:
+    """The most promising trial of each other family."""
+    tried = [t for t in search.tried if t.conditions == Conditions() and t.cutoff <= 1]
+    tried.sort(key=lambda t: (not search.tried[t].met, -t.replicas, search.tried[t].merit))
+    best: dict[int, Trial] = {}
+    for trial in [*tried, *(Trial(design, search.replicas or 1) for design in search.seeds())]:
+        if trial.design.family != minimum.design.family:
+            best.setdefault(trial.design.family, replace(trial, cutoff=1.0))
+    return list(best.values())[:MOST_FAMILIES]
+
+
+def of_inputs(fleets: Fleets, recommended: Trial) -> dict[str, Any]:
+    trace, cost, deployment = fleets.trace, recommended.design.cost, recommended.deployment
+    profile, model = cost.profile, deployment.model
+    result = fleets.replay(recommended)
+    return {
+        "traffic": traffic(trace),
+        "timeline": [timeline(result, objective) for objective in fleets.question.objectives()],
+        "model": model
+        and {
+            "name": model.name,
+            "quantization": model.quantization,
+            "kv_cache_dtype": model.kv_cache_dtype,
+            "max_model_len": deployment.length_limit,
+        },
+        "profile": {
+            **fleets.describe(recommended)["predicted"]["profile"],
+            "coverage": profile.coverage and asdict(profile.coverage),
+            "held_out_error": profile.held_out_error,
+            "provenance": list(profile.provenance),
+        },
+        "reproduce": {
+            "command": fleets.origin.command("plan", fleets.question.words()),
+            "files": {name: digest for name in fleets.origin.files if (digest := _file(name))},
+            "trace_sha256": _requests(trace),
+            "step_cost_sha256": hashlib.sha256(repr(cost.step).encode()).hexdigest(),
+        },
+    }
+
+
+def traffic(trace: Trace) -> dict[str, Any]:
+    """A trace's summary, with series of a size that does not grow with it."""
+    rates = rate_over_time(trace, _bins(trace)).tolist() if trace.span_s else []
+    longest = max(trace.prompt_tokens.max(), trace.output_tokens.max())
+    edges = np.unique(np.geomspace(1, longest + 1, LENGTH_BINS + 1).round())
+    return summarize(trace) | {
+        "rate_series": rates,
+        "length_edges": edges.tolist(),
+        "prompt_counts": np.histogram(trace.prompt_tokens, edges)[0].tolist(),
+        "output_counts": np.histogram(trace.output_tokens, edges)[0].tolist(),
+    }
+
+
+def timeline(result: Replay, objective: Objective) -> dict[str, Any]:
+    """An objective's figure in each stretch of the trace, for its worst tenant or priority."""
+    trace = result.trace
+    width = max(trace.span_s / _bins(trace) * 1.0001, 0.001)
+    if objective.window_s and trace.span_s / objective.window_s <= 4 * TIME_BINS:
+        width = objective.window_s
+    cells = divide(trace, replace(objective, window_s=width))
+    found = figures(result, cells)
+    worst = {
+        cells.start_s[cell]: found.value[cell]
+        for cell in np.argsort(found.use)
+        if found.samples[cell]
+    }
+    return {
+        "slo": str(objective),
+        "window_s": width,
+        "start_s": [float(start) for start in sorted(worst)],
+        "value": [finite(float(worst[start])) for start in sorted(worst)],
+    }
+
+
+def _bins(trace: Trace) -> int:
+    return max(1, min(TIME_BINS, len(trace) // REQUESTS_PER_BIN))
+
+
+def _file(name: str) -> str | None:
+    path = Path(name)
+    if not path.is_file():  # a pipe cannot be read twice
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _requests(trace: Trace) -> str:
+    """Of the requests as they were replayed, whatever file or frame they came from."""
+    digest, prefixes = hashlib.sha256(), trace.prefixes
+    columns = [trace.arrival_ns, trace.prompt_tokens, trace.output_tokens, trace.priority]
+    for column in columns + ([prefixes.offsets, prefixes.ids] if prefixes else []):
+        if column is not None:
+            digest.update(column.astype("<i8").tobytes())
+    if trace.tenant is not None:
+        digest.update("\0".join(map(str, trace.tenant)).encode(errors="replace"))
+    return digest.hexdigest()

@@ -1,0 +1,80 @@
+"""A fleet as a plan describes it: settings, commands, cost and predicted figures."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from planner.launch import launch_command
+from planner.metrics.summary import summarize
+from planner.metrics.verdict import backlog_row, finite
+from planner.replay import Replay, replay
+from planner.sizing.question import Origin, Question, as_flags
+from planner.sizing.trial import Outcome, Trial
+from planner.trace.trace import Trace
+
+HOURS_PER_MONTH = 730
+
+
+def shape(trial: Trial) -> dict[str, Any]:
+    deployment = trial.deployment
+    gpu = deployment.gpu
+    return {
+        "gpus": trial.gpus,
+        "gpu": gpu and gpu.name,
+        "gpu_label": gpu.label if gpu else "GPU",
+        "scheduler": deployment.scheduler,
+        "replicas": deployment.replicas,
+        "tp": deployment.tp,
+        "max_num_seqs": deployment.max_num_seqs,
+        "max_num_batched_tokens": deployment.max_num_batched_tokens,
+        "router": deployment.router,
+        "cost_per_month": trial.hourly and trial.hourly * HOURS_PER_MONTH,
+        "settings": trial.design.flags(trial.replicas),
+    }
+
+
+def brief(trial: Trial, outcome: Outcome) -> dict[str, Any]:
+    """A fleet that was replayed to the end, and its verdict."""
+    checks = [check.to_json() for check in outcome.checks]
+    if outcome.growth_per_s:
+        checks.append(backlog_row(outcome.growth_per_s))
+    return shape(trial) | {"met": outcome.met, "use": finite(outcome.use), "slo": checks}
+
+
+@dataclass(frozen=True)
+class Fleets:
+    trace: Trace
+    question: Question
+    origin: Origin
+    _described: dict[Trial, dict[str, Any]] = field(default_factory=dict)
+
+    def replay(self, trial: Trial, **options: Any) -> Replay:
+        conditions, design = trial.conditions, trial.design
+        cost = design.cost.scaled(conditions.slowdown(design))
+        return replay(conditions.traffic(self.trace), trial.deployment, cost, **options)
+
+    def describe(self, trial: Trial) -> dict[str, Any]:
+        """`predicted` is what `servecast replay --json` prints for `replay_command`."""
+        if trial not in self._described:
+            self._described[trial] = self._describe(trial)
+        return self._described[trial]
+
+    def _describe(self, trial: Trial) -> dict[str, Any]:
+        question, deployment, result = self.question, trial.deployment, self.replay(trial)
+        predicted, fleet = summarize(result, question.objectives()), shape(trial)
+        flags = fleet["settings"] | {"slo": question.slo, "slo_window": question.slo_window}
+        output = int(result.generated[result.completed].sum())
+        tokens = output + int(self.trace.prompt_tokens[result.completed].sum())
+        # The fleet is paid for while traffic arrives; it does not stop to drain between traces.
+        hours = (self.trace.span_s or predicted["duration_s"]) / 3600
+        spent = trial.hourly and trial.hourly * hours * 1e6
+        return fleet | {
+            "model": deployment.model and deployment.model.name,
+            "met": all(check["met"] for check in predicted["slo"]),
+            "price_per_gpu_hour": trial.design.price,
+            "price_is_example": question.price_of(deployment.gpu)[1],
+            "cost_per_million_tokens": spent / tokens if spent and tokens else None,
+            "cost_per_million_output_tokens": spent / output if spent and output else None,
+            "launch_command": launch_command(deployment),
+            "replay_command": self.origin.command("replay", as_flags(flags)),
+            "predicted": predicted,
+        }

@@ -1,0 +1,207 @@
+"""From a trace and a question to a plan: one JSON value that everything else is drawn from."""
+
+import hashlib
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from planner import __version__
+from planner.cost.select import Costs
+from planner.errors import InputError
+from planner.metrics.cells import check_scope
+from planner.sizing import evidence, outlook
+from planner.sizing.current import assess_current
+from planner.sizing.fleets import Fleets, brief
+from planner.sizing.question import Origin, Question
+from planner.sizing.search import Search
+from planner.sizing.space import Space, build_space, design_of
+from planner.sizing.trial import Bench, Conditions, Trial
+from planner.sizing.unattainable import Unattainable
+from planner.sizing.workers import workers
+from planner.trace.trace import Trace
+
+FORMAT = 1
+SLOW_SIDES = (1.0, 0.5, 0.0)  # how much of the band to cover, if no fleet covers it all
+MOST_RETRIES = 8
+
+Plan = dict[str, Any]
+
+
+class _Progress:
+    """A search cannot count its replays ahead, so each stage creeps toward its share of the bar."""
+
+    def __init__(self, report: Callable[[float], None] | None) -> None:
+        self.report, self.thread = report, threading.current_thread()
+        self.done = self.goal = 0.0
+
+    def stage(self, goal: float) -> None:
+        self.done, self.goal = self.goal, goal
+        self.tick()
+
+    def tick(self) -> None:
+        if self.report and threading.current_thread() is self.thread:
+            self.done += (self.goal - self.done) / 200
+            self.report(self.done)
+
+
+def make_plan(
+    trace: Trace,
+    question: Question,
+    costs: Costs,
+    *,
+    origin: Origin = Origin(),  # noqa: B008
+    cluster: str | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Plan:
+    """Raises `Unattainable` if no fleet meets the SLO. `progress` hears from this thread only."""
+    objectives, bar = question.objectives(), _Progress(progress)
+    for objective in objectives:
+        check_scope(trace, objective)
+    space = build_space(trace, question, costs)
+    today = question.today()
+    current = None if today is None else design_of(today, question, costs)
+    bench, fleets = Bench(trace, objectives), Fleets(trace, question, origin)
+    with workers(bench, cluster) as run:
+        by_cost, replicas = _by_cost(question, space), question.given().get("replicas")
+        search = Search(bench, space.designs, run, by_cost, replicas, tick=bar.tick)
+        bar.stage(0.4)
+        found = search.cheapest(Conditions())
+        if not found:
+            raise Unattainable.of(search, Conditions(), fleets, space.left_out)
+        minimum = search.roomiest(found)
+        bar.stage(0.75)
+        span = _gpus_range(search, minimum)
+        robust = _robust(search, minimum, question.load())
+        if not robust:
+            raise Unattainable.of(search, Conditions(question.load()), fleets, space.left_out)
+        recommended = _with_spares(search, robust, question.spare)
+        bar.stage(1.0)
+        free = replace(search, replicas=None)
+        candidates = evidence.candidates(search, minimum, recommended)
+        today_fares = current and assess_current(free, current, fleets, costs)
+        outlooks = outlook.outlook(free, recommended, robust, fleets)
+        fewer = _one_fewer(search, minimum)
+        replays = len({replace(trial, cutoff=1.0) for trial in search.tried})
+    least, chosen = fleets.describe(minimum), fleets.describe(recommended)
+    plan = {
+        "format": FORMAT,
+        "servecast": __version__,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "minimum": least,
+        "recommended": chosen,
+        "gpus_range": span,
+        "margins": {
+            "slowdown": robust.conditions.slowdown(robust.design) - 1,
+            "band": robust.design.cost.band,
+            "headroom": round(question.load() - 1, 9),
+            "spare": question.spare,
+        },
+        "one_fewer": fewer,
+        "current": today_fares,
+        **outlooks,
+        "search": {
+            "minimized": "cost" if by_cost else "gpus",
+            "designs": len(space.designs),
+            "replays": replays,
+            "left_out": space.left_out,
+        },
+        "candidates": candidates,
+        **evidence.of_inputs(fleets, recommended),
+    }
+    found_warnings = [*least["predicted"]["warnings"], *chosen["predicted"]["warnings"]]
+    plan["warnings"] = list(dict.fromkeys(found_warnings + _warnings(plan, question, space)))
+    bar.stage(1.0)
+    return plan
+
+
+def default_name(plan: Plan) -> str:
+    """The same question about the same trace gets the same name."""
+    fleet, inputs = plan["recommended"], plan["reproduce"]
+    digest = hashlib.sha256(f"{inputs['command']} {inputs['trace_sha256']}".encode()).hexdigest()
+    return "-".join(filter(None, (fleet["model"], fleet["gpu"], digest[:6])))
+
+
+def _by_cost(question: Question, space: Space) -> bool:
+    gpus = {design.deployment.gpu: design.price for design in space.designs}
+    by_cost = question.minimize == "cost" or (not question.minimize and len(gpus) > 1)
+    for gpu, price in gpus.items():
+        if by_cost and not price:
+            named = f"{gpu.name}=" if gpu else ""
+            raise InputError(
+                f"Comparing costs needs a price. Give --price {named}DOLLARS_PER_HOUR."
+            )
+    return by_cost
+
+
+def _gpus_range(search: Search, minimum: Trial) -> list[int]:
+    """The fewest GPUs of the minimum's type at each end of the error band."""
+    if not any(design.cost.band for design in search.designs):
+        return [minimum.gpus, minimum.gpus]
+    gpu = minimum.design.deployment.gpu
+    search = replace(search, designs=[d for d in search.designs if d.deployment.gpu == gpu])
+    fast = search.cheapest(Conditions(side=-1.0), minimum) or minimum
+    slow = _slowest(search, minimum, 1.0) or minimum
+    return [min(fast.gpus, minimum.gpus), slow.gpus]
+
+
+def _slowest(search: Search, minimum: Trial, load: float) -> Trial | None:
+    """The cheapest fleet at the slowest step cost at which any can pass."""
+    search = replace(search, at_least=search.expense(minimum))
+    for side in SLOW_SIDES if any(design.cost.band for design in search.designs) else (0.0,):
+        if (conditions := Conditions(load, side)) == minimum.conditions:
+            return minimum
+        if found := search.cheapest(conditions, minimum):
+            return found
+    return None
+
+
+def _robust(search: Search, minimum: Trial, load: float) -> Trial | None:
+    found = _slowest(search, minimum, load)
+    return found and search.roomiest(found)
+
+
+def _with_spares(search: Search, robust: Trial, spare: int) -> Trial:
+    """The fleet that is bought must itself pass, both at its margins and as things are expected."""
+    first = robust.replicas + spare
+    for replicas in range(first, first + (1 if search.replicas else MOST_RETRIES)):
+        fleet = Trial(robust.design, replicas)
+        outcomes = search.run((fleet, replace(robust, replicas=replicas)))
+        if all(outcome.met for outcome in outcomes.values()):
+            return fleet
+    return Trial(robust.design, first)
+
+
+def _one_fewer(search: Search, minimum: Trial) -> dict[str, Any] | None:
+    if minimum.replicas == 1:
+        return None
+    fewer = replace(minimum, replicas=minimum.replicas - 1).whole()
+    return brief(fewer, search.outcome(fewer))
+
+
+def _warnings(plan: Plan, question: Question, space: Space) -> list[str]:
+    margins, found = plan["margins"], []
+    if not math.isclose(margins["slowdown"], margins["band"], abs_tol=1e-9):
+        found.append(
+            f"No fleet meets the SLO if steps are {margins['band']:.0%} slower, the slow end of "
+            "the error band. The recommendation and the range cover only "
+            f"{margins['slowdown']:.0%}. Loosen the SLO, or narrow the band with `servecast calibrate`."
+        )
+    if not plan["recommended"]["met"]:
+        found.append("The recommended fleet misses the SLO at the central step cost.")
+    gpus = {design.deployment.gpu for design in space.designs}
+    if len(gpus) > 1 and any(question.price_of(gpu)[1] for gpu in gpus):
+        found.append("GPU types were compared at example prices. Give your own with --price.")
+    for fleet in (plan["minimum"], plan["recommended"]):
+        if (
+            (length := fleet["settings"].get("max_model_len"))
+            and length != question.given().get("max_model_len")
+            and "max_model_len" not in question.choices()
+        ):
+            found.append(
+                f"At TP {fleet['tp']} the KV cache cannot hold the model's full length, so the "
+                f"plan sets --max-model-len {length}. Longer requests will be refused."
+            )
+    return found

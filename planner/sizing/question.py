@@ -1,0 +1,170 @@
+"""What a plan is asked, in the words of the command line. Standard library only."""
+
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, get_args
+
+from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
+from planner.errors import InputError, check_range, unknown
+from planner.slo import Objective, parse_slo
+from planner.spec import Deployment, flag
+
+# US dollars per GPU-hour. Round figures that make a first report readable, not quotes.
+EXAMPLE_PRICES = {"h100": 3.0, "h200": 4.0, "b200": 6.0, "a100": 1.8, "l40s": 1.2}
+MEASURES = ("gpus", "cost")
+SETTINGS = {item.name: item for item in fields(Deployment)}
+
+
+@dataclass(frozen=True)
+class Question:
+    """Each field but `settings` is the flag of the same name."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of `Deployment`; held fixed
+    slo: Sequence[str] = ()
+    slo_window: str | None = None
+    search: Sequence[str] = ()  # such as "router" or "gpu=h100,h200"
+    price: Sequence[str] = ()  # such as "2.5" or "h100=2.5"
+    minimize: str | None = None
+    headroom: str | float = 0  # such as "20%" or 0.2
+    spare: int = 0
+    current: str | None = None  # such as "replicas=6,tp=1"
+
+    def __post_init__(self) -> None:
+        if not self.objectives():
+            raise InputError("Give an objective to size for, such as --slo ttft.p99=500ms.")
+        if self.minimize not in (None, *MEASURES):
+            raise unknown("--minimize", str(self.minimize), MEASURES)
+        check_range("--spare", self.spare, 0, 1000)
+        if self.spare and "replicas" in self.given():
+            raise InputError("--spare adds replicas, and --replicas fixes them. Give only one.")
+        self.load(), self.choices(), self.prices(), self.today()
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if value is not None}
+
+    def objectives(self) -> list[Objective]:
+        return parse_slo(self.slo, self.slo_window)
+
+    def load(self) -> float:
+        """The multiple of the trace's traffic that the recommended fleet must carry."""
+        text = str(self.headroom).strip()
+        share = _number(text.removesuffix("%"), "--headroom") / (100 if "%" in text else 1)
+        if not 0 <= share <= (10 if "%" in text else 1):
+            raise InputError(f"--headroom is {text}. Write 20% or 0.2, and at most 1000%.")
+        return 1 + share
+
+    def choices(self) -> dict[str, list[Any]]:
+        """The values to try for each setting that `--search` names."""
+        found = {}
+        for text in self.search:
+            key, _, listed = text.partition("=")
+            name = _setting(key, "--search")
+            if name in ("model", "replicas"):
+                raise InputError(f"--search cannot vary {name}. Give {flag(name)} instead.")
+            values = [_value(name, word) for word in listed.split(",")] if listed else _every(name)
+            also = [self.given()[name]] if name in self.given() else []
+            found[name] = list(dict.fromkeys(also + values))
+        return found
+
+    def prices(self) -> dict[str, float]:
+        """The user's prices by GPU. One that names no GPU is under the empty name."""
+        found = {}
+        for text in (part for listed in self.price for part in str(listed).split(",")):
+            name, _, price = text.rpartition("=")
+            found[name and gpu_key(name)] = number = _number(price, "--price")
+            check_range("--price", number, 1e-6, 10**6)
+        return found
+
+    def price_of(self, gpu: Gpu | None) -> tuple[float | None, bool]:
+        """The price of a GPU-hour, and whether it is only an example."""
+        prices, name = self.prices(), gpu.name if gpu else ""
+        own = prices.get(name, prices.get(""))
+        return (own, False) if own else (EXAMPLE_PRICES.get(name), name in EXAMPLE_PRICES)
+
+    def today(self) -> dict[str, Any] | None:
+        """The settings of the deployment that runs now."""
+        if self.current is None:
+            return None
+        found = self.given()
+        for part in self.current.split(","):
+            key, equals, text = part.rpartition("=")
+            if not (equals or text.strip().isdigit()):
+                raise InputError(f"Cannot read {part!r} in --current. Write replicas=6,tp=1.")
+            name = _setting(key or "replicas", "--current")
+            found[name] = _value(name, text)
+        return found
+
+    def words(self) -> list[str]:
+        asked = {item.name: getattr(self, item.name) for item in fields(self)[1:]}
+        return as_flags(self.given() | {name: value for name, value in asked.items() if value})
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the trace and step costs came from, so that a plan can say how to repeat it."""
+
+    words: Sequence[str] = ("TRACE",)  # the arguments that name, read and shape them
+    files: Sequence[str] = ()
+
+    def command(self, name: str, words: Sequence[str]) -> str:
+        return shlex.join(["servecast", name, *self.words, *words])
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, values in options.items():
+        for value in values if isinstance(values, list | tuple) else [values]:
+            if isinstance(value, bool):
+                words.append(flag(name if value else f"no_{name}"))
+            elif value is not None:
+                words += [flag(name), f"{value:.15g}" if isinstance(value, float) else str(value)]
+    return words
+
+
+def _setting(key: str, where: str) -> str:
+    wanted = key.strip().lstrip("-").replace("-", "_")
+    for name, item in SETTINGS.items():
+        if wanted in (name, *item.metadata["aliases"]):
+            return name
+    raise unknown(f"setting in {where}:", key, (flag(name)[2:] for name in SETTINGS))
+
+
+def _kinds(name: str) -> tuple[Any, ...]:
+    return get_args(SETTINGS[name].type) or (SETTINGS[name].type,)
+
+
+def _value(name: str, text: str) -> Any:
+    text, kinds = text.strip(), _kinds(name)
+    if bool in kinds:
+        if text.lower() not in ("true", "false"):
+            raise unknown(f"value of {flag(name)}", text, ("true", "false"))
+        return text.lower() == "true"
+    if int in kinds and not text.isdecimal():
+        raise InputError(f"{flag(name)} takes a whole number, not {text!r}.")
+    value = int(text) if int in kinds else _number(text, flag(name)) if float in kinds else text
+    notes = SETTINGS[name].metadata
+    if notes["within"]:
+        check_range(flag(name), float(value), *notes["within"])
+    if notes["choices"] and value not in notes["choices"]:
+        raise unknown(flag(name), text, notes["choices"])
+    if Gpu in kinds:
+        find_gpu(text)
+    return value
+
+
+def _every(name: str) -> list[Any]:
+    values = GPUS if name == "gpu" else SETTINGS[name].metadata["choices"]
+    if not (values or bool in _kinds(name)):
+        raise InputError(f"List the values to try, as in --search {flag(name)[2:]}=A,B.")
+    return list(values or (True, False))
+
+
+def _number(text: str, where: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise InputError(f"Cannot read {text!r} in {where} as a number.")

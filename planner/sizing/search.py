@@ -1,0 +1,164 @@
+"""Finds the cheapest fleet that meets the SLO.
+
+Latency is not monotone in a scheduler limit, so every design gets its own replay. It is nearly
+monotone in replicas, so a few likely designs find a first answer by bisection, and then every
+design is tried at the sizes that would beat it. The order in which replays finish never matters.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from planner.sizing import bounds
+from planner.sizing.space import Design
+from planner.sizing.trial import Bench, Conditions, Outcome, Trial
+from planner.sizing.workers import Workers
+
+# A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
+LOOKBACK = 3
+SEED_BUDGET = 1024  # a small token budget to start from, beside the engine's default
+
+
+@dataclass(frozen=True)
+class Search:
+    """A copy made with `replace` searches other designs or sizes, and shares what was tried."""
+
+    bench: Bench
+    designs: Sequence[Design]
+    workers: Workers
+    by_cost: bool = False
+    replicas: int | None = None  # held fixed
+    at_least: float = 0  # smaller expenses are known to fail
+    tick: Callable[[], None] = lambda: None
+    tried: dict[Trial, Outcome] = field(default_factory=dict)
+    _ample: dict[tuple[int, float], int] = field(default_factory=dict)
+    _pace: dict[float, float] = field(default_factory=dict)
+
+    def run(self, trials: Iterable[Trial]) -> dict[Trial, Outcome]:
+        trials = list(trials)
+        new = [trial for trial in dict.fromkeys(trials) if trial not in self.tried]
+        for trial, outcome in zip(new, self.workers(new), strict=True):
+            self.tried[trial] = outcome
+            if outcome.met:
+                self.tried[trial.whole()] = self.tried[replace(trial, cutoff=1.0)] = outcome
+            self.tick()
+        return {trial: self.tried[trial] for trial in trials}
+
+    def outcome(self, trial: Trial) -> Outcome:
+        return self.run([trial])[trial]
+
+    def best_of(self, trials: Iterable[Trial]) -> Trial | None:
+        """Of those that pass: the cheapest, then the one with most headroom, then the first."""
+        passed = {trial: outcome for trial, outcome in self.run(trials).items() if outcome.met}
+        best = min(
+            passed, key=lambda t: (self.expense(t), t.hourly or 0, passed[t].use), default=None
+        )
+        return best and replace(best, cutoff=1.0)
+
+    def unit(self, design: Design) -> float:
+        """What one replica adds to the figure being minimized."""
+        return design.deployment.tp * ((design.price or 1) if self.by_cost else 1)
+
+    def expense(self, trial: Trial) -> float:
+        return round(self.unit(trial.design) * trial.replicas, 9)
+
+    def sizes(self, design: Design, conditions: Conditions) -> range:
+        """The replica counts that bounds leave open."""
+        if self.replicas:
+            return range(self.replicas, self.replicas + 1)
+        load, key = conditions.load, (design.family, conditions.load)
+        if key not in self._ample:
+            trace = Conditions(load).traffic(self.bench.trace)
+            self._pace[load] = bounds.punctual_tokens_per_ms(trace, self.bench.objectives)
+            self._ample[key] = bounds.ample_replicas(trace, design)
+        pace = 0.0 if conditions.period_s else self._pace[load]
+        fewest = bounds.fewest_replicas(design, pace, conditions.slowdown(design))
+        fewest = max(
+            min(fewest, self._ample[key]), math.ceil(self.at_least / self.unit(design) - 1e-6)
+        )
+        return range(fewest, max(fewest, self._ample[key]) + 1)
+
+    def fewest(self, start: Trial) -> Trial | None:
+        """The size at which a design passes and one replica fewer does not, from a first guess."""
+        sizes = self.sizes(start.design, start.conditions)
+        failing, passing, stride = sizes[0] - 1, sizes[-1] + 1, 1
+        size = min(max(start.replicas, sizes[0]), sizes[-1])
+        while passing - failing > 1:
+            if self.outcome(replace(start, replicas=size)).met:
+                passing, size = size, size - stride
+            else:
+                failing, size = size, size + stride
+            stride *= 2
+            if not failing < size < passing:
+                size = (failing + passing) // 2
+        return replace(start, replicas=passing) if passing in sizes else None
+
+    def cheapest(self, conditions: Conditions, hint: Trial | None = None) -> Trial | None:
+        """A fleet that passes at the least expense. `hint` passed under other conditions."""
+        best = hint and self.fewest(replace(hint, conditions=conditions))
+        best, depth = best or self._first(conditions), 0
+        while best and depth < LOOKBACK:
+            below = self._within(self.designs, conditions, self.expense(best) - 1e-6, depth)
+            better = self.best_of(below)
+            best, depth = (self.fewest(better), 0) if better else (best, depth + 1)
+        return best
+
+    def roomiest(self, best: Trial) -> Trial:
+        """Of the fleets that cost the same as `best`, the one with most headroom."""
+        equals = self._within(self.designs, best.conditions, self.expense(best) + 1e-6)
+        equals = [trial for trial in equals if self.expense(trial) == self.expense(best)]
+        # Likely designs go first: the headroom that they find stops the others' replays sooner.
+        likely = self.seeds()
+        for trials in ([trial for trial in equals if trial.design in likely], equals):
+            use, hourly = max(self.outcome(best).use, 1e-9), best.hourly or 0
+            rivals = [
+                t if t in self.tried or (t.hourly or 0) < hourly else replace(t, cutoff=use)
+                for t in trials
+            ]
+            best = self.best_of([*rivals, best]) or best
+        return best
+
+    def seeds(self) -> list[Design]:
+        """In each family, the engine's defaults and a small token budget."""
+        seeds: dict[tuple[int, bool], Design] = {}
+        for design in self.designs:
+            small = design.deployment.max_num_batched_tokens <= SEED_BUDGET
+            seeds.setdefault((design.family, small), design)
+        return list(seeds.values())
+
+    def utmost(self, conditions: Conditions) -> list[Trial]:
+        """The fleets that come closest to any SLO, replayed to the end."""
+        designs: dict[object, Design] = {}
+        for design in self.designs:  # the sequence limit does not bind a request that is alone
+            alike = design if self.replicas else design.deployment.max_num_batched_tokens
+            designs.setdefault((design.family, alike), design)
+        trials = []
+        for design in designs.values():
+            sizes = self.sizes(design, conditions)
+            # With shared prefixes a smaller fleet can be faster, since its caches hit more.
+            shifts = range(0, sizes[-1].bit_length() + 1, 2) if self.bench.trace.prefixes else (0,)
+            counts = dict.fromkeys(max(sizes[-1] >> shift, sizes[0]) for shift in shifts)
+            trials += [Trial(design, count, conditions).whole() for count in counts]
+        return trials
+
+    def _first(self, conditions: Conditions) -> Trial | None:
+        """Some fleet that passes, found by doubling the expense."""
+        seeds = self.seeds()
+        ends = [self.unit(d) * self.sizes(d, conditions)[end] for d in seeds for end in (0, -1)]
+        budget, found = min(ends), None
+        while not found and budget < 2 * max(ends):
+            found, budget = self.best_of(self._within(seeds, conditions, budget + 1e-6)), budget * 2
+        found = found or self.best_of(self.utmost(conditions))
+        return found and self.fewest(found)
+
+    def _within(
+        self, designs: Iterable[Design], conditions: Conditions, budget: float, fewer: int = 0
+    ) -> list[Trial]:
+        """Each design at the largest size that the budget buys, less `fewer` replicas."""
+        trials = []
+        for design in designs:
+            sizes = self.sizes(design, conditions)
+            size = min(math.floor(budget / self.unit(design)), sizes[-1]) - fewer
+            if size in sizes:
+                trials.append(Trial(design, size, conditions))
+        return trials

@@ -1,0 +1,119 @@
+"""One replay of one fleet, judged against the SLO and stopped as soon as it cannot pass."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from planner.engine.jit import Array
+from planner.metrics import backlog
+from planner.metrics.cells import divide
+from planner.metrics.verdict import Check, worst
+from planner.replay import replay
+from planner.sizing.bounds import Allowance
+from planner.sizing.space import Design
+from planner.slo import Objective
+from planner.spec import Deployment
+from planner.trace.shape import scale_rate, window
+from planner.trace.trace import Trace
+
+FASTEST = 0.1  # of the central step cost, however wide the band
+TO_THE_END = math.inf
+KEPT_TRACES = 4
+
+
+@dataclass(frozen=True)
+class Conditions:
+    load: float = 1.0  # the multiple of the trace's arrival rate
+    side: float = 0.0  # where in the step cost's error band: -1 is its fast end, 1 its slow end
+    period_s: tuple[float, float] | None = None  # a stretch of the trace, replayed alone
+
+    def slowdown(self, design: Design) -> float:
+        return max(1 + self.side * design.cost.band, FASTEST)
+
+    def traffic(self, trace: Trace) -> Trace:
+        return scale_rate(window(trace, *self.period_s) if self.period_s else trace, self.load)
+
+
+@dataclass(frozen=True)
+class Trial:
+    design: Design
+    replicas: int
+    conditions: Conditions = Conditions()
+    cutoff: float = 1.0  # stop once it is sure to use more than this share of some limit
+
+    @property
+    def deployment(self) -> Deployment:
+        return self.design.at(self.replicas)
+
+    @property
+    def gpus(self) -> int:
+        return self.replicas * self.design.deployment.tp
+
+    @property
+    def hourly(self) -> float | None:
+        return self.design.price and self.design.price * self.gpus
+
+    def whole(self) -> "Trial":
+        return replace(self, cutoff=TO_THE_END)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    checks: tuple[Check, ...] = ()  # none if the replay was stopped
+    growth_per_s: float = 0.0  # of the backlog; looked for only where every check is met
+    reached: float = 1.0  # the share of the trace that had arrived when it stopped
+
+    @property
+    def use(self) -> float:
+        return max((check.use for check in self.checks), default=math.inf)
+
+    @property
+    def met(self) -> bool:
+        return self.use <= 1 and not self.growth_per_s
+
+    @property
+    def merit(self) -> tuple[bool, float, float]:
+        """Lower is better: more headroom, or failing that a later failure."""
+        return not self.met, -self.reached, self.use
+
+
+class _Hopeless(Exception):
+    pass
+
+
+class Bench:
+    """Holds the trace, so that a trial is small enough to send to another machine."""
+
+    def __init__(self, trace: Trace, objectives: Sequence[Objective]) -> None:
+        self.trace, self.objectives = trace, objectives
+        self.abandoned = False
+        self._prepared: dict[Conditions, tuple[Trace, list[Allowance]]] = {}
+
+    def run(self, trial: Trial) -> Outcome:
+        trace, allowances = self._prepare(replace(trial.conditions, side=0))
+        cells = [allowance.cells for allowance in allowances]
+        divided = [c for c in cells if c.objective.metric == "itl" and c.of_request.any()]
+
+        def watch(requests: Array) -> None:
+            stoppable = allowances if trial.cutoff < TO_THE_END else ()
+            if self.abandoned or any(a.spent(requests, trial.cutoff) for a in stoppable):
+                raise _Hopeless(len(requests) / len(trace))
+
+        cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
+        groups = divided[0].groups() if divided else None
+        try:
+            result = replay(trace, trial.deployment, cost, groups=groups, watch=watch)
+        except _Hopeless as stop:
+            return Outcome(reached=stop.args[0])
+        outcome = Outcome(tuple(worst(result, each) for each in cells))
+        if outcome.use > min(1, trial.cutoff):
+            return outcome if not outcome.met else Outcome()
+        return replace(outcome, growth_per_s=backlog.growth_per_s(result))
+
+    def _prepare(self, conditions: Conditions) -> tuple[Trace, list[Allowance]]:
+        if not (prepared := self._prepared.get(conditions)):
+            trace = conditions.traffic(self.trace)
+            prepared = trace, [Allowance(divide(trace, o)) for o in self.objectives]
+            # Replaced, not changed, since other threads are reading it.
+            self._prepared = dict([*self._prepared.items(), (conditions, prepared)][-KEPT_TRACES:])
+        return prepared

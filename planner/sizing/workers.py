@@ -1,0 +1,37 @@
+"""Where trials run: on this machine's cores, or on a Dask cluster."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from planner.errors import InputError
+from planner.sizing.trial import Bench, Outcome, Trial
+
+Workers = Callable[[Sequence[Trial]], Iterable[Outcome]]
+
+REQUESTS_AT_ONCE = 30_000_000  # over all threads: some gigabytes of engine state
+
+
+@contextmanager
+def workers(bench: Bench, cluster: str | None = None) -> Iterator[Workers]:
+    """Yield a function from trials to their outcomes, in order. Any thread may call it."""
+    if cluster:
+        try:
+            from planner.sizing.cluster import cluster_workers
+        except ImportError:
+            raise InputError("--cluster needs Dask. Install servecast[cluster].") from None
+        with cluster_workers(bench, cluster) as run:
+            yield run
+        return
+    # The engine releases the GIL, so threads use every core and share one copy of the trace.
+    pool = ThreadPoolExecutor(max(1, min(cores(), REQUESTS_AT_ONCE // len(bench.trace))))
+    try:
+        yield lambda trials: pool.map(bench.run, trials)
+    finally:
+        bench.abandoned = True
+        pool.shutdown(cancel_futures=True)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
