@@ -4,7 +4,7 @@ Each setting is declared once, here; the command line and the docs are built fro
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from planner.catalog.gpus import Gpu, find_gpu
@@ -12,13 +12,18 @@ from planner.catalog.memory import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
 from planner.catalog.shard import check_tp
+from planner.dialects import DIALECTS, NO_BUDGET, translate
+from planner.dialects import flag as flag
 from planner.errors import InputError, check_range, unknown
 
-SCHEDULERS = ("vllm",)
-ROUTERS = ("round-robin", "least-loaded")
-POLICIES = ("fcfs", "priority")
+SCHEDULERS = tuple(DIALECTS)
+WHOLE_BATCHES = ("static", "dynamic")
+ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", "prefix-aware")
+POLICIES = ("fcfs", "priority", "shortest-prompt", "fair-share")
+ALLOCATIONS = ("paged", "max-tokens", "max-model-len")
 MAX_REPLICAS = 100_000
-MAX_COUNT = 10**12
+MAX_COUNT = NO_BUDGET
+MAX_SECONDS = 10**9
 
 
 def setting(
@@ -27,8 +32,10 @@ def setting(
     *aliases: str,
     within: tuple[float, float] | None = None,
     choices: tuple[str, ...] = (),
+    needs: Mapping[str, Any] | None = None,
 ) -> Any:
-    notes = {"help": help, "aliases": aliases, "within": within, "choices": choices}
+    """`needs` gives the values of other settings without which this one has no effect."""
+    notes = dict(help=help, aliases=aliases, within=within, choices=choices, needs=needs or {})  # noqa: C408
     return field(default=default, metadata=notes)
 
 
@@ -67,6 +74,68 @@ class Deployment:
     enable_prefix_caching: bool = setting(True, "Reuse the KV blocks of shared prefixes.")
     async_scheduling: bool = setting(True, "Choose the next batch while this one runs.")
     scheduler_reserve_full_isl: bool = setting(True, "Admit a prompt only if all of it fits.")
+    kv_allocation: str = setting(
+        "paged", "Blocks as needed, or reserved on admission up to a limit.", choices=ALLOCATIONS
+    )
+    max_tokens: int | None = setting(
+        None, "The clients' output limit, where the trace has none.", within=(1, 10**8)
+    )
+    preemption_mode: str = setting(
+        "recompute", "What becomes of a preempted request's KV.", choices=("recompute", "swap")
+    )
+    swap_gb_s: float = setting(
+        25.0, "Each GPU's PCIe bandwidth.", within=(1e-3, 1e6), needs={"preemption_mode": "swap"}
+    )
+    parallel_samples: int = setting(1, "Samples or beams for each prompt.", "n", within=(1, 1024))
+    max_queued_requests: int | None = setting(
+        None, "Shed arrivals while this many wait at a replica.", within=(1, MAX_COUNT)
+    )
+    max_concurrent_requests: int | None = setting(
+        None, "Shed arrivals while a replica holds this many.", within=(1, MAX_COUNT)
+    )
+    timeout_s: float | None = setting(
+        None, "Clients give up this long after sending.", within=(1e-6, MAX_SECONDS)
+    )
+    fail_replica_at_s: float | None = setting(
+        None, "Lose one replica this long after the first arrival.", within=(0, MAX_SECONDS)
+    )
+    prefill_replicas: int = setting(
+        0, "A separate pool for prefill; --replicas then only decode.", within=(0, MAX_REPLICAS)
+    )
+    prefill_tp: int | None = setting(None, "That pool's TP; by default --tp.", within=(1, 64))
+    prefill_gpu: Gpu | None = setting(None, "That pool's GPU; by default --gpu.")
+    kv_link_gb_s: float = setting(
+        50.0, "Bandwidth out of each prefill replica.", within=(1e-3, 1e6)
+    )
+    batch_window_ms: float = setting(
+        50.0,
+        "dynamic: longest wait for a batch to fill.",
+        within=(0, MAX_SECONDS),
+        needs={"scheduler": "dynamic"},
+    )
+    pad_prompts: bool = setting(False, "static, dynamic: pad a batch's prompts to the longest.")
+    enable_mixed_chunk: bool = setting(
+        False, "sglang: let decodes join a prefill batch.", needs={"scheduler": "sglang"}
+    )
+    schedule_conservativeness: float = setting(
+        1.0,
+        "sglang: scales the room kept for output.",
+        within=(0, 100),
+        needs={"scheduler": "sglang"},
+    )
+    waiting_served_ratio: float = setting(
+        0.3,
+        "tgi, unchunked: waiting requests per running one that justify a prefill.",
+        within=(0, 10**6),
+        needs={"scheduler": "tgi", "enable_chunked_prefill": False},
+    )
+    max_waiting_tokens: int = setting(
+        20,
+        "tgi, unchunked: decode steps after which any number does.",
+        within=(0, MAX_COUNT),
+        needs={"scheduler": "tgi", "enable_chunked_prefill": False},
+    )
+    seed: int = setting(0, "For routers that draw at random.", within=(0, 2**32 - 1))
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -79,6 +148,39 @@ class Deployment:
             raise InputError("Give --kv-cache-tokens or --num-gpu-blocks-override, not both.")
         if self.model:
             check_tp(self.model, self.tp, self.enable_expert_parallel)
+            check_tp(self.model, self.prefill_tp or self.tp, self.enable_expert_parallel)
+        for refused, why in self._conflicts():
+            if refused:
+                raise InputError(why)
+
+    def _conflicts(self) -> list[tuple[object, str]]:
+        whole, split = self.scheduler in WHOLE_BATCHES, self.prefill_replicas
+        sized = "needs the size of a token's KV. Give --model, even with --step-cost."
+        cut = self.enable_chunked_prefill or self.long_prefill_token_threshold
+        return [
+            (self.pad_prompts and not whole, "--pad-prompts needs --scheduler static or dynamic."),
+            (
+                self.pad_prompts
+                and (cut or self.enable_prefix_caching or self.kv_allocation == "paged"),
+                "--pad-prompts does not go with chunked prefill, prefix caching or "
+                "--kv-allocation paged. Leave out one or the other.",
+            ),
+            (
+                self.kv_allocation == "max-model-len" and not self.length_limit,
+                "--kv-allocation max-model-len needs a length. Give --max-model-len or --model.",
+            ),
+            (self.preemption_mode == "swap" and not self.model, f"--preemption-mode swap {sized}"),
+            (split and not self.model, f"--prefill-replicas {sized}"),
+            (
+                split and (whole or self.scheduler == "tgi"),
+                f"--scheduler {self.scheduler} cannot take over a request that another pool "
+                "prefilled. Leave out --prefill-replicas, or choose another scheduler.",
+            ),
+            (
+                split and self.parallel_samples > 1,
+                "--parallel-samples does not go with --prefill-replicas. Leave one out.",
+            ),
+        ]
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
@@ -87,39 +189,80 @@ class Deployment:
         if model := given.get("model"):
             precision = given.get("quantization"), given.get("kv_cache_dtype")
             given["model"] = with_precision(model, *precision)
-        return cls(**_vllm_defaults(given) | given)
+        return cls(**_defaults(given) | given)
 
     @property
     def gpus(self) -> int:
-        return self.replicas * self.tp
+        return self.replicas * self.tp + self.prefill_replicas * (self.prefill_tp or self.tp)
+
+    @property
+    def prefill_pool(self) -> Self | None:
+        """The prefill pool as a deployment of its own, if there is one."""
+        if not self.prefill_replicas:
+            return None
+        # A stated KV size is the decode pool's, and says nothing of other hardware.
+        gpu, tp = self.prefill_gpu or self.gpu, self.prefill_tp or self.tp
+        alike = (gpu, tp) == (self.gpu, self.tp)
+        return replace(
+            self,
+            gpu=gpu,
+            tp=tp,
+            replicas=self.prefill_replicas,
+            prefill_replicas=0,
+            fail_replica_at_s=None,
+            kv_cache_tokens=self.kv_cache_tokens if alike else None,
+            num_gpu_blocks_override=self.num_gpu_blocks_override if alike else None,
+        )
+
+    def without_effect(self) -> list[str]:
+        """Flags that were given, and that the other settings leave with nothing to do."""
+        return [
+            flag(item.name)
+            for item in fields(self)
+            if getattr(self, item.name) != item.default
+            and (
+                any(getattr(self, name) != value for name, value in item.metadata["needs"].items())
+                or (item.name in _OF_THE_PREFILL_POOL and not self.prefill_replicas)
+            )
+        ]
 
     @property
     def length_limit(self) -> int | None:
         return self.max_model_len or (self.model.max_positions if self.model else None)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+_OF_THE_PREFILL_POOL = ("prefill_tp", "prefill_gpu", "kv_link_gb_s")
 
 
 def resolve_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop unset settings, and replace the names of a model and a GPU by what they name."""
-    given = {name: value for name, value in settings.items() if value is not None}
-    for name, find in (("model", find_model), ("gpu", find_gpu)):
+    """Drop unset settings, undo aliases, and replace names of models and GPUs by what they name."""
+    given = translate({name: value for name, value in settings.items() if value is not None})
+    for name, find in (("model", find_model), ("gpu", find_gpu), ("prefill_gpu", find_gpu)):
         if isinstance(given.get(name), str):
             given[name] = find(given[name])
     return given
 
 
-def _vllm_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    gpu, model = given.get("gpu"), given.get("model")
+def _defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    gpu, model, scheduler = given.get("gpu"), given.get("model"), given.get("scheduler", "vllm")
+    if scheduler not in DIALECTS:
+        raise unknown("--scheduler", scheduler, SCHEDULERS)
     seqs, tokens = 1024, 8192
     if gpu and (gpu.memory_gib < 70 or "a100" in gpu.name):
         seqs, tokens = 256, 2048
     elif gpu and gpu.memory_gib >= 160:
         tokens = 16384
-    if given.get("enable_chunked_prefill") is False:
+    defaults = dict(DIALECTS[scheduler].defaults)
+    seqs, tokens = (
+        defaults.get("max_num_seqs", seqs),
+        defaults.get("max_num_batched_tokens", tokens),
+    )
+    if given.get("enable_chunked_prefill") is False and scheduler != "trtllm":
         length = given.get("max_model_len") or (model.max_positions if model else MAX_COUNT)
-        tokens = max(tokens, length)
+        tokens = 16384 if scheduler == "sglang" else max(tokens, length)
     tokens = given.get("max_num_batched_tokens", tokens)
-    return {"max_num_seqs": max(1, min(seqs, tokens)), "max_num_batched_tokens": tokens}
+    if scheduler != "sglang":  # whose budget is for prefills alone
+        seqs = max(1, min(seqs, tokens))
+    if given.get("kv_allocation", "paged") != "paged" and "kv_allocation" not in defaults:
+        defaults["enable_prefix_caching"] = False  # a contiguous reservation shares nothing
+    return defaults | {"max_num_seqs": seqs, "max_num_batched_tokens": tokens}

@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from planner.cli.db import DbOption
+from planner.dialects import ALIASES
 from planner.spec import Deployment, flag
 
 if TYPE_CHECKING:
     from planner.cost.select import Costs
 
 
+_FIELDS = {setting.name: setting for setting in fields(Deployment)}
+
+
 def _option(setting: Any) -> tuple[str, Any, Any]:
     notes = setting.metadata
-    kind = str if setting.name in ("model", "gpu") else setting.type
+    kind = str if setting.name in ("model", "gpu", "prefill_gpu") else setting.type
     names = [flag(name) for name in (setting.name, *notes["aliases"])]
     if kind is bool:
         names = [f"{name}/--no-{name[2:]}" for name in names]
@@ -24,10 +28,19 @@ def _option(setting: Any) -> tuple[str, Any, Any]:
     return setting.name, Annotated[kind | None, option], field(default=None)
 
 
+def _alias(name: str) -> tuple[str, Any, Any]:
+    """Another engine's flag. The manual lists these; `--help` is long enough without them."""
+    kind: Any = _FIELDS[next(iter(ALIASES[name].values()))].type
+    option = Option(*{flag(name): 0, f"--{name}": 0}, hidden=True)
+    return name, Annotated[kind | None, option], field(default=None)
+
+
 if TYPE_CHECKING:
     DeploymentOptions = Any
 else:
-    DeploymentOptions = make_dataclass("DeploymentOptions", map(_option, fields(Deployment)))
+    # --seed comes with the trace's flags.
+    _own = [_option(setting) for name, setting in _FIELDS.items() if name != "seed"]
+    DeploymentOptions = make_dataclass("DeploymentOptions", [*_own, *map(_alias, ALIASES)])
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,16 @@ from typing import Any
 
 from planner.cli.console import err, out, print_facts, print_table
 from planner.engine.run import is_compiled
+from planner.replay.inputs import engine_build
 from planner.report import wording
 from planner.slo import METRICS
 from planner.spec import Deployment
 from planner.trace.trace import Trace
 
 
-def announce(trace: Trace) -> None:
+def announce(trace: Trace, *deployments: Deployment) -> None:
     err.print(wording.traffic(trace), style="dim")
-    if not is_compiled():
+    if not all(map(is_compiled, set(map(engine_build, deployments)) or {"lean"})):
         err.print("Compiling the engine. This happens once, and takes some seconds.", style="dim")
 
 

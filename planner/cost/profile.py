@@ -86,6 +86,7 @@ class Cost:
     profile: Profile
     band: float  # the profile's, widened where its evidence for this deployment is thin
     caveats: tuple[str, ...] = ()
+    prefill: "Cost | None" = None  # of a separate prefill pool, where that differs
 
     @classmethod
     def given(cls, step: StepCost) -> Self:
@@ -93,4 +94,5 @@ class Cost:
         return cls(step, Profile("--step-cost", "step-cost", "", "", 0.0, step=step), 0.0)
 
     def scaled(self, factor: float) -> Self:
-        return replace(self, step=self.step.scaled(factor))
+        prefill = self.prefill and self.prefill.scaled(factor)
+        return replace(self, step=self.step.scaled(factor), prefill=prefill)

@@ -1,7 +1,7 @@
 """Chooses the profile that prices a deployment's steps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from planner.cost.bundled import bundled_profile
 from planner.cost.compose import composed_cost
@@ -27,6 +27,14 @@ class Costs:
     stored: Callable[[str], Sequence[Profile]] | None = None  # by GPU, newest first
 
     def of(self, deployment: Deployment) -> Cost:
+        cost, pool = self._of_pool(deployment), deployment.prefill_pool
+        if not pool or (pool.gpu, pool.tp) == (deployment.gpu, deployment.tp):
+            return cost
+        prefill = self._of_pool(pool)
+        caveats = tuple(dict.fromkeys(cost.caveats + prefill.caveats))
+        return replace(cost, band=max(cost.band, prefill.band), caveats=caveats, prefill=prefill)
+
+    def _of_pool(self, deployment: Deployment) -> Cost:
         if self.step:
             return Cost.given(self.step)
         profile = self.profile or self._best(deployment)

@@ -1,7 +1,7 @@
 """Annotated classes with methods, compiled and cached by Numba.
 
 `@struct` turns a plain class into a mutable structref, `@kernel` marks a function that compiled
-code may call, and `@entry` marks one that Python calls. Methods and kernels count no references,
+code may call, and `entry` wraps one that Python calls. Methods and kernels count no references,
 unless marked `@allocating`. With NUMBA_DISABLE_JIT=1 the same source runs as ordinary Python.
 Keep comprehensions and closures out of compiled code: Numba 0.68 has dropped a store in a
 function that held one.
@@ -20,7 +20,7 @@ import numpy as np
 from numba.core.types.containers import StructRef
 from numba.core.types.misc import unliteral
 from numba.experimental import structref
-from numba.extending import overload_method, register_jitable
+from numba.extending import overload, overload_method, register_jitable
 
 from planner.engine.pipeline import Borrowing, LinkOnly
 
@@ -47,7 +47,27 @@ def allocating(function: F) -> F:
     return cast(F, register_jitable(**OWNING)(function))
 
 
-def entry(function: F) -> F:
+def elective(absent: Any) -> Callable[[F], F]:
+    """Mark a kernel that the lean build leaves out: there it just returns `absent`.
+
+    Most runs need only the lean build, and wait less for it. The kernel's first argument is a
+    struct whose `settings` come from `boxed`, and their type tells the builds apart.
+    """
+
+    def mark(function: F) -> F:
+        def stub(*_: Any) -> Any:
+            return absent
+
+        def resolve(*arguments: Any) -> Callable[..., Any]:
+            return stub if "lean" in arguments[0].field_dict["settings"].fields else function
+
+        overload(function, jit_options=BORROWING, strict=False)(resolve)
+        return function
+
+    return mark
+
+
+def entry(function: F, build: str) -> F:
     # Numba's cache ignores edits to callees in other files, but it does key on closure values,
     # so the closure holds a digest of the whole package.
     digest = _DIGEST
@@ -57,7 +77,7 @@ def entry(function: F) -> F:
         digest  # noqa: B018
         return inner(*args)
 
-    call.__qualname__ = f"{function.__name__}_{digest[:8]}"  # names the cache's files
+    call.__qualname__ = f"{function.__name__}_{build}_{digest[:8]}"  # names the cache's files
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(call))
 
 
@@ -109,9 +129,11 @@ def record_type(**fields: type) -> np.dtype[Any]:
     return np.dtype((np.record, np.dtype(list(fields.items()), align=True)))
 
 
-def boxed(values: NamedTuple) -> Array:
+def boxed(values: NamedTuple, lean: bool = False) -> Array:
     """A named tuple as an array of one record, which reads the same and compiles far faster."""
-    return np.array([tuple(values)], record_type(**type(values).__annotations__))
+    marker = {"lean": bool} if lean else {}
+    kind = record_type(**type(values).__annotations__, **marker)
+    return np.array([(*values, *[True] * lean)], kind)
 
 
 @allocating

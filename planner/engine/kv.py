@@ -24,6 +24,9 @@ class BlockPool:
     def blocks_for(self, tokens: int) -> int:
         return (tokens + self.settings.block_size - 1) // self.settings.block_size
 
+    def used(self) -> int:
+        return self.settings.blocks - self.free
+
     def key(self, index: int, block: int) -> int:
         request = self.requests[index]
         owner = -1 - index
@@ -54,7 +57,7 @@ class BlockPool:
             self.free -= int(self.cache.claim(entry))
             self.hold(request, entry)
         request.blocks = hits
-        request.computed = request.keyed = hits * self.settings.block_size
+        request.keyed = hits * self.settings.block_size
 
     @inlined
     def allocate(self, index: int, tokens: int) -> bool:

@@ -1,11 +1,10 @@
 """Times steps, and keeps what a replay measures beyond each request's own timestamps."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from planner.engine.jit import Array, allocating, doubled, kernel, record_type, struct
+from planner.engine.jit import Array, allocating, doubled, record_type, struct
 from planner.engine.settings import Rates
+from planner.engine.shape import Shape
 
 LONGEST_STEP = 2.0**59  # keeps the clock from overflowing
 
@@ -18,10 +17,15 @@ GAP = record_type(tokens=np.int64, total=np.float64)
 # Sums over all replicas. Fields ending in `_time` are weighted by nanoseconds.
 TOTALS = record_type(
     steps=np.int64,
+    request_steps=np.int64,
+    tokens=np.int64,
+    padding_tokens=np.int64,
+    retries=np.int64,
     busy_time=np.float64,
     uncovered_time=np.float64,
     sequence_time=np.float64,
     block_time=np.float64,
+    empty_time=np.float64,  # token slots that are allocated and hold nothing
     peak_blocks=np.int64,
     peak_running=np.int64,
     peak_tokens=np.int64,
@@ -29,29 +33,14 @@ TOTALS = record_type(
 
 STEP_ROW = record_type(
     start=np.int64,
+    end=np.int64,
     step=np.int64,
     replica=np.int32,
     request=np.int32,
     scheduled=np.int32,  # 0 for a victim
     computed=np.int32,
 )
-
-
-class Shape(NamedTuple):
-    """One step's `planner.cost.step.Work`."""
-
-    tokens: int
-    sequences: int
-    kv_tokens: int
-    pairs: float
-    window_kv_tokens: int
-    window_pairs: float
-
-
-@kernel
-def window_pairs(before: int, tokens: int, window: int) -> float:
-    filling = max(0, min(tokens, window - before))
-    return filling * (before + filling / 2) + (tokens - filling) * window
+Step = tuple[int, int, int, int]  # replica, number, start, end
 
 
 @struct
@@ -81,22 +70,31 @@ class Meter:
         host = rates.host + rates.host_sequence * shape.sequences
         return max(1, int(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
 
-    def count_steps(self, steps: int, time: int, last: Shape, blocks: int, running: int) -> None:
+    def count_steps(self, steps: int, time: int, last: Shape, padding: Shape) -> None:
         rates, totals = self.rates, self.totals[0]
         totals.steps += steps
+        totals.request_steps += steps * last.sequences
+        totals.tokens += steps * last.tokens
+        totals.padding_tokens += steps * padding.tokens
         totals.busy_time += time
         totals.sequence_time += float(time) * last.sequences
-        totals.block_time += float(time) * blocks
-        totals.peak_blocks = max(totals.peak_blocks, blocks)
-        totals.peak_running = max(totals.peak_running, running)
         totals.peak_tokens = max(totals.peak_tokens, last.tokens)
         if (
-            last.tokens > rates.covered_tokens
-            or last.sequences > rates.covered_sequences
-            or last.kv_tokens > rates.covered_kv_tokens
+            last.tokens + padding.tokens > rates.covered_tokens
+            or last.sequences + padding.sequences > rates.covered_sequences
+            or last.kv_tokens + padding.kv_tokens > rates.covered_kv_tokens
         ):
             totals.uncovered_time += time
-        self.fuel -= steps + running
+        self.fuel -= steps
+
+    def count_memory(self, time: int, running: int, blocks: int, grown: int, empty: int) -> None:
+        """Over `time` the blocks in use rose by `grown` to `blocks`, with `empty` slots in them."""
+        totals = self.totals[0]
+        totals.block_time += float(time) * (blocks - grown / 2)
+        totals.empty_time += float(time) * empty
+        totals.peak_blocks = max(totals.peak_blocks, blocks)
+        totals.peak_running = max(totals.peak_running, running)
+        self.fuel -= running + 1
 
     def grouped(self) -> bool:
         return len(self.gaps) > GAP_BINS
@@ -107,12 +105,12 @@ class Meter:
         cell.tokens += tokens
         cell.total += float(gap) * tokens
 
-    def log(self, replica: int, step: int, start: int, request: int, n: int, before: int) -> None:
+    def log(self, step: Step, request: int, scheduled: int, computed: int) -> None:
         if self.rows_used == len(self.rows):
             self.grow()
         row = self.rows[self.rows_used]
-        row.replica, row.step, row.start = replica, step, start
-        row.request, row.scheduled, row.computed = request, n, before
+        row.replica, row.step, row.start, row.end = step
+        row.request, row.scheduled, row.computed = request, scheduled, computed
         self.rows_used += 1
         self.fuel -= 1
 

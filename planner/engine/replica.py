@@ -2,10 +2,14 @@
 
 from planner.engine.indices import Indices, no_indices
 from planner.engine.jit import Array, Record, allocating, struct
-from planner.engine.meter import Meter, Shape, window_pairs
+from planner.engine.ledger import Ledger
+from planner.engine.meter import LONGEST_STEP, Meter, Step
+from planner.engine.policies import admits_nobody, schedule
 from planner.engine.request import COMPLETED, NEVER, RUNNING
-from planner.engine.scheduler import Scheduler, new_scheduler
-from planner.engine.settings import Settings
+from planner.engine.scheduler import EVERYONE, Scheduler
+from planner.engine.settings import LIMIT, Settings
+from planner.engine.shape import Shape, plus
+from planner.engine.whole_batch import held_until, padding
 
 LONGEST_RUN = 1 << 16  # steps fast-forwarded at once, so that Ctrl-C is heard
 
@@ -17,6 +21,7 @@ class Replica:
     requests: Array
     scheduler: Scheduler
     meter: Meter
+    ledger: Ledger
     now: int
     steps: int
     # At most two batches are outstanding. Each is the requests it samples, and when it ends.
@@ -28,11 +33,17 @@ class Replica:
     delivering: bool  # waiting for the older batch, rather than about to schedule
     quiet_until: int  # no request finishes before this, unless another arrives
 
-    def add(self, index: int) -> None:
-        """Take a request. The replica must have advanced to its arrival."""
-        self.now = max(self.now, self.requests[index].arrival)
+    def add(self, index: int, now: int) -> None:
+        """Take a request. The replica must have advanced to `now`."""
+        self.now = max(self.now, now)
         self.quiet_until = 0
+        if self.settings.explain:
+            self.ledger.open(index, now)
         self.scheduler.add(index)
+
+    def abort(self, index: int, status: int) -> None:
+        self.quiet_until = 0
+        self.scheduler.finish(index, status)
 
     def horizon(self) -> int:
         """The earliest time at which a request can finish."""
@@ -55,48 +66,56 @@ class Replica:
                 self.delivering = True
             elif self.now >= until:
                 return True
+            elif held_until(self.scheduler) > self.now:
+                opening = held_until(self.scheduler)
+                if self.outstanding:
+                    self.delivering = True
+                elif opening >= until:
+                    self.quiet_until = opening + 1
+                    return True
+                else:
+                    self.now = opening
             elif not self.fast_forward(until):
-                self.scheduler.schedule()
+                schedule(self.scheduler)
                 self.launch()
                 self.delivering = self.outstanding == depth
         return False
 
     def launch(self) -> None:
         """Queue the scheduled batch on the GPU."""
-        requests, scheduler, window = self.requests, self.scheduler, self.meter.rates.window
+        scheduler, meter = self.scheduler, self.meter
         start = max(self.now, self.newer_end)
-        batch = self.newer if self.outstanding else self.older
-        tokens = sequences = kv_tokens = window_kv_tokens = 0
-        pairs = pairs_in_window = 0.0
-        if self.settings.keep_steps:
-            self.log_batch(start)
+        swapping = int(min(scheduler.swapped * self.settings.swap, LONGEST_STEP))
+        end = start + swapping
+        shape = scheduler.shape(EVERYONE, meter.rates.window)
+        if shape.tokens:
+            wasted = padding(scheduler, meter.rates.window)
+            end += meter.duration(plus(shape, wasted))
+            meter.count_steps(1, end - start, shape, wasted)
+        if self.logs(start):
+            self.log_batch((self.number, self.steps, start, end))
+        if self.settings.explain:
+            self.ledger.charge_step(start, end, swapping)
+
+        batch, empty = self.newer if self.outstanding else self.older, 0
         for index in scheduler.running.all():
-            request = requests[index]
-            n, before = int(request.scheduled), int(request.computed)
-            if not n:
-                continue
-            tokens += n
-            sequences += 1
-            kv_tokens += before
-            window_kv_tokens += min(before, window)
-            if n > 1:
-                pairs += n * (before + n / 2)
-                pairs_in_window += window_pairs(before, n, window)
-            request.scheduled = 0
-            request.computed += n
-            if request.computed == request.known + request.pending:
-                request.pending += 1
-                batch.append(index)
-        duration = 0
-        if tokens:
-            shape = Shape(tokens, sequences, kv_tokens, pairs, window_kv_tokens, pairs_in_window)
-            duration = self.meter.duration(shape)
-            self.count_steps(1, duration, shape)
-        self.steps += int(tokens > 0 or scheduler.victims.size > 0)
-        self.newer_end = start + duration
+            request = self.requests[index]
+            if request.scheduled:
+                request.computed += request.scheduled
+                request.scheduled = 0
+                if request.computed == request.known + request.pending:
+                    request.pending += 1
+                    batch.append(index)
+            empty += self.empty_slots(request)
+        meter.count_memory(end - start, scheduler.running.size, scheduler.pool.used(), 0, empty)
+        self.steps += int(shape.tokens > 0 or scheduler.victims.size > 0)
+        self.newer_end = end
         if not self.outstanding:
-            self.older_end = self.newer_end
+            self.older_end = end
         self.outstanding += 1
+
+    def empty_slots(self, request: Record) -> int:
+        return int(request.blocks) * self.settings.block_size - int(request.computed)
 
     def deliver(self) -> None:
         """End the older batch: each request that it sampled gets a token."""
@@ -114,8 +133,7 @@ class Replica:
             request.known += 1
             request.last_token = now
             if request.known == request.length:
-                self.scheduler.finish(index)
-                request.status = COMPLETED
+                self.scheduler.finish(index, COMPLETED)
         if self.older.size:
             self.meter.count_gaps(now - previous, gaps, 0)
             self.scheduler.futile = 0
@@ -144,13 +162,16 @@ class Replica:
         requests, scheduler, window = self.requests, self.scheduler, self.meter.rates.window
         size, in_flight = scheduler.running.size, int(self.settings.overlap)
         if not (
-            0 < size <= self.settings.max_num_batched_tokens
+            self.settings.fast_forward
+            and 0 < size <= self.settings.max_num_batched_tokens
             and self.outstanding == in_flight
             and self.older.size == size * in_flight
-            and scheduler.admits_nobody()
+            and admits_nobody(scheduler)
         ):
             return 0, 0, 0, 0
-        steps = min(scheduler.pool.free // size, LONGEST_RUN) * self.settings.block_size
+        steps = LONGEST_RUN
+        if self.settings.allocation != LIMIT:
+            steps = min(scheduler.pool.free // size, LONGEST_RUN) * self.settings.block_size
         kv_tokens = window_kv_tokens = filling = 0
         for index in scheduler.running.all():
             request = requests[index]
@@ -158,7 +179,7 @@ class Replica:
             if request.pending != in_flight or request.known + in_flight != before + 1:
                 return 0, 0, 0, 0
             steps = min(steps, int(request.length - request.known) - 1)
-            if not steps or request.registered < request.shareable:
+            if not steps or before < request.prompt or request.registered < request.shareable:
                 return 0, 0, 0, 0
             kv_tokens += before
             window_kv_tokens += min(before, window)
@@ -170,17 +191,21 @@ class Replica:
     def fast_forward(self, until: int) -> bool:
         """Run a stretch of decode steps without touching each request; false if there is none."""
         most, kv_tokens, window_kv_tokens, filling = self.decode_run()
+        if not most:
+            return False
         meter, size, overlap = self.meter, self.scheduler.running.size, self.settings.overlap
+        wasted = padding(self.scheduler, meter.rates.window)
         start = gpu_free = max(self.now, self.newer_end)
         now, first, steps = self.now, 0, 0
         while steps < most and now < until:
-            duration = meter.duration(Shape(size, size, kv_tokens, 0.0, window_kv_tokens, 0.0))
+            shape = Shape(size, size, kv_tokens, 0.0, window_kv_tokens, 0.0)
+            duration = meter.duration(plus(shape, wasted))
             delivery = gpu_free if overlap else gpu_free + duration
             if delivery > until:
                 self.quiet_until = now + min(most - steps, (NEVER - now) // duration) * duration
                 break
-            if self.settings.keep_steps:
-                self.log_decodes(steps, gpu_free)
+            if self.logs(gpu_free):
+                self.log_decodes((self.number, self.steps + steps, gpu_free, gpu_free + duration))
             if not steps:
                 first = delivery
             elif meter.grouped():
@@ -195,51 +220,84 @@ class Replica:
             steps += 1
         if not steps:
             return False
-        self.catch_up(steps, first, now)
-        self.count_steps(steps, gpu_free - start, Shape(size, size, kv_tokens - size, 0.0, 0, 0.0))
+        last = Shape(size, size, kv_tokens - size, 0.0, 0, 0.0)
+        meter.count_steps(steps, gpu_free - start, last, wasted)
+        self.catch_up(steps, first, now, start, gpu_free)
         self.steps += steps
         self.now = now
         self.older_end = self.newer_end = gpu_free
         return True
 
-    def catch_up(self, steps: int, first: int, last: int) -> None:
+    def catch_up(self, steps: int, first: int, last: int, start: int, end: int) -> None:
         """Bring the running requests up to date with deliveries from `first` to `last`."""
-        requests, pool, previous, gaps = self.requests, self.scheduler.pool, self.now, 0
-        for index in self.scheduler.running.all():
-            request = requests[index]
+        scheduler, pool, previous = self.scheduler, self.scheduler.pool, self.now
+        gaps, empty, free = 0, 0, pool.free
+        for index in scheduler.running.all():
+            request = self.requests[index]
             gaps += self.emit(request, first, previous)
+            empty += self.empty_slots(request)
             request.known += steps
             request.computed += steps
             request.last_token = last
             pool.allocate(index, request.computed)
             request.keyed = request.known - 1
+            empty += self.empty_slots(request)
         self.meter.count_gaps(first - previous, gaps, 0)
-        self.scheduler.futile = 0
+        scheduler.futile = 0
+        scheduler.decodes += steps
+        # Memory is taken as the mean of the stretch's two ends.
+        grown = free - pool.free
+        self.meter.count_memory(end - start, scheduler.running.size, pool.used(), grown, empty // 2)
+        if self.settings.explain:
+            self.ledger.charge_decodes(steps, end, pool.used() - grown // 2)
 
-    def count_steps(self, steps: int, time: int, last: Shape) -> None:
-        blocks = self.settings.blocks - self.scheduler.pool.free
-        self.meter.count_steps(steps, time, last, blocks, self.scheduler.running.size)
+    def logs(self, start: int) -> bool:
+        return self.settings.log_from <= start < self.settings.log_until
 
-    def log_batch(self, start: int) -> None:
+    def log_batch(self, step: Step) -> None:
         for index in self.scheduler.running.all():
-            n, before = int(self.requests[index].scheduled), int(self.requests[index].computed)
-            if n:
-                self.meter.log(self.number, self.steps, start, index, n, before)
+            request = self.requests[index]
+            if request.scheduled:
+                self.meter.log(step, index, int(request.scheduled), int(request.computed))
         for index in self.scheduler.victims.all():
-            self.meter.log(self.number, self.steps, start, index, 0, 0)
+            self.meter.log(step, index, 0, 0)
 
-    def log_decodes(self, ahead: int, start: int) -> None:
+    def log_decodes(self, step: Step) -> None:
+        ahead = step[1] - self.steps
         for index in self.scheduler.running.all():
-            before = int(self.requests[index].computed) + ahead
-            self.meter.log(self.number, self.steps + ahead, start, index, 1, before)
+            self.meter.log(step, index, 1, int(self.requests[index].computed) + ahead)
+
+    def evacuate(self, now: int, orphans: Indices) -> None:
+        """Hand over every unfinished request, with the tokens that its client has and no KV."""
+        scheduler = self.scheduler
+        while scheduler.running.size:
+            orphans.append(scheduler.running.pop(0))
+        while scheduler.waiting.size:
+            orphans.append(scheduler.waiting.head())
+            scheduler.waiting.pop()
+        for index in orphans.all():
+            scheduler.pool.release(index, False)
+            self.requests[index].computed = self.requests[index].pending = 0
+            if self.settings.explain:
+                self.ledger.write_off(index, now)
 
 
 @allocating
-def new_replica(
-    number: int, settings: Settings, requests: Array, prefix_ids: Array, meter: Meter
-) -> Replica:
-    scheduler = new_scheduler(settings, requests, prefix_ids)
-    older, newer = no_indices(), no_indices()
+def new_replica(number: int, scheduler: Scheduler, meter: Meter, ledger: Ledger) -> Replica:
     return Replica(
-        number, settings, requests, scheduler, meter, 0, 0, 0, older, 0, newer, 0, False, 0
+        number,
+        scheduler.settings,
+        scheduler.requests,
+        scheduler,
+        meter,
+        ledger,
+        now=0,
+        steps=0,
+        outstanding=0,
+        older=no_indices(),
+        older_end=0,
+        newer=no_indices(),
+        newer_end=0,
+        delivering=False,
+        quiet_until=0,
     )

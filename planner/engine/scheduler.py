@@ -1,11 +1,22 @@
-"""vLLM's V1 scheduler: which requests compute how many tokens in the next step."""
+"""The moves that every policy is made of: continue running requests, preempt, and admit."""
 
 from planner.engine.indices import Indices, no_indices
-from planner.engine.jit import Array, allocating, struct
+from planner.engine.jit import Array, Record, allocating, struct
 from planner.engine.kv import BlockPool, new_pool
-from planner.engine.queue import Queue
-from planner.engine.request import LIVELOCKED, NEVER, NOBODY, OVER_TOKEN_BUDGET, RUNNING
-from planner.engine.settings import Settings
+from planner.engine.queue import Queue, new_queue
+from planner.engine.request import (
+    LIVELOCKED,
+    NEVER,
+    OVER_TOKEN_BUDGET,
+    RUNNING,
+    prefilling,
+    spent,
+)
+from planner.engine.settings import CHUNK, LIMIT, PRIORITY, PROMPT, SGLANG, WHOLE_BATCH, Settings
+from planner.engine.shape import NOTHING, Shape, chunk_shape, plus
+
+EVERYONE, DECODES, PREFILLS = range(3)
+SEQUENCE_LIMIT, TOKEN_BUDGET, KV_CACHE, BATCHING = range(4)  # what keeps the queue waiting
 
 # Requests of equal priority and arrival can preempt each other for ever, in vLLM too.
 MAX_FUTILE_PREEMPTIONS = 1000
@@ -18,39 +29,53 @@ class Scheduler:
     pool: BlockPool
     waiting: Queue
     running: Indices  # in order of admission
-    victims: Indices  # preempted in this step
-    budget: int  # tokens left in this step
-    futile: int  # preemptions of the oldest running request since the last token
+    blocker: int
     stalled: bool  # nobody can be admitted until a request arrives, finishes or is preempted
+    futile: int  # preemptions of the oldest running request since the last token
+    # The step being planned.
+    victims: Indices
+    budget: int  # tokens left
+    chunk: int  # most tokens for one request
+    admitted: int
+    swapped: int  # tokens moved to or from the host
+    # What some policies remember from step to step.
+    decodes: int  # decode steps since the policy last set this to 0
+    ratio: float  # SGLang's new-token ratio at that time
+    joined: bool  # whether TGI's last prefill interrupted a running batch
+    members: Indices  # of a whole batch, finished ones too
+    arrivals: Indices  # in order; those before `oldest` wait no longer
+    oldest: int
 
     def unfinished(self) -> int:
         return self.running.size + self.waiting.size
 
     def add(self, index: int) -> None:
-        self.waiting.push(index)
+        if not self.unfinished():
+            self.decodes, self.ratio = 0, self.settings.new_token_ratio
+        if self.settings.policy == WHOLE_BATCH:
+            self.arrivals.append(index)
+        self.waiting.push_back(index)
         self.stalled = False
 
-    def schedule(self) -> None:
-        """Set `scheduled` on the running requests that take part in the next step."""
+    def begin_step(self) -> None:
         self.victims.clear()
         self.budget = self.settings.max_num_batched_tokens
-        chunk = NEVER
+        self.chunk = NEVER
         if self.settings.long_prefill_token_threshold and self.unfinished() > 1:
-            chunk = self.settings.long_prefill_token_threshold
+            self.chunk = self.settings.long_prefill_token_threshold
+        self.admitted = self.swapped = 0
         self.stalled = False
-        self.schedule_running(chunk)
-        if not self.victims.size:
-            self.schedule_waiting(chunk)
 
-    def schedule_running(self, chunk: int) -> None:
+    def schedule_running(self, phase: int) -> None:
+        """Set `scheduled` on running requests, in order of admission, while the budget lasts."""
         requests, running, pool = self.requests, self.running, self.pool
         position = 0
         while position < running.size and self.budget > 0:
             index = running.items[position]
             request = requests[index]
-            sampled = request.known + request.pending
-            if sampled < request.length:  # otherwise its last token is already in flight
-                tokens = min(int(sampled - request.computed), chunk, self.budget)
+            if not spent(request) and self.in_phase(request, phase):
+                owed = int(request.known + request.pending - request.computed)
+                tokens = min(owed, self.chunk, self.budget)
                 if not pool.allocate(index, request.computed + tokens):
                     position = self.make_room(position, request.computed + tokens)
                     if request.status != RUNNING:
@@ -58,6 +83,9 @@ class Scheduler:
                 request.scheduled = tokens
                 self.budget -= tokens
             position += 1
+
+    def in_phase(self, request: Record, phase: int) -> bool:
+        return phase == EVERYONE or prefilling(request) == (phase == PREFILLS)
 
     def make_room(self, position: int, tokens: int) -> int:
         """Preempt until a running request fits or is itself the victim; return its position."""
@@ -71,16 +99,16 @@ class Scheduler:
                 return position
 
     def choose_victim(self) -> int:
-        if not self.settings.by_priority:
+        if self.settings.order != PRIORITY and self.settings.policy != SGLANG:
             return self.running.size - 1
-        victim = 0
-        for position in range(1, self.running.size):
-            this, worst = (
-                self.requests[self.running.items[position]],
-                self.requests[self.running.items[victim]],
-            )
-            if (this.priority, this.arrival) > (worst.priority, worst.arrival):
-                victim = position
+        victim, worst = 0, (-NEVER, 0)
+        for position in range(self.running.size):
+            request = self.requests[self.running.items[position]]
+            standing = (int(request.tier), int(request.arrival))
+            if self.settings.policy == SGLANG:  # fewest outputs, then longest prompt
+                standing = (int(request.prompt - request.known), int(request.prompt))
+            if standing > worst:
+                victim, worst = position, standing
         return victim
 
     def preempt(self, position: int) -> None:
@@ -88,64 +116,121 @@ class Scheduler:
         request = self.requests[index]
         self.pool.release(index, True)
         self.budget += int(request.scheduled)
-        request.scheduled = request.computed = request.pending = 0
+        request.scheduled = request.pending = 0
+        if not self.settings.swap:
+            request.computed = 0
+        self.swapped += int(request.computed)
         request.preemptions += 1
         self.victims.append(index)
+        self.blocker = KV_CACHE
         self.futile += int(position == 0)
         if self.futile > MAX_FUTILE_PREEMPTIONS:
             request.status = LIVELOCKED
             self.futile = 0
-        elif self.settings.by_priority:
-            self.waiting.push(index)
+        elif self.settings.order == PRIORITY or self.settings.policy == SGLANG:
+            self.waiting.push_back(index)
         else:
             self.waiting.push_front(index)
 
-    def schedule_waiting(self, chunk: int) -> None:
-        settings, pool = self.settings, self.pool
-        while self.waiting.size and self.budget > 0 and self.running.size < settings.max_num_seqs:
-            index = self.waiting.head()
-            request = self.requests[index]
-            hits, held = pool.look_up(index)
-            cached = hits * settings.block_size
-            tokens = min(int(request.known) - cached, chunk)
-            if tokens > self.budget and not settings.chunked_prefill:
-                if tokens <= settings.max_num_batched_tokens:
-                    return
-                self.waiting.pop()
-                request.status = OVER_TOKEN_BUDGET  # it grew too long to recompute in one step
-                continue
+    def schedule_waiting(self) -> None:
+        while self.has_room() and self.admit(0):
+            pass
+
+    def has_room(self) -> bool:
+        """Whether this step may take a waiting request. One that has preempted takes none."""
+        if self.victims.size or not self.waiting.size:
+            return False
+        full = self.running.size >= self.settings.max_num_seqs
+        self.blocker = SEQUENCE_LIMIT if full else TOKEN_BUDGET
+        return self.budget > 0 and not full
+
+    def admit(self, spoken_for: int) -> bool:
+        """Take the head of the queue, leaving `spoken_for` blocks free. False if it must wait."""
+        settings, pool, index = self.settings, self.pool, self.waiting.head()
+        request = self.requests[index]
+        hits, held = pool.look_up(index)
+        cached = hits * settings.block_size
+        before = max(cached, int(request.computed))
+        tokens = min(int(request.known) - before, self.chunk)
+        if settings.chunked_prefill:
             tokens = min(tokens, self.budget)
-            need = pool.blocks_for(request.known if settings.reserve_full_isl else cached + tokens)
-            if need - held + (settings.watermark_blocks if self.running.size else 0) > pool.free:
-                # Decoding only takes blocks away. But evictions can shrink a lone chunk's need.
-                self.stalled = settings.reserve_full_isl
-                return
+        elif settings.policy == SGLANG:  # its first prompt may be of any length
+            if tokens > self.budget and self.admitted:
+                return False
+        elif tokens > settings.max_num_batched_tokens:
             self.waiting.pop()
-            pool.claim(index, hits)
-            pool.allocate(index, cached + tokens)
-            if not request.preemptions:
-                request.cached = cached
-            request.status = RUNNING
-            request.scheduled = tokens
-            self.budget -= tokens
-            self.running.append(index)
+            request.status = OVER_TOKEN_BUDGET  # it grew too long to recompute in one step
+            return True
+        elif tokens > self.budget:
+            return False
 
-    def admits_nobody(self) -> bool:
-        """Whether steps that only decode will leave the queue as it is."""
-        full = min(self.settings.max_num_seqs, self.settings.max_num_batched_tokens)
-        return self.stalled or not self.waiting.size or self.running.size >= full
+        claimed = max(before + tokens, self.reservation(request))
+        need = pool.blocks_for(max(claimed, int(request.known) * settings.reserve_full_isl)) - held
+        if need + (settings.watermark_blocks + spoken_for if self.running.size else 0) > pool.free:
+            # Decoding only takes blocks away. But evictions can shrink a lone chunk's need.
+            self.stalled = settings.reserve_full_isl or settings.allocation != CHUNK
+            self.blocker = KV_CACHE
+            return False
+        self.waiting.pop()
+        pool.claim(index, hits)
+        pool.take(request, claimed)
+        pool.allocate(index, before + tokens)
+        if request.preemptions:
+            self.swapped += before - cached
+        elif request.known == request.prompt:
+            request.cached = cached
+        request.status, request.computed, request.scheduled = RUNNING, before, tokens
+        self.budget -= tokens
+        self.admitted += 1
+        self.running.append(index)
+        return True
 
-    def finish(self, index: int) -> None:
+    def reservation(self, request: Record) -> int:
+        """Tokens that a request gets blocks for on admission, however few it computes."""
+        if self.settings.allocation == LIMIT:
+            return int(request.limit) - 1  # the last token is never computed
+        return int(request.known) if self.settings.allocation == PROMPT else 0
+
+    def shape(self, phase: int, window: int) -> Shape:
+        """The work of the planned step, or of its decodes or prefills alone."""
+        total = NOTHING
+        for index in self.running.all():
+            request = self.requests[index]
+            if request.scheduled and self.in_phase(request, phase):
+                chunk = chunk_shape(int(request.scheduled), int(request.computed), window)
+                total = plus(total, chunk)
+        return total
+
+    def finish(self, index: int, status: int) -> None:
         if self.requests[index].status == RUNNING:
             self.running.remove(index)
             self.pool.release(index, False)
         else:
             self.waiting.discard()
+        self.requests[index].status = status
         self.stalled = False
 
 
 @allocating
 def new_scheduler(settings: Settings, requests: Array, prefix_ids: Array) -> Scheduler:
-    pool = new_pool(settings, requests, prefix_ids)
-    waiting = Queue(requests, NOBODY, 0, 0)
-    return Scheduler(settings, requests, pool, waiting, no_indices(), no_indices(), 0, 0, False)
+    return Scheduler(
+        settings,
+        requests,
+        pool=new_pool(settings, requests, prefix_ids),
+        waiting=new_queue(settings, requests),
+        running=no_indices(),
+        blocker=0,
+        stalled=False,
+        futile=0,
+        victims=no_indices(),
+        budget=0,
+        chunk=0,
+        admitted=0,
+        swapped=0,
+        decodes=0,
+        ratio=0.0,
+        joined=False,
+        members=no_indices(),
+        arrivals=no_indices(),
+        oldest=0,
+    )

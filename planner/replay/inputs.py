@@ -4,19 +4,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planner.catalog.memory import window_saving
-from planner.cost.profile import Coverage
+from planner.capacity import capacity
+from planner.catalog.memory import kv_bytes_per_token, window_saving
+from planner.cost.profile import Cost, Coverage
 from planner.cost.step import TERMS, StepCost
 from planner.engine import request as state
+from planner.engine import settings as codes
+from planner.engine.fleet import MISHAP
 from planner.engine.jit import Array
+from planner.engine.run import Job, build_for
 from planner.engine.settings import Rates, Settings
-from planner.spec import ROUTERS, Deployment
-from planner.trace.trace import Trace
+from planner.errors import InputError
+from planner.spec import POLICIES, ROUTERS, WHOLE_BATCHES, Deployment
+from planner.trace.trace import MAX_TOKENS, NS, Trace
 
 NS_PER_MS = 1e6
 UNLIMITED = 2**56
 LARGEST_GRAPH = 512
 LONGEST_TABLE = 1 << 17
+MAX_TENANT_QUEUES = 50_000_000  # tenants times replicas
+NEW_TOKEN_RATIO = 0.7  # SGLang's
 
 
 @dataclass(frozen=True)
@@ -26,34 +33,132 @@ class ClosedLoop:
     clients: int
 
 
-def engine_settings(
-    trace: Trace,
-    deployment: Deployment,
-    blocks: int | None,
-    cost: StepCost,
-    loop: ClosedLoop | None,
-    keep_steps: bool,
+@dataclass(frozen=True)
+class Recording:
+    """What a run keeps besides each request's times."""
+
+    steps: tuple[int, int]  # those that start between these times
+    explain: bool
+    fast_forward: bool
+
+
+def engine_job(
+    trace: Trace, deployment: Deployment, cost: Cost, loop: ClosedLoop | None, keep: Recording
+) -> Job:
+    """The work of one pool, for the whole trace."""
+    settings = _settings(trace, deployment, cost.step, loop, keep)
+    requests = _requests(trace, deployment, settings)
+    if settings.order == codes.FAIR_SHARE:
+        settings = settings._replace(tenants=int(requests["tier"].max()) + 1)
+        if settings.tenants * settings.replicas > MAX_TENANT_QUEUES:
+            raise InputError("Too many tenants and replicas for fair-share. Group the tenants.")
+    drawn = settings.router in (codes.RANDOM, codes.POWER_OF_TWO)
+    draws = np.random.default_rng(deployment.seed).integers(
+        2**31, size=2 * len(trace) * drawn, dtype=np.int32
+    )
+    return Job(
+        settings,
+        engine_rates(cost.step, deployment, cost.profile.coverage),
+        engine_curve(cost.step, deployment),
+        requests,
+        np.array(trace.prefixes.ids if trace.prefixes else (), np.int64),
+        draws,
+        _mishaps(trace, deployment),
+        keep_homes=False,
+    )
+
+
+def engine_build(deployment: Deployment) -> str:
+    return build_for(_policy(deployment), ROUTERS.index(deployment.router))
+
+
+def _policy(deployment: Deployment) -> int:
+    match deployment.scheduler:
+        case "vllm" | "orca":
+            return codes.RUNNING_FIRST
+        case "static" | "dynamic":
+            return codes.WHOLE_BATCH
+        case "sglang":
+            return codes.SGLANG
+        case "tgi" if not deployment.enable_chunked_prefill:
+            return codes.TGI
+    return codes.DECODE_FIRST
+
+
+def _allocation(deployment: Deployment) -> int:
+    if deployment.kv_allocation != "paged":
+        return codes.LIMIT
+    return codes.PROMPT if deployment.scheduler in ("sarathi", "trtllm", "tgi") else codes.CHUNK
+
+
+def _settings(
+    trace: Trace, deployment: Deployment, cost: StepCost, loop: ClosedLoop | None, keep: Recording
 ) -> Settings:
+    if loop and (
+        deployment.scheduler in WHOLE_BATCHES
+        or deployment.prefill_replicas
+        or deployment.parallel_samples > 1
+        or deployment.timeout_s
+        or deployment.fail_replica_at_s is not None
+    ):
+        raise InputError(
+            "A closed loop does not go with static or dynamic batching, --prefill-replicas, "
+            "--parallel-samples, --timeout-s or --fail-replica-at-s. Replay a trace instead."
+        )
+    blocks, swap = capacity(deployment).blocks, 0.0
     pool = UNLIMITED if blocks is None else int(blocks * _window_saving(trace, deployment))
+    if deployment.model and deployment.preemption_mode == "swap":
+        swap = kv_bytes_per_token(deployment.model, deployment.tp) / deployment.swap_gb_s
+    window = round(deployment.batch_window_ms * NS_PER_MS)
     return Settings(
         replicas=deployment.replicas,
         router=ROUTERS.index(deployment.router),
+        samples=deployment.parallel_samples,
+        max_queued=(deployment.max_queued_requests or UNLIMITED),
+        max_concurrent=(deployment.max_concurrent_requests or UNLIMITED),
+        policy=_policy(deployment),
+        order=POLICIES.index(deployment.scheduling_policy),
+        tenants=0,
         max_num_seqs=deployment.max_num_seqs,
         max_num_batched_tokens=deployment.max_num_batched_tokens,
         long_prefill_token_threshold=deployment.long_prefill_token_threshold,
         block_size=deployment.block_size,
         blocks=max(0, pool - 1),  # one is vLLM's null block
         watermark_blocks=0 if blocks is None else int(deployment.watermark * pool),
+        allocation=_allocation(deployment),
+        swap=swap,
         tokens_per_hash=trace.prefixes.tokens_per_hash if trace.prefixes else 1,
         chunked_prefill=deployment.enable_chunked_prefill,
         prefix_caching=deployment.enable_prefix_caching,
         reserve_full_isl=deployment.scheduler_reserve_full_isl,
-        by_priority=deployment.scheduling_policy == "priority",
         overlap=deployment.async_scheduling,
+        batch_window=window if deployment.scheduler == "dynamic" else state.NEVER,
+        last_arrival=int(trace.arrival_ns[-1]),
+        pad_prompts=deployment.pad_prompts,
+        # A decode pool has no prefill batches to keep apart.
+        mixed_chunk=deployment.enable_mixed_chunk or deployment.prefill_replicas > 0,
+        new_token_ratio=min(1.0, NEW_TOKEN_RATIO * deployment.schedule_conservativeness),
+        waiting_served_ratio=deployment.waiting_served_ratio,
+        max_waiting_tokens=deployment.max_waiting_tokens,
         concurrency=loop.clients if loop else 0,
         turnaround=int(frontend_ns(cost, trace.prompt_tokens, loop.clients).mean()) if loop else 0,
-        keep_steps=keep_steps,
+        log_from=keep.steps[0],
+        log_until=keep.steps[1],
+        explain=keep.explain,
+        fast_forward=keep.fast_forward,
     )
+
+
+def _mishaps(trace: Trace, deployment: Deployment) -> Array:
+    mishaps = np.zeros(len(trace) if deployment.timeout_s else 0, MISHAP)
+    if deployment.timeout_s:
+        mishaps["time"] = trace.arrival_ns + round(deployment.timeout_s * NS)
+        mishaps["request"] = np.arange(len(trace))
+    if deployment.fail_replica_at_s is None:
+        return mishaps
+    time = trace.arrival_ns[0] + round(deployment.fail_replica_at_s * NS)
+    place = np.searchsorted(mishaps["time"], time, side="right")
+    return np.insert(mishaps, place, np.array((time, state.NOBODY), MISHAP))
 
 
 def _window_saving(trace: Trace, deployment: Deployment) -> float:
@@ -76,7 +181,7 @@ def frontend_ns(cost: StepCost, prompt_tokens: Array, crowd: Array) -> Array:
     return np.minimum(delay * NS_PER_MS, UNLIMITED).astype(np.int64)
 
 
-def engine_requests(trace: Trace, deployment: Deployment, settings: Settings) -> Array:
+def _requests(trace: Trace, deployment: Deployment, settings: Settings) -> Array:
     """One row per request. Those that could never be served already have their final status."""
     requests = np.zeros(len(trace), state.REQUEST)
     prompt, limit = trace.prompt_tokens, deployment.length_limit or UNLIMITED
@@ -86,25 +191,47 @@ def engine_requests(trace: Trace, deployment: Deployment, settings: Settings) ->
         requests["arrival"][settings.concurrency :] = state.NEVER
     requests["prompt"] = requests["known"] = prompt
     requests["length"] = length
-    order = np.arange(len(trace))
-    if settings.by_priority:
-        if trace.priority is not None:
-            requests["priority"] = trace.priority
-        names = order if trace.request_id is None else trace.request_id.astype(str)
-        order = np.lexsort((names, trace.arrival_ns, requests["priority"]))
-    requests["rank"][order] = np.arange(len(trace))
+    room = min(settings.blocks * settings.block_size, UNLIMITED)
+    longest = np.minimum(
+        prompt + _output_limits(trace, deployment), min(limit, room + 1, 2**31 - 1)
+    )
+    requests["limit"] = np.maximum(longest, length)
+    _rank(requests, trace, settings.order)
     if trace.prefixes and settings.prefix_caching:
         requests["prefix"] = trace.prefixes.offsets[:-1]
         shared = np.minimum(_shared_hashes(trace) * settings.tokens_per_hash, prompt)
         requests["shareable"] = shared // settings.block_size
 
     status = requests["status"]
-    if not settings.chunked_prefill:
+    if not settings.chunked_prefill and settings.policy != codes.SGLANG:
         status[prompt > settings.max_num_batched_tokens] = state.OVER_TOKEN_BUDGET
     # The last token is sampled but never computed, so it needs no slot.
-    status[length - 1 > min(settings.blocks * settings.block_size, UNLIMITED)] = state.OVER_KV_CACHE
+    status[length - 1 > room] = state.OVER_KV_CACHE
     status[length <= prompt] = state.OVER_MODEL_LEN
     return requests
+
+
+def _output_limits(trace: Trace, deployment: Deployment) -> Array:
+    """Each client's `max_tokens`. A trace with no such column is taken to have known the length."""
+    if deployment.kv_allocation == "max-model-len":
+        return np.int64(MAX_TOKENS)
+    if trace.max_tokens is None:
+        return np.int64(deployment.max_tokens or 0)
+    unset = trace.max_tokens >= MAX_TOKENS
+    return np.where(unset, np.int64(deployment.max_tokens or MAX_TOKENS), trace.max_tokens)
+
+
+def _rank(requests: Array, trace: Trace, order: int) -> None:
+    """Fix the order of the queue, where it is known in advance."""
+    tiers = {codes.PRIORITY: trace.priority, codes.FAIR_SHARE: trace.tenant}.get(order)
+    if tiers is not None:
+        requests["tier"] = np.unique(tiers, return_inverse=True)[1]
+    if order == codes.PRIORITY:
+        names = np.arange(len(trace)) if trace.request_id is None else trace.request_id.astype(str)
+        ranked = np.lexsort((names, trace.arrival_ns, requests["tier"]))
+        requests["rank"][ranked] = np.arange(len(trace))
+    elif order == codes.SHORTEST_PROMPT:
+        requests["rank"] = trace.prompt_tokens
 
 
 def _shared_hashes(trace: Trace) -> Array:

@@ -10,16 +10,19 @@ from planner.capacity import Capacity, capacity
 from planner.cost.profile import Cost
 from planner.engine import request as state
 from planner.engine.jit import Array
+from planner.engine.ledger import OVERHEAD
 from planner.engine.run import Measured, run
 from planner.engine.settings import Settings
 from planner.errors import InputError
-from planner.replay import inputs
+from planner.replay import disaggregated, inputs, sampling
 from planner.spec import Deployment
 from planner.trace.trace import Trace
 
 
 @dataclass(frozen=True)
 class Replay:
+    """With a separate prefill pool, `capacity`, `settings` and the totals are the decode pool's."""
+
     trace: Trace
     deployment: Deployment
     cost: Cost
@@ -27,6 +30,7 @@ class Replay:
     settings: Settings
     requests: Array  # `planner.engine.request.REQUEST` rows, in the trace's order
     measured: Measured
+    prefill: disaggregated.PrefillPool | None = None
 
     @cached_property
     def completed(self) -> Array:
@@ -52,30 +56,40 @@ def replay(
     cost: Cost,
     *,
     loop: inputs.ClosedLoop | None = None,
-    keep_steps: bool = False,
+    keep_steps: bool | tuple[int, int] = False,
+    explain: bool = False,
     progress: Callable[[float], None] | None = None,
     groups: Array | None = None,
     watch: Callable[[Array], None] | None = None,
+    fast_forward: bool = True,
 ) -> Replay:
-    """`groups` numbers each request from 0, for ITL by group. `watch` is as in `engine.run`."""
-    room = capacity(deployment)
-    settings = inputs.engine_settings(trace, deployment, room.blocks, cost.step, loop, keep_steps)
-    requests = inputs.engine_requests(trace, deployment, settings)
+    """Serve the trace.
+
+    `keep_steps` logs every step, or those that start between two times in nanoseconds. `explain`
+    keeps what attribution and time series need. `groups` numbers each request from 0, for ITL by
+    group. `watch` is as in `engine.run`; it is not called with two pools or parallel samples,
+    where the engine's rows are not the trace's. `fast_forward` changes only the speed.
+    """
+    steps = keep_steps if isinstance(keep_steps, tuple) else (0, state.NEVER * keep_steps)
+    keep = inputs.Recording(steps, explain, fast_forward)
+    samples, prefill = deployment.parallel_samples, None
+    job = inputs.engine_job(sampling.spread(trace, samples), deployment, cost, loop, keep)
+    requests = job.requests
     if groups is not None:
-        requests["group"] = groups
-    measured = run(
-        settings,
-        inputs.engine_rates(cost.step, deployment, cost.profile.coverage),
-        inputs.engine_curve(cost.step, deployment),
-        requests,
-        np.array(trace.prefixes.ids if trace.prefixes else (), np.int64),
-        progress,
-        watch,
-    )
+        requests["group"] = np.repeat(groups, samples)
+    if deployment.prefill_replicas:
+        measured, prefill = disaggregated.serve(trace, deployment, cost, job, keep, progress)
+    else:
+        measured = run(job, progress, watch if samples == 1 else None)
     if (requests["status"] < state.COMPLETED).any():
         raise InputError("The replay would last for centuries. Check the step cost and the trace.")
+    if samples > 1:
+        requests, measured = sampling.gather(requests, measured, samples)
     # The front end delays a response without occupying the engine, so it is added afterwards.
     delay = inputs.frontend_ns(cost.step, trace.prompt_tokens, requests["crowd"])
     requests["first_token"] += delay
     requests["last_token"] += delay
-    return Replay(trace, deployment, cost, room, settings, requests, measured)
+    if explain:
+        measured.parts[:, OVERHEAD] = measured.first_parts[:, OVERHEAD] = delay
+    room = capacity(deployment)
+    return Replay(trace, deployment, cost, room, job.settings, requests, measured, prefill)

@@ -1,0 +1,99 @@
+"""Why requests took as long as they did. Needs a replay with `explain=True`."""
+
+from typing import Any
+
+import numpy as np
+
+from planner.dialects import flag
+from planner.engine.jit import Array
+from planner.replay import Replay
+from planner.replay.inputs import NS_PER_MS
+from planner.spec import WHOLE_BATCHES
+
+# In the order of the engine's ledger.
+PARTS = {
+    "sequence_limit": "waiting for a sequence slot",
+    "token_budget": "waiting for token budget",
+    "kv_cache": "waiting for KV cache",
+    "batching": "waiting for a batch to start",
+    "step_under_way": "waiting for steps under way",
+    "prefill": "own prefill",
+    "decode": "decoding alone",
+    "batch_size": "slowdown from batch size",
+    "other_prefills": "other requests' prefills",
+    "preemption": "preemption and retry",
+    "kv_transfer": "KV transfer",
+    "overhead": "front-end overhead",
+}
+QUEUED = tuple(PARTS)[:4]
+UNAVOIDABLE = ("prefill", "decode", "overhead")  # what an idle replica would take
+MEDIAN, SLOWEST = (0.45, 0.55), (0.99, 1.0)  # shares of the requests, fastest first
+NOTABLE = 0.1  # a limit binds if it causes this share of the slowest requests' latency
+
+
+def parts_ns(replay: Replay, metric: str) -> Array:
+    """A row for each request, a column for each of `PARTS`. True of completed requests only."""
+    if not replay.settings.explain:
+        raise ValueError("Attribution needs replay(..., explain=True).")
+    return {"ttft": replay.measured.first_parts, "e2e": replay.measured.parts}[metric]
+
+
+def attribution(replay: Replay) -> dict[str, Any] | None:
+    """Mean milliseconds of each part of TTFT and end-to-end time, and the limit that binds.
+
+    `median` averages the tenth of completed requests around the median, and `slowest` the slowest
+    1%. `binding` is the part to blame, or None on a fleet with room to spare.
+    """
+    if not replay.completed.any():
+        return None
+    split = {metric: _split(replay, metric) for metric in ("ttft", "e2e")}
+    # A queue shows in TTFT long before it shows end to end.
+    worst = "ttft" if split["ttft"]["binding"] in QUEUED or not split["e2e"]["binding"] else "e2e"
+    return split | {key: split[worst][key] for key in ("binding", "sentence")}
+
+
+def _split(replay: Replay, metric: str) -> dict[str, Any]:
+    parts, served = parts_ns(replay, metric), np.flatnonzero(replay.completed)
+    ranked = served[np.argsort(replay.latency_ms(metric)[served], kind="stable")]
+
+    def mean(low: float, high: float) -> dict[str, float]:
+        rows = ranked[int(low * len(ranked)) : int(np.ceil(high * len(ranked)))]
+        return dict(zip(PARTS, (parts[rows].mean(axis=0) / NS_PER_MS).tolist(), strict=True))
+
+    slowest = mean(*SLOWEST)
+    shares = {name: ms / sum(slowest.values()) for name, ms in slowest.items()}
+    cause = max((name for name in PARTS if name not in UNAVOIDABLE), key=shares.__getitem__)
+    binding = cause if shares[cause] >= NOTABLE else None
+    latency = "time to first token" if metric == "ttft" else "end-to-end time"
+    sentence = (
+        f"{_limit(replay, cause)}: the slowest 1% lose {shares[cause]:.0%} of their {latency} to "
+        f"{PARTS[cause]}."
+    )
+    if not binding:
+        own = sum(shares[name] for name in UNAVOIDABLE)
+        sentence = (
+            f"No limit binds: an idle replica would take {own:.0%} of the {latency} of the "
+            "slowest 1%."
+        )
+    return {"median": mean(*MEDIAN), "slowest": slowest, "binding": binding, "sentence": sentence}
+
+
+def _limit(replay: Replay, part: str) -> str:
+    deployment = replay.deployment
+
+    def stated(name: str) -> str:
+        return f"{flag(name)} {getattr(deployment, name):,.12g}"
+
+    whole = deployment.scheduler in WHOLE_BATCHES
+    retried = replay.measured.totals.retries and not replay.requests["preemptions"].any()
+    return {
+        "sequence_limit": f"The sequence limit binds ({stated('max_num_seqs')})",
+        "token_budget": f"The token budget binds ({stated('max_num_batched_tokens')} a step)",
+        "kv_cache": "KV memory binds",
+        "batching": "Batching by whole requests binds" if whole else "Deferred prefill binds",
+        "step_under_way": "The length of a step binds",
+        "batch_size": "Decode speed binds",
+        "other_prefills": "Prefill compute binds",
+        "preemption": "The lost replica binds" if retried else "KV memory binds",
+        "kv_transfer": f"The KV link binds ({stated('kv_link_gb_s')})",
+    }[part]
