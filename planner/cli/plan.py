@@ -1,7 +1,6 @@
 """`servecast plan`: the fewest GPUs that meet an SLO."""
 
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -9,15 +8,11 @@ from typer import Exit, Option
 from planner.cli import console
 from planner.cli.deployment_options import CostOptions, DeploymentOptions
 from planner.cli.groups import with_groups
+from planner.cli.plans import ReportOption, show_plan
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
 from planner.errors import InputError
 from planner.sizing.question import Origin, Question, as_flags
-
-ReportOption = Annotated[
-    list[Path] | None,
-    Option(metavar="FILE", help="Write a report: .html, .md or .json. Repeat it for more."),
-]
 
 
 @dataclass(frozen=True)
@@ -26,7 +21,7 @@ class SizingOptions:
         list[str] | None,
         Option(
             metavar="SETTING[=A,B]",
-            help="Also search a setting, such as router, scheduler or gpu=h100,h200.",
+            help="Also search a setting, such as router, scheduler, split or gpu=h100,h200.",
         ),
     ] = None
     price: Annotated[
@@ -67,10 +62,16 @@ def plan(
     asked = {key: value for key, value in (vars(slo) | vars(sizing)).items() if value is not None}
     question = Question(vars(settings), **asked)
 
-    from planner.cli import display, plan_display
+    from planner.cli import display
+    from planner.report.document import check_path
+    from planner.report.saved import check_name
     from planner.sizing.plan import default_name, make_plan
     from planner.sizing.unattainable import Unattainable
 
+    for path in report or ():
+        check_path(path)
+    if name is not None:
+        check_name(name)
     prices, trace = costs.load(), source.load()
     display.announce(trace)
     try:
@@ -86,12 +87,8 @@ def plan(
             console.print_json(error.details)
         raise Exit(SLO_MISSED) from None
     result["name"] = name or default_name(result)
-    console.warn(result["warnings"])
     _save(result, costs.db)
-    if as_json:
-        console.print_json(result)
-    else:
-        plan_display.show_plan(result)
+    show_plan(result, report, as_json)
 
 
 def _origin(source: TraceOptions, costs: CostOptions, question: Question) -> Origin:
@@ -108,11 +105,10 @@ def _origin(source: TraceOptions, costs: CostOptions, question: Question) -> Ori
 
 
 def _save(result: dict[str, Any], url: str | None) -> None:
-    from planner.store.store import open_store
+    from planner.report.saved import save_plan
 
     try:
-        with open_store(url) as store:
-            store.save_plan(result["name"], result)
+        save_plan(result, result["name"], url)
     except InputError as error:  # the answer is worth showing all the same
         console.warn([f"The plan was not saved. {error}"])
     else:

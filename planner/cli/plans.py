@@ -1,15 +1,79 @@
 """List, reopen, compare and delete saved plans."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from planner.cli import console
 from planner.cli.db import DbOption
+from planner.errors import InputError
 
 app = typer.Typer(help=__doc__, no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="As `servecast plans list` shows it.")]
+ReportOption = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Write a report: .html, .md or .json. Repeat it for more."),
+]
+
+
+def show_plan(plan: dict[str, Any], reports: list[Path] | None, as_json: bool) -> None:
+    from planner.cli.plan_display import print_plan
+    from planner.report.document import write_report
+
+    console.warn(plan["warnings"])
+    for path in reports or ():
+        write_report(plan, path)
+        console.err.print(f"Wrote {path}.", style="dim")
+    (console.print_json if as_json else print_plan)(plan)
+
+
+@app.command("list")
+def list_(db: DbOption = None, as_json: console.JsonFlag = False) -> None:
+    """List saved plans, newest first."""
+    from planner.report.findings import overview
+    from planner.report.saved import list_plans
+
+    plans = list_plans(db)
+    if as_json:
+        keys = ("name", "created", "minimum", "recommended", "gpus_range")
+        console.print_json({"plans": [{key: plan[key] for key in keys} for plan in plans]})
+    elif plans:
+        shown = ("Made", "Recommended", "Range")
+        rows = [(plan["name"], *map(dict(overview(plan)).__getitem__, shown)) for plan in plans]
+        console.print_table(("Name", *shown), rows, text=4)
+    else:
+        console.out.print("No plans are saved. `servecast plan` saves each one that it makes.")
+
+
+@app.command()
+def show(
+    name: Name, report: ReportOption = None, db: DbOption = None, as_json: console.JsonFlag = False
+) -> None:
+    """Show a saved plan, or write its report. Nothing is replayed."""
+    from planner.report.saved import load_plan
+
+    show_plan(load_plan(name, db), report, as_json)
+
+
+@app.command()
+def compare(
+    names: Annotated[list[str], typer.Argument(metavar="NAME NAME...")],
+    db: DbOption = None,
+    as_json: console.JsonFlag = False,
+) -> None:
+    """Show saved plans side by side."""
+    from planner.report.findings import comparison
+    from planner.report.saved import load_plan
+
+    if len(names) < 2:
+        raise InputError("Name two plans or more. `servecast plans list` shows them.")
+    plans = [load_plan(name, db) for name in names]
+    if as_json:
+        console.print_json({"plans": plans})
+    else:
+        console.print_table(("", *names), comparison(plans), text=len(names) + 1)
 
 
 @app.command()

@@ -1,8 +1,8 @@
 """Whether a fleet keeps up, or only survives because the trace ends.
 
 A backlog that is larger late in a trace may be overload, or just busier traffic. To tell them
-apart, the second half of the trace is played twice more. The same requests at the same pace meet
-the same backlog each time, unless the fleet is falling behind.
+apart, the second half of the trace is played again and again. The same requests at the same pace
+meet the same backlog on each lap, unless the fleet is falling behind.
 """
 
 from dataclasses import replace
@@ -17,6 +17,8 @@ from planner.trace.trace import NS, Trace
 FEWEST_REQUESTS = 50
 SUSPECT_RISE = 1.05  # a smaller rise in the backlog is noise
 SHORTFALL = 0.01  # of the arriving requests
+LAPS = (2, 8)  # near saturation a backlog takes many laps to level off
+SETTLED = 100  # a lap as long as this many requests end to end leaves no such doubt
 
 
 def growth_per_s(result: Replay) -> float:
@@ -30,16 +32,22 @@ def growth_per_s(result: Replay) -> float:
         return 0.0
     first = int(np.searchsorted(trace.arrival_ns, start + span // 2))
     period = span - span // 2 + span // len(trace)
-    longer = replay(_continued(trace, first, period), result.deployment, result.cost)
-    early, late = (_backlog(longer, start + span + period * k, period) for k in (0, 1))
-    growing = late > SUSPECT_RISE * early and late - early > 1 + SHORTFALL * (len(trace) - first)
-    return (late - early) / period * NS if growing else 0.0
+    long_lap = period / NS > SETTLED * _longest_s(trace, result.cost.step)
+    for laps in LAPS[:1] if long_lap else LAPS:
+        longer = replay(_continued(trace, first, period, laps), result.deployment, result.cost)
+        early, late = (_backlog(longer, start + span + period * (laps - k), period) for k in (2, 1))
+        if late - early <= 1 + SHORTFALL * (len(trace) - first):
+            return 0.0
+    return (late - early) / period * NS
 
 
 def too_short(trace: Trace, cost: StepCost) -> bool:
     """Whether the trace is a burst: over before even an idle fleet would have filled up."""
-    longest_s = np.percentile(alone_ms(trace, cost), 99) / 1000
-    return len(trace) < FEWEST_REQUESTS or bool(trace.span_s < longest_s)
+    return len(trace) < FEWEST_REQUESTS or trace.span_s < _longest_s(trace, cost)
+
+
+def _longest_s(trace: Trace, cost: StepCost) -> float:
+    return float(np.percentile(alone_ms(trace, cost), 99)) / 1000
 
 
 def alone_ms(trace: Trace, cost: StepCost) -> Array:
@@ -58,11 +66,11 @@ def _backlog(result: Replay, start: int, length: float) -> float:
     return float((finish - arrival).sum() / length)
 
 
-def _continued(trace: Trace, first: int, period: int) -> Trace:
-    """The trace, then twice its requests from `first` on, as new text that no cache holds."""
-    repeated = np.arange(first, len(trace))
-    lap = np.repeat((0, 1, 2), (len(trace), len(repeated), len(repeated)))
-    longer = trace.take(np.concatenate((np.arange(len(trace)), repeated, repeated)))
+def _continued(trace: Trace, first: int, period: int, laps: int) -> Trace:
+    """The trace, then laps of its requests from `first` on, as new text that no cache holds."""
+    rows = [np.arange(len(trace)), *[np.arange(first, len(trace))] * laps]
+    lap = np.repeat(np.arange(laps + 1), list(map(len, rows)))
+    longer = trace.take(np.concatenate(rows))
     if prefixes := longer.prefixes:
         ids = prefixes.ids + np.repeat(lap, prefixes.counts) * (prefixes.ids.max(initial=0) + 1)
         longer = replace(longer, prefixes=replace(prefixes, ids=ids))

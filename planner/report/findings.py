@@ -1,14 +1,16 @@
 """A plan in words and table rows, the same in the terminal, the report and the dashboard."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from planner.dialects import NO_BUDGET
 from planner.report.wording import count, ms, step_costs, verdict
 
 Json = Mapping[str, Any]
 Fact = tuple[str, str]
 
+SIZE_AND_LIMITS = ("gpu", "tp", "replicas", "max_num_seqs", "max_num_batched_tokens")
 SLO_HEADER = ("SLO", "Predicted", "Verdict", "Worst window")
 
 
@@ -17,14 +19,22 @@ def size(fleet: Json) -> str:
 
 
 def layout(fleet: Json) -> str:
-    return f"{count(fleet['replicas'], 'replica')} at TP {fleet['tp']}"
+    if not (prefill := fleet["prefill_replicas"]):
+        return f"{count(fleet['replicas'], 'replica')} at TP {fleet['tp']}"
+    tp = fleet["settings"].get("prefill_tp", fleet["tp"])
+    return (
+        f"{count(prefill, 'prefill replica')} at TP {tp} and "
+        f"{count(fleet['replicas'], 'decode replica')} at TP {fleet['tp']}"
+    )
+
+
+def budget(fleet: Json) -> str:
+    tokens = fleet["max_num_batched_tokens"]
+    return "unlimited" if tokens == NO_BUDGET else str(tokens)
 
 
 def limits(fleet: Json) -> str:
-    return (
-        f"max-num-seqs {fleet['max_num_seqs']}, "
-        f"max-num-batched-tokens {fleet['max_num_batched_tokens']}"
-    )
+    return f"max-num-seqs {fleet['max_num_seqs']}, max-num-batched-tokens {budget(fleet)}"
 
 
 def money(dollars: float | None) -> str:
@@ -48,7 +58,7 @@ def predicted(check: Json) -> str:
     else:
         figure = ms(check["value_ms"], "unserved")
     scope = next((name for name in ("tenant", "priority") if check["slo"].endswith(f"@{name}")), "")
-    return f"{figure} ({scope} {check[scope]})" if scope in check else figure
+    return f"{figure} ({scope} {check[scope]!r})" if scope in check else figure
 
 
 def worst_window(check: Json) -> str:
@@ -95,8 +105,8 @@ def decision(plan: Json) -> list[Fact]:
     fleet, least, fewer = plan["recommended"], plan["minimum"], plan["one_fewer"]
     minimum = f"{size(least)}: {layout(least)}, {limits(least)}."
     if fewer:
-        fate = "also meets it" if fewer["met"] else f"misses ({misses(fewer['slo'])})"
-        minimum += f" One replica fewer {fate}."
+        outcome = "also meets it" if fewer["met"] else f"misses ({misses(fewer['slo'])})"
+        minimum += f" One replica fewer {outcome}."
     band = least["predicted"]["profile"]["band"]
     spread = f"{gpus_range(plan)} × {least['gpu_label']} over the ±{band:.0%} error of step costs"
     cost = price(fleet)
@@ -113,7 +123,7 @@ def decision(plan: Json) -> list[Fact]:
 
 
 def outlook(plan: Json) -> list[Fact]:
-    facts = [("Breaks at", _breaks(plan))]
+    facts = [("Breaks at", _breaks(plan)), ("Losing a replica", _loss(plan))]
     grown = (f"{row['gpus'] or 'no number of'} at {row['load']:g}×" for row in plan["growth"])
     facts.append(("GPUs for growth", f"{', '.join(grown)} the traffic, same settings and margins"))
     if plan["schedule"]:
@@ -130,7 +140,18 @@ def basis(plan: Json) -> Fact:
 def _breaks(plan: Json) -> str:
     if not (breaks := plan["breaks"]):
         return f"not found: it holds even at {plan['holds_to_load']:g}× the traffic"
-    return f"{breaks['load']:g}× the traffic, where {breaks['first']} goes first"
+    first = "the backlog grows" if breaks["first"] == "backlog" else f"{breaks['first']} is missed"
+    return f"{breaks['load']:g}× the traffic, where {first}. {breaks.get('sentence') or ''}".strip()
+
+
+def _loss(plan: Json) -> str:
+    loss = plan["replica_loss"]
+    if plan["recommended"]["replicas"] == 1:
+        return "stops the service, since there is only one. --spare 1 adds another."
+    when = f"at the peak ({duration(loss['at_s'])} in)"
+    if loss["met"]:
+        return f"{when} leaves the SLO met."
+    return f"{when} misses the SLO ({misses(loss['slo'])}). --spare adds replicas for that."
 
 
 def autoscaling(schedule: Json) -> str:
@@ -160,9 +181,61 @@ def today(current: Json) -> str:
 
 def changes(fleet: Json, other: Json) -> str:
     """The settings in which a fleet differs from another, beyond its size and limits."""
-    shown = ("gpu", "tp", "replicas", "max_num_seqs", "max_num_batched_tokens")
     return ", ".join(
         f"{name.replace('_', '-')} {value}"
         for name, value in fleet["settings"].items()
-        if name not in shown and value != other["settings"].get(name, other.get(name))
+        if name not in SIZE_AND_LIMITS and value != other["settings"].get(name, other.get(name))
     )
+
+
+def family(fleet: Json, among: list[Json]) -> str:
+    """What tells a fleet apart from the others, besides its size and limits."""
+    settings = fleet["settings"]
+    varied = [
+        name
+        for name in dict.fromkeys(name for other in among for name in other["settings"])
+        if name not in (*SIZE_AND_LIMITS, "max_model_len")
+        and len({other["settings"].get(name) for other in among}) > 1
+    ]
+    words = [f"{name.replace('_', '-')} {settings[name]}" for name in varied if name in settings]
+    gpu = [fleet["gpu_label"]] if len({other["gpu"] for other in among}) > 1 else []
+    return ", ".join([*gpu, f"TP {fleet['tp']}", *words])
+
+
+def fate(candidate: Json) -> str:
+    """Why a candidate won or lost."""
+    return {
+        "recommended": "Recommended",
+        "minimum": "The minimum",
+        "misses": f"Misses {misses(candidate['slo'])}",
+        "less headroom": "Meets it, but takes no more extra traffic than the minimum",
+        "costs more": "Meets it, but costs more than the minimum",
+    }[candidate["role"]]
+
+
+def overview(plan: Json) -> list[Fact]:
+    """The figures by which plans are compared."""
+    fleet, traffic = plan["recommended"], plan["traffic"]
+    checks = fleet["predicted"]["slo"]
+    return [
+        ("Made", plan["created"][:16].replace("T", " ") + " UTC"),
+        ("Model", fleet["model"] or "–"),
+        ("Traffic", f"{count(traffic['requests'], 'request')} in {duration(traffic['span_s'])}"),
+        ("Recommended", size(fleet)),
+        ("Layout", f"{layout(fleet)}, {fleet['scheduler']}, {fleet['router']}"),
+        ("Limits", limits(fleet)),
+        ("Minimum", size(plan["minimum"])),
+        ("Range", gpus_range(plan)),
+        ("Cost a month", money(fleet["cost_per_month"]) + " (example)" * fleet["price_is_example"]),
+        ("Per million tokens", money(fleet["cost_per_million_tokens"])),
+        ("Holds to", f"{plan['holds_to_load']:g}× the traffic"),
+        *((check["slo"], predicted(check)) for check in checks),
+        basis(plan),
+    ]
+
+
+def comparison(plans: Sequence[Json]) -> list[tuple[str, ...]]:
+    """A row for each figure, and a column for each plan."""
+    columns = [dict(overview(plan)) for plan in plans]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    return [(label, *(column.get(label, "–") for column in columns)) for label in labels]

@@ -9,6 +9,9 @@ from planner.files import replacing
 # Okabe and Ito's palette: distinct to colour-blind readers, on light and dark pages.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999999", "#B8A900")
 GUIDE = "#888888"
+LIMIT = COLOURS[5]  # the line that an SLO draws
+# For more categories than those.
+MANY_COLOURS = (*COLOURS, "#7B5EA7", "#8C613C", "#66C2A5", "#E7298A")
 
 
 def themed(chart: Any) -> Any:
@@ -20,13 +23,19 @@ def themed(chart: Any) -> Any:
     )
 
 
-def save_chart(chart: Any, path: Path) -> None:
-    """Write an Altair chart as SVG, PNG, or HTML that opens offline."""
+def chart_spec(chart: Any) -> dict[str, Any]:
     import altair
-    import vl_convert
 
     with altair.data_transformers.disable_max_rows():
-        spec = themed(chart).to_dict()
+        spec: dict[str, Any] = themed(chart).to_dict()
+    return spec
+
+
+def save_chart(chart: Any, path: Path) -> None:
+    """Write an Altair chart as SVG, PNG, or HTML that opens offline."""
+    import vl_convert
+
+    spec = chart_spec(chart)
     match path.suffix.lower():
         case ".png":
             content = vl_convert.vegalite_to_png(spec, scale=2)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from planner.dialects import NO_BUDGET
 from planner.engine.jit import Array
 from planner.engine.request import COMPLETED
 from planner.metrics.backlog import alone_ms
@@ -16,6 +17,7 @@ from planner.spec import MAX_REPLICAS
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
 
+LUCK = {"random": 64, "power-of-two": 8}  # these routers collide until most replicas are idle
 ROUNDING = 1 + 1e-9
 
 
@@ -28,13 +30,13 @@ class Allowance:
         mean = objective.percentile is None
         self.allowed = sizes if mean else sizes - 1 - np.floor(rank(objective, sizes))
 
-    def spent(self, requests: Array, cutoff: float) -> bool:
-        """Whether the requests so far prove that more than `cutoff` of the limit is used."""
+    def spent(self, requests: Array) -> bool:
+        """Whether the requests so far prove that the objective is missed."""
         objective = self.cells.objective
         if objective.metric == "itl":
             return False
         use = np.maximum.reduce([_so_far_ms(requests, m) / ms for m, ms in objective.limits_ms])
-        use /= cutoff * ROUNDING
+        use /= ROUNDING
         late = use if objective.percentile is None else use > 1
         return bool((self.cells.total(late) > self.allowed).any())
 
@@ -73,7 +75,11 @@ def punctual_tokens_per_ms(trace: Trace, objectives: Sequence[Objective]) -> flo
 
 def fewest_replicas(design: Design, tokens_per_ms: float, slowdown: float) -> int:
     """No fewer could prefill at that pace, even with every step at its most efficient size."""
-    step, budget = design.cost.step, design.deployment.max_num_batched_tokens
+    step, deployment = design.cost.step, design.deployment
+    if deployment.prefill_replicas:
+        return 1
+    # Other schedulers may overrun their budget.
+    budget = deployment.max_num_batched_tokens if deployment.scheduler == "vllm" else NO_BUDGET
     sizes = np.clip((*step.curve_tokens, budget), 1, budget)
     # Steps are rounded to whole nanoseconds.
     token_ms = ((step.curve(sizes) * slowdown - 1 / NS_PER_MS) / sizes).min()
@@ -83,4 +89,7 @@ def fewest_replicas(design: Design, tokens_per_ms: float, slowdown: float) -> in
 def ample_replicas(trace: Trace, design: Design) -> int:
     """Enough for each request to have a replica to itself, so that more cannot help."""
     longest_s = min(3 * alone_ms(trace, design.cost.step).max() / 1000, trace.span_s + 1)
-    return min(fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1], MAX_REPLICAS)
+    crowd = fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1]
+    deployment = design.deployment
+    lost = deployment.fail_replica_at_s is not None
+    return min(crowd * LUCK.get(deployment.router, 1) + lost, MAX_REPLICAS)

@@ -36,8 +36,8 @@ def _fix(search: Search, today: Trial, fleets: Fleets, costs: Costs) -> Trial | 
         designs = build_space(fleets.trace, same_gpus, costs).designs
     except InputError:
         return None
-    trials = [
-        Trial(d, today.gpus // d.deployment.tp) for d in designs if not today.gpus % d.deployment.tp
-    ]
-    same_tp = (trial for trial in trials if trial.replicas == today.replicas)
+    by_gpus = replace(search, by_cost=False)
+    trials = [Trial(design, by_gpus.affords(design, today.gpus)) for design in designs]
+    trials = [trial for trial in trials if trial.replicas > 0]
+    same_tp = (trial for trial in trials if trial.design.deployment.tp == today.deployment.tp)
     return search.best_of(same_tp) or search.best_of(trials)

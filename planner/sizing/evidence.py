@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from planner.dialects import DIALECTS
+from planner.metrics.attribution import PARTS, attribution
 from planner.metrics.cells import divide, figures
 from planner.metrics.verdict import finite
 from planner.replay import Replay
@@ -51,22 +53,25 @@ def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[
 
 def _rivals(search: Search, minimum: Trial) -> list[Trial]:
     """The most promising trial of each other family."""
-    tried = [t for t in search.tried if t.conditions == Conditions() and t.cutoff <= 1]
+    tried = [t for t in search.tried if t.conditions == Conditions() and t.stop_early]
     tried.sort(key=lambda t: (not search.tried[t].met, -t.replicas, search.tried[t].merit))
     best: dict[int, Trial] = {}
     for trial in [*tried, *(Trial(design, search.replicas or 1) for design in search.seeds())]:
         if trial.design.family != minimum.design.family:
-            best.setdefault(trial.design.family, replace(trial, cutoff=1.0))
+            best.setdefault(trial.design.family, trial)
     return list(best.values())[:MOST_FAMILIES]
 
 
 def of_inputs(fleets: Fleets, recommended: Trial) -> dict[str, Any]:
     trace, cost, deployment = fleets.trace, recommended.design.cost, recommended.deployment
     profile, model = cost.profile, deployment.model
-    result = fleets.replay(recommended)
+    result = fleets.replay(recommended, explain=True)
+    causes = attribution(result)
     return {
         "traffic": traffic(trace),
         "timeline": [timeline(result, objective) for objective in fleets.question.objectives()],
+        "attribution": causes and causes | {"labels": PARTS},
+        "engine": DIALECTS[deployment.scheduler].label,
         "model": model
         and {
             "name": model.name,
@@ -141,7 +146,7 @@ def _requests(trace: Trace) -> str:
     columns = [trace.arrival_ns, trace.prompt_tokens, trace.output_tokens, trace.priority]
     for column in columns + ([prefixes.offsets, prefixes.ids] if prefixes else []):
         if column is not None:
-            digest.update(column.astype("<i8").tobytes())
+            digest.update(np.asarray(column, "<i8").tobytes())
     if trace.tenant is not None:
         digest.update("\0".join(map(str, trace.tenant)).encode(errors="replace"))
     return digest.hexdigest()

@@ -8,6 +8,7 @@ from planner.metrics.summary import summarize
 from planner.metrics.verdict import backlog_row, finite
 from planner.replay import Replay, replay
 from planner.sizing.question import Origin, Question, as_flags
+from planner.sizing.space import pool_gpus
 from planner.sizing.trial import Outcome, Trial
 from planner.trace.trace import Trace
 
@@ -20,13 +21,16 @@ def shape(trial: Trial) -> dict[str, Any]:
     return {
         "gpus": trial.gpus,
         "gpu": gpu and gpu.name,
-        "gpu_label": gpu.label if gpu else "GPU",
+        "gpu_label": " + ".join(
+            dict.fromkeys(g.label if g else "GPU" for g in pool_gpus(deployment))
+        ),
         "scheduler": deployment.scheduler,
         "replicas": deployment.replicas,
         "tp": deployment.tp,
         "max_num_seqs": deployment.max_num_seqs,
         "max_num_batched_tokens": deployment.max_num_batched_tokens,
         "router": deployment.router,
+        "prefill_replicas": deployment.prefill_replicas,
         "cost_per_month": trial.hourly and trial.hourly * HOURS_PER_MONTH,
         "settings": trial.design.flags(trial.replicas),
     }
@@ -70,8 +74,8 @@ class Fleets:
         return fleet | {
             "model": deployment.model and deployment.model.name,
             "met": all(check["met"] for check in predicted["slo"]),
-            "price_per_gpu_hour": trial.design.price,
-            "price_is_example": question.price_of(deployment.gpu)[1],
+            "price_per_gpu_hour": trial.hourly and trial.hourly / trial.gpus,
+            "price_is_example": any(question.price_of(g)[1] for g in pool_gpus(deployment)),
             "cost_per_million_tokens": spent / tokens if spent and tokens else None,
             "cost_per_million_output_tokens": spent / output if spent and output else None,
             "launch_command": launch_command(deployment),

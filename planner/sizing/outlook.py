@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from planner.metrics.attribution import attribution
 from planner.metrics.cells import usual_window_s
 from planner.sizing.fleets import Fleets, brief
 from planner.sizing.search import Search
-from planner.sizing.trial import Conditions, Trial
+from planner.sizing.trial import Trial
+from planner.trace.shape import fullest
 from planner.trace.trace import NS
 
 GROWTH = (1.5, 2.0, 4.0)
-MOST_LOAD = 64.0
-LOAD_PRECISION = 1.02
-CURVE = (0.25, 0.5, 0.75, 1.15)  # loads to chart, as shares of the one that breaks
+CURVE = (0.25, 0.5, 0.75, 0.9, 1, 1.1)  # loads to chart, as shares of the last one that holds
 SHORTEST_PERIOD_S = 60  # a shorter one, replayed from an empty fleet, would look too easy
 HOUR_S, DAY_S = 3600, 86_400
 QUESTIONS_AT_ONCE = 32
@@ -41,37 +41,45 @@ def outlook(search: Search, fleet: Trial, robust: Trial, fleets: Fleets) -> dict
         breaking, *needed = pool.map(lambda job: job(), jobs)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    tp = fleet.deployment.tp
-    return breaking | {
-        "growth": [
-            {"load": load, "replicas": replicas, "gpus": replicas and replicas * tp}
-            for load, replicas in zip(GROWTH, needed, strict=False)
-        ],
-        "schedule": _schedule(search, fleet, periods, needed[len(GROWTH) :]),
+    grown = [
+        {"load": load, "replicas": found and found.replicas, "gpus": found and found.gpus}
+        for load, found in zip(GROWTH, needed, strict=False)
+    ]
+    schedule = _schedule(search, fleet, periods, needed[len(GROWTH) :])
+    return {**breaking, "replica_loss": _loss(fleet, fleets), "growth": grown, "schedule": schedule}
+
+
+def _loss(fleet: Trial, fleets: Fleets) -> dict[str, Any]:
+    """One replica goes as the busiest stretch begins, and does not come back."""
+    arrival = fleets.trace.arrival_ns
+    first, _ = fullest(arrival, round(usual_window_s(fleets.trace) * NS))
+    at_s = round(int(arrival[first] - arrival[0]) / NS, 3)
+    after = fleets.describe(replace(fleet, design=fleet.design.changed(fail_replica_at_s=at_s)))
+    return {
+        "at_s": at_s,
+        "met": after["met"],
+        "slo": after["predicted"]["slo"],
+        "unserved": after["predicted"]["requests"]["rejected"],
+        "replay_command": after["replay_command"],
     }
 
 
 def _breaking_point(search: Search, fleet: Trial, fleets: Fleets) -> dict[str, Any]:
     """The multiple of the traffic at which the fleet first misses, at the central step cost."""
-    loads: set[float] = set()
-
-    def at(load: float) -> Trial:
-        loads.add(load)
-        return replace(fleet, conditions=Conditions(load)).whole()
-
-    holds, breaks = 1.0, 2.0
-    while breaks <= MOST_LOAD and search.outcome(at(breaks)).met:
-        holds, breaks = breaks, breaks * 2
+    holds, breaks = search.breaking_load(fleet)
+    loads = {1.0, breaks or holds, *(round(share * holds, 2) for share in CURVE)}
+    curve = search.run(fleet.loaded(load).whole() for load in sorted(loads))
     found = None
-    if breaks <= MOST_LOAD:
-        while breaks / holds > LOAD_PRECISION:
-            middle = round(math.sqrt(holds * breaks), 2)
-            holds, breaks = (middle, breaks) if search.outcome(at(middle)).met else (holds, middle)
-        checks = brief(at(breaks), search.outcome(at(breaks)))["slo"]
-        missed = [check for check in checks if not check["met"]]
-        found = {"load": breaks, "first": max(missed, key=lambda c: c["use"] or math.inf)["slo"]}
-    loads |= {1.0, *(round(share * holds, 2) for share in CURVE)}
-    curve = search.run([at(load) for load in sorted(loads) if load <= max(CURVE) * breaks])
+    if breaks:
+        broken = fleet.loaded(breaks).whole()
+        missed = [check for check in brief(broken, curve[broken])["slo"] if not check["met"]]
+        first = max(missed, key=lambda check: check["use"] or math.inf)["slo"]
+        causes = attribution(fleets.replay(broken, explain=True))
+        cause = causes["ttft" if first.startswith("ttft") else "e2e"] if causes else {}
+        cause = causes if causes and "%:" in first else cause
+        found = {"load": breaks, "first": first} | {
+            k: cause.get(k) for k in ("binding", "sentence")
+        }
     return {
         "holds_to_load": holds,
         "breaks": found,
@@ -89,14 +97,16 @@ def _needed(
     load: float,
     period_s: tuple[float, float] | None,
     share: float,
-) -> int | None:
-    """Replicas for other traffic, about `share` of the trace's, with the same margins."""
+) -> Trial | None:
+    """The fleet for other traffic, about `share` of the trace's, with the same margins."""
     if not share:
-        return 1 + spare
+        return Trial(robust.design, 1 + spare)
+    design = robust.design
+    if load > 1 and (pool := design.deployment.prefill_replicas):
+        design = design.changed(prefill_replicas=math.ceil(pool * load))
     conditions = replace(robust.conditions, load=robust.conditions.load * load, period_s=period_s)
-    guess = math.ceil((robust.replicas - 0.5) * share)
-    found = search.fewest(Trial(robust.design, guess, conditions))
-    return found and found.replicas + spare
+    found = search.fewest(Trial(design, math.ceil((robust.replicas - 0.5) * share), conditions))
+    return found and Trial(design, found.replicas + spare)
 
 
 def _periods(search: Search) -> list[tuple[float, float, int]]:
@@ -114,20 +124,23 @@ def _periods(search: Search) -> list[tuple[float, float, int]]:
 
 
 def _schedule(
-    search: Search, fleet: Trial, periods: list[tuple[float, float, int]], needed: list[int | None]
+    search: Search,
+    fleet: Trial,
+    periods: list[tuple[float, float, int]],
+    needed: list[Trial | None],
 ) -> dict[str, Any] | None:
     if not periods:
         return None
     span, rows, used = search.bench.trace.span_s, [], 0.0
-    for (start, end, count), replicas in zip(periods, needed, strict=True):
+    for (start, end, count), found in zip(periods, needed, strict=True):
         seconds = min(end, span) - start
-        used += (replicas or fleet.replicas) * seconds
+        used += (found or fleet).gpus * seconds
         rows.append(
             {
                 "start_s": start,
                 "end_s": start + seconds,
                 "requests_per_s": count / seconds,
-                "replicas": replicas,
+                "replicas": found and found.replicas,
             }
         )
-    return {"period_s": periods[0][1], "periods": rows, "saving": 1 - used / span / fleet.replicas}
+    return {"period_s": periods[0][1], "periods": rows, "saving": 1 - used / span / fleet.gpus}

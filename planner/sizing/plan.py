@@ -9,21 +9,21 @@ from datetime import UTC, datetime
 from typing import Any
 
 from planner import __version__
+from planner.catalog.gpus import Gpu
 from planner.cost.select import Costs
 from planner.errors import InputError
 from planner.metrics.cells import check_scope
-from planner.sizing import evidence, outlook
+from planner.sizing import FORMAT, evidence, outlook
 from planner.sizing.current import assess_current
 from planner.sizing.fleets import Fleets, brief
 from planner.sizing.question import Origin, Question
 from planner.sizing.search import Search
-from planner.sizing.space import Space, build_space, design_of
+from planner.sizing.space import Space, build_space, design_of, pool_gpus
 from planner.sizing.trial import Bench, Conditions, Trial
 from planner.sizing.unattainable import Unattainable
 from planner.sizing.workers import workers
 from planner.trace.trace import Trace
 
-FORMAT = 1
 SLOW_SIDES = (1.0, 0.5, 0.0)  # how much of the band to cover, if no fleet covers it all
 MOST_RETRIES = 8
 
@@ -84,7 +84,7 @@ def make_plan(
         today_fares = current and assess_current(free, current, fleets, costs)
         outlooks = outlook.outlook(free, recommended, robust, fleets)
         fewer = _one_fewer(search, minimum)
-        replays = len({replace(trial, cutoff=1.0) for trial in search.tried})
+        replays = len({trial.whole() for trial in search.tried})
     least, chosen = fleets.describe(minimum), fleets.describe(recommended)
     plan = {
         "format": FORMAT,
@@ -124,11 +124,16 @@ def default_name(plan: Plan) -> str:
     return "-".join(filter(None, (fleet["model"], fleet["gpu"], digest[:6])))
 
 
+def _gpus(space: Space) -> list[Gpu | None]:
+    families = {design.family: design.deployment for design in space.designs}
+    return list(dict.fromkeys(gpu for each in families.values() for gpu in pool_gpus(each)))
+
+
 def _by_cost(question: Question, space: Space) -> bool:
-    gpus = {design.deployment.gpu: design.price for design in space.designs}
+    gpus = _gpus(space)
     by_cost = question.minimize == "cost" or (not question.minimize and len(gpus) > 1)
-    for gpu, price in gpus.items():
-        if by_cost and not price:
+    for gpu in gpus:
+        if by_cost and not question.price_of(gpu)[0]:
             named = f"{gpu.name}=" if gpu else ""
             raise InputError(
                 f"Comparing costs needs a price. Give --price {named}DOLLARS_PER_HOUR."
@@ -142,7 +147,7 @@ def _gpus_range(search: Search, minimum: Trial) -> list[int]:
         return [minimum.gpus, minimum.gpus]
     gpu = minimum.design.deployment.gpu
     search = replace(search, designs=[d for d in search.designs if d.deployment.gpu == gpu])
-    fast = search.cheapest(Conditions(side=-1.0), minimum) or minimum
+    fast = replace(search, lookback=1).cheapest(Conditions(side=-1.0), minimum) or minimum
     slow = _slowest(search, minimum, 1.0) or minimum
     return [min(fast.gpus, minimum.gpus), slow.gpus]
 
@@ -160,7 +165,9 @@ def _slowest(search: Search, minimum: Trial, load: float) -> Trial | None:
 
 def _robust(search: Search, minimum: Trial, load: float) -> Trial | None:
     found = _slowest(search, minimum, load)
-    return found and search.roomiest(found)
+    if found and (found.design, found.replicas) != (minimum.design, minimum.replicas):
+        return search.roomiest(found)
+    return found
 
 
 def _with_spares(search: Search, robust: Trial, spare: int) -> Trial:
@@ -187,11 +194,12 @@ def _warnings(plan: Plan, question: Question, space: Space) -> list[str]:
         found.append(
             f"No fleet meets the SLO if steps are {margins['band']:.0%} slower, the slow end of "
             "the error band. The recommendation and the range cover only "
-            f"{margins['slowdown']:.0%}. Loosen the SLO, or narrow the band with `servecast calibrate`."
+            f"{margins['slowdown']:.0%}. Loosen the SLO, or narrow the band with "
+            "`servecast calibrate`."
         )
     if not plan["recommended"]["met"]:
         found.append("The recommended fleet misses the SLO at the central step cost.")
-    gpus = {design.deployment.gpu for design in space.designs}
+    gpus = _gpus(space)
     if len(gpus) > 1 and any(question.price_of(gpu)[1] for gpu in gpus):
         found.append("GPU types were compared at example prices. Give your own with --price.")
     for fleet in (plan["minimum"], plan["recommended"]):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
 from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
+from planner.dialects import DIALECTS, translate
 from planner.errors import InputError, check_range, unknown
 from planner.slo import Objective, parse_slo
 from planner.spec import Deployment, flag
@@ -14,6 +15,7 @@ from planner.spec import Deployment, flag
 # US dollars per GPU-hour. Round figures that make a first report readable, not quotes.
 EXAMPLE_PRICES = {"h100": 3.0, "h200": 4.0, "b200": 6.0, "a100": 1.8, "l40s": 1.2}
 MEASURES = ("gpus", "cost")
+SPLIT = "prefill_replicas"
 SETTINGS = {item.name: item for item in fields(Deployment)}
 
 
@@ -42,7 +44,7 @@ class Question:
         self.load(), self.choices(), self.prices(), self.today()
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in self.settings.items() if value is not None}
+        return translate({k: value for k, value in self.settings.items() if value is not None})
 
     def objectives(self) -> list[Objective]:
         return parse_slo(self.slo, self.slo_window)
@@ -56,15 +58,15 @@ class Question:
         return 1 + share
 
     def choices(self) -> dict[str, list[Any]]:
-        """The values to try for each setting that `--search` names."""
+        """The values to try for each setting that `--search` names; none, for the usual splits."""
         found = {}
         for text in self.search:
             key, _, listed = text.partition("=")
-            name = _setting(key, "--search")
+            name = SPLIT if key.strip() == "split" else _setting(key, "--search")
             if name in ("model", "replicas"):
                 raise InputError(f"--search cannot vary {name}. Give {flag(name)} instead.")
             values = [_value(name, word) for word in listed.split(",")] if listed else _every(name)
-            also = [self.given()[name]] if name in self.given() else []
+            also = [self.given()[name]] if name in self.given() and values else []
             found[name] = list(dict.fromkeys(also + values))
         return found
 
@@ -155,7 +157,11 @@ def _value(name: str, text: str) -> Any:
 
 
 def _every(name: str) -> list[Any]:
-    values = GPUS if name == "gpu" else SETTINGS[name].metadata["choices"]
+    if name == SPLIT:
+        return []
+    servers = [scheduler for scheduler, dialect in DIALECTS.items() if dialect.command]
+    known = {"gpu": list(GPUS), "prefill_gpu": list(GPUS), "scheduler": servers}
+    values = known.get(name, SETTINGS[name].metadata["choices"])
     if not (values or bool in _kinds(name)):
         raise InputError(f"List the values to try, as in --search {flag(name)[2:]}=A,B.")
     return list(values or (True, False))

@@ -16,6 +16,8 @@ from planner.sizing.workers import Workers
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3
+FIRST_LOAD, MOST_LOAD, LOAD_PRECISION = 1.25, 64.0, 1.02
+EPSILON = 1e-7  # between expenses that differ
 SEED_BUDGET = 1024  # a small token budget to start from, beside the engine's default
 
 
@@ -29,6 +31,7 @@ class Search:
     by_cost: bool = False
     replicas: int | None = None  # held fixed
     at_least: float = 0  # smaller expenses are known to fail
+    lookback: int = LOOKBACK  # how many sizes below the best each design is tried at
     tick: Callable[[], None] = lambda: None
     tried: dict[Trial, Outcome] = field(default_factory=dict)
     _ample: dict[tuple[int, float], int] = field(default_factory=dict)
@@ -39,8 +42,8 @@ class Search:
         new = [trial for trial in dict.fromkeys(trials) if trial not in self.tried]
         for trial, outcome in zip(new, self.workers(new), strict=True):
             self.tried[trial] = outcome
-            if outcome.met:
-                self.tried[trial.whole()] = self.tried[replace(trial, cutoff=1.0)] = outcome
+            if outcome.checks:  # it ran to the end, so it answers for both kinds of trial
+                self.tried[trial.whole()] = self.tried[replace(trial, stop_early=True)] = outcome
             self.tick()
         return {trial: self.tried[trial] for trial in trials}
 
@@ -48,19 +51,23 @@ class Search:
         return self.run([trial])[trial]
 
     def best_of(self, trials: Iterable[Trial]) -> Trial | None:
-        """Of those that pass: the cheapest, then the one with most headroom, then the first."""
-        passed = {trial: outcome for trial, outcome in self.run(trials).items() if outcome.met}
-        best = min(
-            passed, key=lambda t: (self.expense(t), t.hourly or 0, passed[t].use), default=None
-        )
-        return best and replace(best, cutoff=1.0)
+        """Of those that pass: the cheapest, then the furthest within its limits."""
+        return next(iter(self.ranked(trials)), None)
 
-    def unit(self, design: Design) -> float:
-        """What one replica adds to the figure being minimized."""
-        return design.deployment.tp * ((design.price or 1) if self.by_cost else 1)
+    def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
+        outcomes = self.run(trials)
+        passed = [trial for trial, outcome in outcomes.items() if outcome.met]
+        passed.sort(key=lambda trial: (self.expense(trial), trial.hourly or 0, outcomes[trial].use))
+        return [replace(trial, stop_early=True) for trial in passed]
 
     def expense(self, trial: Trial) -> float:
-        return round(self.unit(trial.design) * trial.replicas, 9)
+        """The figure being minimized."""
+        return (trial.hourly or 0) if self.by_cost else trial.gpus
+
+    def affords(self, design: Design, budget: float) -> int:
+        """The most replicas within a budget, which also pays for any prefill pool."""
+        none, one = (self.expense(Trial(design, replicas)) for replicas in (0, 1))
+        return math.floor((budget - none) / (one - none))
 
     def sizes(self, design: Design, conditions: Conditions) -> range:
         """The replica counts that bounds leave open."""
@@ -74,7 +81,7 @@ class Search:
         pace = 0.0 if conditions.period_s else self._pace[load]
         fewest = bounds.fewest_replicas(design, pace, conditions.slowdown(design))
         fewest = max(
-            min(fewest, self._ample[key]), math.ceil(self.at_least / self.unit(design) - 1e-6)
+            min(fewest, self._ample[key]), self.affords(design, self.at_least - EPSILON) + 1
         )
         return range(fewest, max(fewest, self._ample[key]) + 1)
 
@@ -97,25 +104,45 @@ class Search:
         """A fleet that passes at the least expense. `hint` passed under other conditions."""
         best = hint and self.fewest(replace(hint, conditions=conditions))
         best, depth = best or self._first(conditions), 0
-        while best and depth < LOOKBACK:
-            below = self._within(self.designs, conditions, self.expense(best) - 1e-6, depth)
-            better = self.best_of(below)
+        while best and depth < self.lookback:
+            budget = self.expense(best) - EPSILON
+            # A likely design that passes saves trying all the others at this size.
+            better = self.best_of(self._within(self.seeds(), conditions, budget, depth))
+            better = better or self.best_of(self._within(self.designs, conditions, budget, depth))
             best, depth = (self.fewest(better), 0) if better else (best, depth + 1)
         return best
 
+    def breaking_load(self, fleet: Trial) -> tuple[float, float | None]:
+        """Close multiples of the traffic at which a fleet that passes still does, and does not."""
+        holds, breaks = 1.0, FIRST_LOAD
+        while self.outcome(fleet.loaded(breaks)).met:
+            if breaks >= MOST_LOAD:
+                return breaks, None
+            holds, breaks = breaks, min(round(breaks**2, 2), MOST_LOAD)
+        while breaks / holds > LOAD_PRECISION:
+            middle = round(math.sqrt(holds * breaks), 2)
+            met = self.outcome(fleet.loaded(middle)).met
+            holds, breaks = (middle, breaks) if met else (holds, middle)
+        return holds, breaks
+
     def roomiest(self, best: Trial) -> Trial:
-        """Of the fleets that cost the same as `best`, the one with most headroom."""
-        equals = self._within(self.designs, best.conditions, self.expense(best) + 1e-6)
+        """Of the fleets that cost the same as `best`, the one that can take most extra traffic.
+
+        The lowest latency would be a worse guide: a tight sequence limit shaves a little off it,
+        and falls off a cliff as soon as traffic grows.
+        """
+        equals = self._within(self.designs, best.conditions, self.expense(best) + EPSILON)
         equals = [trial for trial in equals if self.expense(trial) == self.expense(best)]
-        # Likely designs go first: the headroom that they find stops the others' replays sooner.
-        likely = self.seeds()
-        for trials in ([trial for trial in equals if trial.design in likely], equals):
-            use, hourly = max(self.outcome(best).use, 1e-9), best.hourly or 0
-            rivals = [
-                t if t in self.tried or (t.hourly or 0) < hourly else replace(t, cutoff=use)
-                for t in trials
-            ]
-            best = self.best_of([*rivals, best]) or best
+        best = self.best_of(t for t in equals if (t.hourly or 0) < (best.hourly or 0)) or best
+        equals, likely = [trial for trial in equals if trial.hourly == best.hourly], self.seeds()
+        # Likely designs go first: the load that they set stops the others' replays sooner.
+        for rivals in ([trial for trial in equals if trial.design in likely], equals):
+            while rivals and (load := self.breaking_load(best)[1]):
+                stressed = self.ranked(trial.loaded(load) for trial in rivals)
+                rivals = [replace(trial, conditions=best.conditions) for trial in stressed]
+                while rivals and not self.outcome(rivals[0]).met:
+                    rivals.pop(0)
+                best = rivals.pop(0) if rivals else best
         return best
 
     def seeds(self) -> list[Design]:
@@ -144,10 +171,15 @@ class Search:
     def _first(self, conditions: Conditions) -> Trial | None:
         """Some fleet that passes, found by doubling the expense."""
         seeds = self.seeds()
-        ends = [self.unit(d) * self.sizes(d, conditions)[end] for d in seeds for end in (0, -1)]
+        ends = [
+            self.expense(Trial(d, self.sizes(d, conditions)[end])) for d in seeds for end in (0, -1)
+        ]
         budget, found = min(ends), None
         while not found and budget < 2 * max(ends):
-            found, budget = self.best_of(self._within(seeds, conditions, budget + 1e-6)), budget * 2
+            found, budget = (
+                self.best_of(self._within(seeds, conditions, budget + EPSILON)),
+                budget * 2,
+            )
         found = found or self.best_of(self.utmost(conditions))
         return found and self.fewest(found)
 
@@ -158,7 +190,7 @@ class Search:
         trials = []
         for design in designs:
             sizes = self.sizes(design, conditions)
-            size = min(math.floor(budget / self.unit(design)), sizes[-1]) - fewer
+            size = min(self.affords(design, budget), sizes[-1]) - fewer
             if size in sizes:
                 trials.append(Trial(design, size, conditions))
         return trials

@@ -1,5 +1,6 @@
 """The designs that a search chooses among: everything about a fleet but its size."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -8,20 +9,25 @@ from typing import Any
 import numpy as np
 
 from planner.capacity import capacity
+from planner.catalog.gpus import Gpu
 from planner.catalog.shard import valid_tps
 from planner.cost.profile import Cost
 from planner.cost.select import Costs
+from planner.cost.step import Work
+from planner.dialects import NO_BUDGET
 from planner.errors import InputError
-from planner.sizing.question import Question
-from planner.spec import Deployment, resolve_names
+from planner.sizing.question import SPLIT, Question
+from planner.spec import MAX_REPLICAS, Deployment, resolve_names
 from planner.trace.trace import Trace
 
+BUDGET = "max_num_batched_tokens"
 # None stands for the engine's default. Designs that tie are preferred in this order.
 LIMITS = {
-    "max_num_batched_tokens": (None, 8192, 4096, 2048, 1024, 512, 256, 16384),
-    "max_num_seqs": (None, 1024, 512, 256, 128, 64, 32, 16, 8),
+    BUDGET: (None, 8192, 4096, 2048, 1024, 512, 256, 16384),
+    "max_num_seqs": (None, 1024, 256, 128, 64, 32, 16, 8),
 }
 MAX_DESIGNS = 100_000
+PREFILL_ROOM = (1, 1.3, 1.7, 2.5)  # prefill pools to try, over the least that could keep up
 POOL_MARGIN = 0.9  # a real KV pool may be this much of the estimate
 
 
@@ -30,11 +36,26 @@ class Design:
     settings: Mapping[str, Any]  # the flags that give `deployment`
     deployment: Deployment
     cost: Cost
-    price: float | None  # of a GPU-hour
+    prices: tuple[float | None, ...] = ()  # of a GPU-hour in the main pool and in a prefill pool
     family: int = 0  # designs of one family differ only in the scheduler's limits
 
     def at(self, replicas: int) -> Deployment:
         return replace(self.deployment, replicas=replicas)
+
+    def changed(self, **settings: Any) -> "Design":
+        """With settings that do not change the cost of a step."""
+        deployment = replace(self.deployment, **settings)
+        return replace(self, settings={**self.settings, **settings}, deployment=deployment)
+
+    def gpus(self, replicas: int) -> int:
+        deployment = self.deployment
+        return deployment.gpus + (replicas - deployment.replicas) * deployment.tp
+
+    def hourly(self, replicas: int) -> float | None:
+        main, prefill = self.prices
+        if not (main and prefill):
+            return None
+        return round(main * replicas * self.deployment.tp + prefill * self.gpus(0), 9)
 
     def flags(self, replicas: int) -> dict[str, Any]:
         settings = {**self.settings, "replicas": replicas}
@@ -49,7 +70,16 @@ class Space:
 
 def design_of(settings: Mapping[str, Any], question: Question, costs: Costs) -> Design:
     deployment = Deployment.of(settings)
-    return Design(settings, deployment, costs.of(deployment), question.price_of(deployment.gpu)[0])
+    return Design(settings, deployment, costs.of(deployment), _prices(question, deployment))
+
+
+def pool_gpus(deployment: Deployment) -> tuple[Gpu | None, Gpu | None]:
+    """The GPU of the main pool, and of the pool that prefills."""
+    return deployment.gpu, (deployment.prefill_pool or deployment).gpu
+
+
+def _prices(question: Question, deployment: Deployment) -> tuple[float | None, ...]:
+    return tuple(question.price_of(gpu)[0] for gpu in pool_gpus(deployment))
 
 
 def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
@@ -61,25 +91,27 @@ def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
     tps = valid_tps(model, bool(given.get("enable_expert_parallel"))) if model else []
     choices.setdefault("tp", tps or [1])
     limits = {name: choices.pop(name, values) for name, values in LIMITS.items()}
-    if np.prod([float(len(values)) for values in (choices | limits).values()]) > MAX_DESIGNS:
+    if math.prod(len(values) or 1 for values in (choices | limits).values()) > MAX_DESIGNS:
         raise InputError(f"That is over {MAX_DESIGNS:,} designs. List fewer values in --search.")
+    if choices.get(SPLIT) == [] and not model:
+        raise InputError("--search split needs the size of a token's KV. Give --model.")
 
     cramped: list[Design] = []
-    for family, settings in enumerate(_combinations(choices)):
+    for family, settings in enumerate(_families(trace, choices, model, costs)):
         try:
             designs = _family(trace, settings, model, limits, costs, len(choices["tp"]) > 1)
         except InputError as error:
             space.left_out.append(str(error))
             continue
-        price = question.price_of(designs[0].deployment.gpu)[0]
-        designs = [replace(design, price=price, family=family) for design in designs]
-        roomy = [d for d in designs if "max_model_len" in settings or _holds(trace, d.deployment)]
+        prices = _prices(question, designs[0].deployment)
+        designs = [replace(design, prices=prices, family=family) for design in designs]
+        roomy = [d for d in designs if _holds(trace, d.deployment, "max_model_len" in settings)]
         space.designs += roomy
         if not roomy:
             cramped += designs
     if space.designs:
         space.left_out += [
-            f"At TP {d.tp} the KV cache{f' of {d.gpu.label}' if d.gpu else ''} cannot hold the "
+            f"{d.scheduler} at TP {d.tp}{f' on {d.gpu.label}' if d.gpu else ''} cannot take the "
             "trace's longest request. Give --max-model-len to cut such requests short."
             for d in (design.deployment for design in cramped)
         ]
@@ -95,6 +127,29 @@ def _combinations(choices: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield dict(zip(choices, values, strict=True))
 
 
+def _families(
+    trace: Trace, choices: Mapping[str, Any], model: Any, costs: Costs
+) -> Iterator[dict[str, Any]]:
+    if choices.get(SPLIT) != []:
+        yield from _combinations(choices)
+        return
+    for settings in _combinations({**choices, SPLIT: [None]}):
+        for pool in (None, *_prefill_pools(trace, settings | {"model": model}, costs)):
+            yield settings | {SPLIT: pool}
+
+
+def _prefill_pools(trace: Trace, settings: dict[str, Any], costs: Costs) -> list[int]:
+    """Sizes worth trying, from how many replicas the trace's prompts would keep busy."""
+    try:
+        cost = costs.of(Deployment.of(settings | {SPLIT: 1}))
+    except InputError:
+        return []
+    prompts = trace.prompt_tokens.astype(float)
+    busy_ms = (cost.prefill or cost).step.gpu_ms(Work(prompts, 1, 0, prompts**2 / 2)).sum()
+    least = min(busy_ms / 1000 / max(trace.span_s, 1), MAX_REPLICAS / max(PREFILL_ROOM))
+    return sorted({math.ceil(least * room) for room in PREFILL_ROOM} | {math.ceil(least) + 1})
+
+
 def _family(
     trace: Trace,
     settings: dict[str, Any],
@@ -104,7 +159,13 @@ def _family(
     any_tp: bool,
 ) -> list[Design]:
     named = resolve_names(settings | {"model": model})
-    cost = costs.of(Deployment.of(named | {name: values[0] for name, values in limits.items()}))
+    first = Deployment.of(named | {name: values[0] for name, values in limits.items()})
+    cost, budgets = costs.of(first), limits[BUDGET]
+    if budgets is LIMITS[BUDGET] and first.max_num_batched_tokens == NO_BUDGET:
+        limits = {**limits, BUDGET: (None,)}
+    elif budgets is LIMITS[BUDGET] and not first.enable_chunked_prefill:
+        whole = 1 << (_longest(trace, first.length_limit or NO_BUDGET) - 1).bit_length()
+        limits = {**limits, BUDGET: (*budgets, whole)}
     found: dict[Deployment, Design] = {}
     errors = []
     for chosen in _combinations(limits):
@@ -114,7 +175,7 @@ def _family(
             errors.append(error)
             continue
         stated = {name: getattr(deployment, name) for name in (*LIMITS, "max_model_len")}
-        found.setdefault(deployment, Design(settings | stated, deployment, cost, None))
+        found.setdefault(deployment, Design(settings | stated, deployment, cost))
     if not found:
         raise errors[0]
     return list(found.values())
@@ -131,6 +192,8 @@ def _starting(trace: Trace, deployment: Deployment, any_tp: bool) -> Deployment:
                 f"At TP {deployment.tp} there is memory for {room:,} KV tokens, not the {pool:,} "
                 "given. Give the --tp that they belong to."
             )
+    if pool and deployment.prefill_pool:
+        pool = min(pool, capacity(deployment.prefill_pool).tokens or pool)
     if pool and length and pool < length and not deployment.max_model_len:
         safe = max(int(pool * POOL_MARGIN) // 1024 * 1024, _longest(trace, length))
         fitting = max(2, min(safe, pool - deployment.block_size))
@@ -145,10 +208,16 @@ def _starting(trace: Trace, deployment: Deployment, any_tp: bool) -> Deployment:
 
 def _longest(trace: Trace, limit: int) -> int:
     """The most tokens of any request that the model itself could take."""
-    tokens = trace.prompt_tokens + trace.output_tokens
+    tokens = trace.prompt_tokens.astype(np.int64) + trace.output_tokens
     return min(int(tokens.max(where=trace.prompt_tokens < limit, initial=0)), limit)
 
 
-def _holds(trace: Trace, deployment: Deployment) -> bool:
-    model, length = deployment.model, deployment.max_model_len
-    return not (model and length) or length >= _longest(trace, model.max_positions)
+def _holds(trace: Trace, deployment: Deployment, length_given: bool) -> bool:
+    """Whether the limits that the search chose leave room for the longest request."""
+    model, prompts = deployment.model, trace.prompt_tokens
+    length = deployment.length_limit or NO_BUDGET
+    if not deployment.enable_chunked_prefill and (
+        prompts.max(where=prompts < length, initial=0) > deployment.max_num_batched_tokens
+    ):
+        return False
+    return length_given or not model or length >= _longest(trace, model.max_positions)

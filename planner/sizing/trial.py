@@ -17,7 +17,6 @@ from planner.trace.shape import scale_rate, window
 from planner.trace.trace import Trace
 
 FASTEST = 0.1  # of the central step cost, however wide the band
-TO_THE_END = math.inf
 KEPT_TRACES = 4
 
 
@@ -39,7 +38,7 @@ class Trial:
     design: Design
     replicas: int
     conditions: Conditions = Conditions()
-    cutoff: float = 1.0  # stop once it is sure to use more than this share of some limit
+    stop_early: bool = True
 
     @property
     def deployment(self) -> Deployment:
@@ -47,14 +46,18 @@ class Trial:
 
     @property
     def gpus(self) -> int:
-        return self.replicas * self.design.deployment.tp
+        return self.design.gpus(self.replicas)
 
     @property
     def hourly(self) -> float | None:
-        return self.design.price and self.design.price * self.gpus
+        return self.design.hourly(self.replicas)
 
     def whole(self) -> "Trial":
-        return replace(self, cutoff=TO_THE_END)
+        return replace(self, stop_early=False)
+
+    def loaded(self, multiple: float) -> "Trial":
+        load = round(self.conditions.load * multiple, 9)
+        return replace(self, conditions=replace(self.conditions, load=load))
 
 
 @dataclass(frozen=True)
@@ -94,9 +97,11 @@ class Bench:
         cells = [allowance.cells for allowance in allowances]
         divided = [c for c in cells if c.objective.metric == "itl" and c.of_request.any()]
 
+        # A request that is retried starts its stream again, so its pace so far proves nothing.
+        stoppable = trial.stop_early and trial.design.deployment.fail_replica_at_s is None
+
         def watch(requests: Array) -> None:
-            stoppable = allowances if trial.cutoff < TO_THE_END else ()
-            if self.abandoned or any(a.spent(requests, trial.cutoff) for a in stoppable):
+            if self.abandoned or (stoppable and any(a.spent(requests) for a in allowances)):
                 raise _Hopeless(len(requests) / len(trace))
 
         cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
@@ -106,9 +111,9 @@ class Bench:
         except _Hopeless as stop:
             return Outcome(reached=stop.args[0])
         outcome = Outcome(tuple(worst(result, each) for each in cells))
-        if outcome.use > min(1, trial.cutoff):
-            return outcome if not outcome.met else Outcome()
-        return replace(outcome, growth_per_s=backlog.growth_per_s(result))
+        return (
+            replace(outcome, growth_per_s=backlog.growth_per_s(result)) if outcome.met else outcome
+        )
 
     def _prepare(self, conditions: Conditions) -> tuple[Trace, list[Allowance]]:
         if not (prepared := self._prepared.get(conditions)):

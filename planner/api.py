@@ -1,0 +1,219 @@
+"""The command line's `plan` and `replay` as functions, with pandas frames in and out."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from planner.cost.select import Costs
+from planner.dialects import ALIASES
+from planner.engine.request import STATUS_NAMES
+from planner.errors import InputError, unknown
+from planner.metrics.summary import summarize
+from planner.replay import replay
+from planner.report import document, findings, saved
+from planner.sizing.plan import default_name, make_plan
+from planner.sizing.question import SETTINGS, Origin, Question, as_flags
+from planner.sizing.unattainable import Unattainable
+from planner.slo import METRICS, parse_slo
+from planner.spec import Deployment
+from planner.store.costs import load_costs
+from planner.trace.options import ReadOptions, Shape
+from planner.trace.read import Source, read_trace
+from planner.trace.shape import reshape
+from planner.trace.trace import NS, Trace
+
+__all__ = ["InputError", "Plan", "Prediction", "Unattainable", "load_plan", "plan", "predict"]
+
+_READING, _SHAPING = ([item.name for item in fields(kind)] for kind in (ReadOptions, Shape))
+_PRICING = ("profile", "step_cost", "db")
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    data: dict[str, Any]  # as `servecast plan --json` prints it
+
+    @property
+    def fleets(self) -> pd.DataFrame:
+        """The minimum and recommended fleets, and today's if it was given."""
+        names = [name for name in ("minimum", "recommended", "current") if self.data[name]]
+        return _frame([self.data[name] for name in names]).set_axis(names)
+
+    @property
+    def slo(self) -> pd.DataFrame:
+        return _checks(self.data["recommended"]["predicted"])
+
+    @property
+    def candidates(self) -> pd.DataFrame:
+        return _frame(self.data["candidates"])
+
+    @property
+    def schedule(self) -> pd.DataFrame:
+        periods = self.data["schedule"]["periods"] if self.data["schedule"] else []
+        return pd.DataFrame(periods, columns=["start_s", "end_s", "requests_per_s", "replicas"])
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write .html, .md or .json."""
+        document.write_report(self.data, Path(path))
+
+    def save(self, name: str | None = None, db: str | None = None) -> str:
+        """Keep it where `servecast plans` looks. Returns its name."""
+        name = name or self.data.get("name") or default_name(self.data)
+        saved.save_plan(self.data, name, db and os.fspath(db))
+        return name
+
+    def __repr__(self) -> str:
+        fleet = self.data["recommended"]
+        return f"<Plan: {findings.size(fleet)}, as {findings.layout(fleet)}>"
+
+    def _repr_markdown_(self) -> str:
+        return document.as_markdown(self.data)
+
+
+@dataclass(frozen=True, repr=False)
+class Prediction:
+    data: dict[str, Any]  # as `servecast replay --json` prints it
+    requests: pd.DataFrame
+
+    @property
+    def latency(self) -> pd.DataFrame:
+        """Milliseconds: a row for each metric, a column for each statistic."""
+        return pd.DataFrame([self.data[f"{m}_ms"] for m in METRICS], METRICS, dtype=float)
+
+    @property
+    def slo(self) -> pd.DataFrame:
+        return _checks(self.data)
+
+    @property
+    def met(self) -> bool:
+        return all(check["met"] for check in self.data["slo"])
+
+    def __repr__(self) -> str:
+        return f"<Prediction, in ms:\n{self.latency.round(1)}>"
+
+
+def plan(
+    trace: "Source | Sequence[Source]",
+    slo: str | Sequence[str],
+    *,
+    slo_window: str | None = None,
+    search: str | Sequence[str] | Mapping[str, Sequence[Any]] = (),
+    price: float | Mapping[str, float] | None = None,
+    minimize: str | None = None,
+    headroom: float | str = 0,
+    spare: int = 0,
+    current: Mapping[str, Any] | None = None,
+    cluster: str | None = None,
+    progress: Callable[[float], None] | None = None,
+    **options: Any,
+) -> Plan:
+    """Find the cheapest fleet that meets an SLO, or raise `Unattainable`.
+
+    `trace` is a frame, a path, or a list of them. `options` are the command's other flags, such as
+    `model`, `gpu`, `rate_scale` and `max_num_seqs`.
+    """
+    settings, options = _split(options)
+    today = ",".join(_pairs(current)) if current else None
+    question = Question(
+        settings,
+        _pairs(slo),
+        slo_window,
+        _pairs(search),
+        _pairs(price),
+        minimize,
+        headroom,
+        spare,
+        today,
+    )
+    sources = trace if isinstance(trace, list | tuple) else [trace]
+    paths = [str(source) for source in sources if isinstance(source, str | Path)]
+    words = as_flags({name: value for name, value in options.items() if name != "db"})
+    origin = Origin([*(paths if len(paths) == len(sources) else ["TRACE"]), *words], paths)
+    requests, costs = _load(trace, options)
+    return Plan(
+        make_plan(requests, question, costs, origin=origin, cluster=cluster, progress=progress)
+    )
+
+
+def predict(
+    trace: "Source | Sequence[Source]",
+    slo: str | Sequence[str] = (),
+    *,
+    slo_window: str | None = None,
+    **options: Any,
+) -> Prediction:
+    """Replay a trace on one deployment. The arguments are as in `plan`."""
+    settings, options = _split(options)
+    objectives, deployment = parse_slo(_pairs(slo), slo_window), Deployment.of(settings)
+    requests, costs = _load(trace, options)
+    result = replay(requests, deployment, costs.of(deployment))
+    latencies = {f"{m}_ms": result.latency_ms(m) for m in ("ttft", "tpot", "e2e")}
+    columns = {
+        "request_id": requests.ids(),
+        "status": pd.Categorical.from_codes(result.requests["status"], STATUS_NAMES),
+        "arrival_s": requests.arrival_ns / NS,
+        "tenant": requests.tenant,
+        "priority": requests.priority,
+        "prompt_tokens": requests.prompt_tokens,
+        "generated_tokens": result.generated,
+        **{name: np.where(result.completed, ms, np.nan) for name, ms in latencies.items()},
+        "preemptions": result.requests["preemptions"],
+        "cached_tokens": result.requests["cached"],
+    }
+    frame = pd.DataFrame({name: column for name, column in columns.items() if column is not None})
+    return Prediction(summarize(result, objectives), frame)
+
+
+def load_plan(name: str, db: str | None = None) -> Plan:
+    """Reopen a plan that the command line, the dashboard or `Plan.save` saved."""
+    return Plan(saved.load_plan(name, db and os.fspath(db)))
+
+
+def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The deployment's settings, and the rest."""
+    names = {a: name for name, item in SETTINGS.items() for a in (name, *item.metadata["aliases"])}
+    names |= {alias: alias for alias in ALIASES}
+    others = dict.fromkeys((*_READING, *_SHAPING, *_PRICING))
+    given = {}
+    for name, value in options.items():
+        if name not in names | others:
+            raise unknown("option", name, names | others)
+        if value is not None:
+            plain = value.item() if isinstance(value, np.generic) else value
+            given[name] = os.fspath(plain) if isinstance(plain, os.PathLike) else plain
+    return (
+        {names[name]: value for name, value in given.items() if name in names},
+        {name: value for name, value in given.items() if name in others},
+    )
+
+
+def _load(trace: "Source | Sequence[Source]", options: Mapping[str, Any]) -> tuple[Trace, Costs]:
+    reading, shaping = (
+        {k: options[k] for k in keys if k in options} for keys in (_READING, _SHAPING)
+    )
+    costs = load_costs(*map(options.get, _PRICING))
+    return reshape(read_trace(trace, ReadOptions(**reading)), Shape(**shaping)), costs
+
+
+def _pairs(value: Any) -> list[str]:
+    """A value, a list or a mapping as the words that the command line would be given."""
+    if isinstance(value, Mapping):
+        return [f"{name}={','.join(_pairs(listed))}" for name, listed in value.items()]
+    return (
+        [] if value is None else [str(item) for item in ([value] if np.isscalar(value) else value)]
+    )
+
+
+def _frame(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """Without nested values, which stay in `data`."""
+    return pd.DataFrame(
+        [{k: v for k, v in row.items() if not isinstance(v, dict | list)} for row in rows]
+    )
+
+
+def _checks(summary: Mapping[str, Any]) -> pd.DataFrame:
+    return pd.json_normalize(summary["slo"], sep="_")

@@ -1,0 +1,189 @@
+"""Altair charts of a plan's parts. Their data is binned, so a long trace makes them no larger."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import altair as alt
+
+from planner.report.findings import Json, duration, family, fate, size
+from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS
+from planner.slo import Objective
+
+WIDTH, WIDE, HEIGHT = 330, 720, 170
+CEILING = 3  # latencies are drawn up to this many times their limit
+MOST_USE = 20
+
+
+def _chart(rows: Iterable[Json], **properties: Any) -> Any:
+    return alt.Chart({"values": list(rows)}, **properties)
+
+
+def _panel(rows: Iterable[Json], title: str, width: int = WIDTH, height: int = HEIGHT) -> Any:
+    return _chart(rows, title=title, width=width, height=height)
+
+
+def _clock(span_s: float) -> tuple[float, Any]:
+    """Seconds in the unit that suits a span, and an axis over it."""
+    unit, name = (3600, "h") if span_s > 10_800 else (60, "min") if span_s > 180 else (1, "s")
+    scale = alt.Scale(domain=[0, span_s / unit or 1], nice=False)
+    return unit, alt.X("time:Q", title=f"Time from the first arrival ({name})", scale=scale)
+
+
+def _level(value: float, label: str, colour: str = LIMIT) -> Any:
+    """A dashed line across a chart, with its name."""
+    line = _chart([{"value": value, "label": label}]).encode(y="value:Q")
+    name = line.mark_text(align="left", baseline="bottom", dx=4, dy=-3, color=colour)
+    rule = line.mark_rule(color=colour, strokeDash=[5, 3])
+    return rule + name.encode(x=alt.value(0), text="label:N")
+
+
+def arrivals(traffic: Json) -> Any:
+    rates, (unit, x) = traffic["rate_series"], _clock(traffic["span_s"])
+    step = traffic["span_s"] / unit / max(len(rates), 1)
+    rows = [{"time": i * step, "rate": rate} for i, rate in enumerate(rates + rates[-1:])]
+    return (
+        _panel(rows, "Arrivals")
+        .mark_area(color=COLOURS[0], opacity=0.6, interpolate="step-after")
+        .encode(x, alt.Y("rate:Q", title="Requests per second"))
+    )
+
+
+def lengths(traffic: Json) -> Any:
+    rows = [
+        {"tokens": edge, "share": count / traffic["requests"], "of": name}
+        for name in ("prompt", "output")
+        for edge, count in zip(
+            traffic["length_edges"], [*traffic[f"{name}_counts"], 0], strict=True
+        )
+    ]
+    legend = alt.Legend(orient="top-left", title=None)
+    return (
+        _panel(rows, "Lengths")
+        .mark_line(interpolate="step-after")
+        .encode(
+            alt.X("tokens:Q", title="Tokens", scale=alt.Scale(type="log", nice=False)),
+            alt.Y("share:Q", title="Share of requests", axis=alt.Axis(format="%")),
+            alt.Color("of:N", legend=legend, sort=["prompt", "output"]),
+        )
+    )
+
+
+def _against_limit(slo: str, rows: Sequence[Json], x: Any) -> Any:
+    """An objective's `value` beside its limit. A value off the scale is a triangle at its edge."""
+    objective = Objective.parse(slo)
+    if objective.attainment:
+        limit, title = (objective.percentile or 0) / 100, "Requests within the limits"
+        low, high, digits = max(0.0, min(limit - 0.02, 1 - CEILING * (1 - limit))), 1.0, "~%"
+    else:
+        limit, title = objective.limit_ms, f"{objective.metric.upper()} (ms)"
+        values = (CEILING * limit if row["value"] is None else row["value"] for row in rows)
+        low, high, digits = 0.0, min(CEILING * limit, 1.15 * max(limit, *values, 0)), ",~f"
+    drawn = []
+    for row in rows:
+        value = high if row["value"] is None else min(max(row["value"], low), high)
+        drawn.append({**row, "value": value, "off": value != row["value"]})
+    scale = alt.Scale(domain=[low, high], nice=False)
+    y = alt.Y("value:Q", title=title, scale=scale, axis=alt.Axis(format=digits, tickCount=5))
+    base = _panel(drawn, slo).encode(x, y)
+    edge = "triangle-down" if objective.attainment else "triangle-up"
+    line = base.mark_line(color=COLOURS[0], point=alt.OverlayMarkDef(size=14, color=COLOURS[0]))
+    off = base.mark_point(shape=edge, filled=True, color=LIMIT, size=70, opacity=1)
+    return line + off.transform_filter("datum.off") + _level(limit, "SLO")
+
+
+def latency_against_load(load_curve: Sequence[Json], index: int) -> Any:
+    """The objective at `index`, as traffic grows."""
+    checks = [(point["load"], point["slo"][index]) for point in load_curve]
+    rows = [{"load": load, "value": c.get("attained", c["value_ms"])} for load, c in checks]
+    x = alt.X("load:Q", title="Traffic, as a multiple of the trace")
+    now = _chart([{"load": 1}]).mark_rule(color=GUIDE).encode(x)
+    return _against_limit(checks[0][1]["slo"], rows, x) + now
+
+
+def latency_over_time(timeline: Json, span_s: float) -> Any:
+    (unit, x), width = _clock(span_s), timeline["window_s"]
+    rows = [
+        {"time": (start + min(start + width, span_s)) / 2 / unit, "value": value}
+        for start, value in zip(timeline["start_s"], timeline["value"], strict=True)
+    ]
+    title = f"{timeline['slo']}, every {duration(width)}"
+    return _against_limit(timeline["slo"], rows, x).properties(title=title)
+
+
+def frontier(candidates: list[Json]) -> Any:
+    """Cost against the share of the tightest limit that each candidate uses."""
+    priced = all(fleet["cost_per_month"] for fleet in candidates)
+    rows = [
+        {
+            "expense": fleet["cost_per_month" if priced else "gpus"],
+            "value": min(max(MOST_USE if fleet["use"] is None else fleet["use"], 0.01), MOST_USE),
+            "family": family(fleet, candidates),
+            "verdict": "meets the SLO" if fleet["met"] else "misses it",
+            "label": fleet["role"] if fleet["role"] in ("recommended", "minimum") else "",
+            "fleet": size(fleet),
+            "fate": fate(fleet),
+        }
+        for fleet in candidates
+    ]
+    axis = alt.Axis(format="$,.0f" if priced else "d", tickMinStep=1, tickCount=8)
+    ticks = alt.Axis(format="~%", values=[0.01, 0.03, 0.1, 0.3, 1, 3, 10])
+    x_title, y_title = "Cost a month" if priced else "GPUs", "Share of the tightest limit used"
+    base = _panel(rows, "", WIDE - 130, 230).encode(
+        alt.X("expense:Q", title=x_title, axis=axis, scale=alt.Scale(zero=False, padding=40)),
+        alt.Y(
+            "value:Q",
+            title=y_title,
+            axis=ticks,
+            scale=alt.Scale(type="log", nice=False, padding=14),
+        ),
+    )
+    shapes = alt.Scale(domain=["meets the SLO", "misses it"], range=["circle", "cross"])
+    points = base.mark_point(filled=True, size=90, opacity=0.85).encode(
+        alt.Color("family:N", title=None, scale=alt.Scale(range=list(MANY_COLOURS))),
+        alt.Shape("verdict:N", title=None, scale=shapes, legend=alt.Legend(symbolFillColor=GUIDE)),
+        tooltip=["fleet:N", "family:N", "fate:N"],
+    )
+    labels = base.mark_text(align="right", dx=-9, color=GUIDE, fontWeight="bold")
+    return points + labels.encode(text="label:N") + _level(1, "SLO")
+
+
+def schedule(plan: Json) -> Any:
+    periods, fixed = plan["schedule"]["periods"], plan["recommended"]["replicas"]
+    unit, x = _clock(periods[-1]["end_s"])
+    rows = [{"time": p["start_s"] / unit, "value": p["replicas"]} for p in periods]
+    rows.append({"time": periods[-1]["end_s"] / unit, "value": periods[-1]["replicas"]})
+    top = 1.2 * max(fixed, *(period["replicas"] or 0 for period in periods))
+    axis, scale = alt.Axis(tickMinStep=1, format="d"), alt.Scale(domain=[0, top], nice=False)
+    needed = (
+        _panel(rows, f"Replicas needed in each {duration(plan['schedule']['period_s'])}", WIDE, 130)
+        .mark_area(color=COLOURS[0], opacity=0.6, interpolate="step-after")
+        .encode(x, alt.Y("value:Q", title="Replicas", axis=axis, scale=scale))
+    )
+    return needed + _level(fixed, "fixed fleet")
+
+
+def attribution(split: Json, labels: Mapping[str, str], title: str) -> Any:
+    """Where the time of the median and the slowest requests went. A part keeps its colour."""
+    groups = {"median": "Median", "slowest": "Slowest 1%"}
+    least = sum(split["slowest"].values()) / 200
+    shown = [part for part in labels if max(split[group][part] for group in groups) > least]
+    rows = [
+        {"requests": name, "part": labels[part], "order": order, "ms": split[group][part]}
+        for group, name in groups.items()
+        for order, part in enumerate(shown)
+    ]
+    colours = dict(zip(labels, MANY_COLOURS[::-1] * 2, strict=False))
+    scale = alt.Scale(domain=[labels[part] for part in shown], range=[colours[p] for p in shown])
+    return (
+        _panel(rows, title, WIDE - 40, 60)
+        .mark_bar()
+        .encode(
+            alt.X("ms:Q", title="Milliseconds", axis=alt.Axis(tickCount=8)),
+            alt.Y("requests:N", title=None),
+            alt.Color(
+                "part:N", scale=scale, legend=alt.Legend(orient="bottom", columns=4, title=None)
+            ),
+            order="order:Q",
+            tooltip=["part:N", alt.Tooltip("ms:Q", format=",.1f")],
+        )
+    )

@@ -1,0 +1,88 @@
+"""A plan as a file: HTML that needs no network or script, Markdown, or JSON."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from planner.errors import InputError
+from planner.files import replacing
+from planner.report.findings import Json
+from planner.report.theme import chart_spec
+
+TEMPLATE = Path(__file__).with_name("report.html.jinja")
+
+
+def as_html(plan: Json) -> str:
+    from jinja2 import Environment, StrictUndefined
+
+    from planner.report.outline import byline, outline, title
+
+    jinja = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined)
+    template = jinja.from_string(TEMPLATE.read_text(encoding="utf-8"))
+    return template.render(title=title(plan), byline=byline(plan), blocks=outline(plan), svg=_svg)
+
+
+def _svg(draw: Callable[[], Any]) -> str:
+    import vl_convert
+
+    return vl_convert.vegalite_to_svg(chart_spec(draw()) | {"background": "transparent"})
+
+
+def as_markdown(plan: Json) -> str:
+    """A chart's place is taken by its table, where it has one."""
+    from planner.report.outline import byline, outline, title
+
+    parts = [f"# {_text(title(plan))}", _text(byline(plan))]
+    for block in outline(plan):
+        body = block.body
+        match block.kind:
+            case "heading":
+                parts.append(f"## {body}")
+            case "text":
+                parts.append(_text(body))
+            case "code":
+                fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
+                parts.append(f"{fence}sh\n{body}\n{fence}")
+            case "items":
+                parts.append("\n".join(f"- {_text(item)}" for item in body))
+            case "facts" | "tiles":
+                lines = (f"- **{name}:** {'; '.join(map(_text, rest))}" for name, *rest in body)
+                parts.append("\n".join(lines))
+            case "table" | "charts":
+                parts.append(_table(block.header, body if block.kind == "table" else body[1]))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _text(text: str) -> str:
+    """Text that stays text: no markup, link or new block."""
+    escaped = re.sub(r"[\\`*_\[\]<>|&~$]|^[#+-]|:(?=//)|(?<=www)\.", r"\\\g<0>", text.strip())
+    return " ".join(escaped.split())
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) if lines[1:] else ""
+
+
+def as_json(plan: Json) -> str:
+    return json.dumps(plan, indent=2, allow_nan=False) + "\n"
+
+
+FORMATS = {".html": as_html, ".htm": as_html, ".md": as_markdown, ".json": as_json}
+
+
+def check_path(path: Path) -> None:
+    """Refuse a report that could not be written, before a search is spent on it."""
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"Cannot write a report as {path.name}. Use .html, .md or .json.")
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
+
+
+def write_report(plan: Json, path: Path) -> None:
+    check_path(path)
+    text = FORMATS[path.suffix.lower()](plan)
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="replace")

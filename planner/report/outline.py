@@ -1,0 +1,239 @@
+"""What a report says, in order. HTML and Markdown are both drawn from this."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from planner.report import charts, findings
+from planner.report.findings import Fact, Json, duration, money
+from planner.report.wording import count, ms
+from planner.slo import METRICS
+
+MOST_PANELS = 6
+MOST_ROWS = 48
+
+
+@dataclass(frozen=True)
+class Block:
+    """`kind` is heading, text or code; tiles, facts or items; table; or charts."""
+
+    kind: str
+    body: Any
+    header: Sequence[str] = ()
+
+
+def title(plan: Json) -> str:
+    fleet = plan["recommended"]
+    return findings.size(fleet) + (f" for {fleet['model']}" if fleet["model"] else "")
+
+
+def byline(plan: Json) -> str:
+    name = f" {plan['name']}" if plan.get("name") else ""
+    return f"Capacity plan{name} · {plan['created'][:10]} · servecast {plan['servecast']}"
+
+
+def outline(plan: Json) -> list[Block]:
+    parts: tuple[Callable[[Json], Iterator[Block]], ...]
+    parts = (_decision, _outlook, _traffic, _load, _frontier, _latency, _tail, _basis)
+    return [block for part in parts for block in part(plan)]
+
+
+def _decision(plan: Json) -> Iterator[Block]:
+    fleet, least = plan["recommended"], plan["minimum"]
+    band = least["predicted"]["profile"]["band"]
+    yield Block(
+        "text",
+        f"Run {findings.layout(fleet)} behind a {fleet['router']} router. {findings.margins(plan)} "
+        "Every latency here is predicted by replaying the trace in a simulator.",
+    )
+    doubt = (
+        f"over the ±{band:.0%} error of step costs" if band else "step costs have no known error"
+    )
+    output = f"in and out; {money(fleet['cost_per_million_output_tokens'])} per million output"
+    yield Block(
+        "tiles",
+        [
+            ("Recommended", count(fleet["gpus"], "GPU"), f"the minimum is {findings.size(least)}"),
+            ("Range of the minimum", findings.gpus_range(plan), doubt),
+            ("Cost a month", money(fleet["cost_per_month"]), findings.price(fleet)),
+            ("Per million tokens", money(fleet["cost_per_million_tokens"]), output),
+        ],
+    )
+    yield Block("table", findings.slo_rows(fleet["predicted"]["slo"]), findings.SLO_HEADER)
+    yield Block("text", "Start each replica with:")
+    yield Block("code", fleet["launch_command"])
+    if plan["warnings"]:
+        yield Block("heading", "Warnings")
+        yield Block("items", plan["warnings"])
+
+
+def _outlook(plan: Json) -> Iterator[Block]:
+    yield Block("heading", "Margins, and what breaks them")
+    yield Block("facts", [findings.decision(plan)[0], *findings.outlook(plan)])
+    if plan["current"] and plan["current"]["fix"]:
+        yield Block("text", "To fix today's fleet, restart each replica with:")
+        yield Block("code", plan["current"]["fix"]["launch_command"])
+    if not (schedule := plan["schedule"]):
+        return
+    rows = [
+        (duration(p["start_s"]), f"{p['requests_per_s']:,.2f}", str(p["replicas"] or "no number"))
+        for p in schedule["periods"]
+    ]
+    header = ("From", "Requests per second", "Replicas needed")
+    yield Block("charts", ([partial(charts.schedule, plan)], rows[:MOST_ROWS]), header)
+    yield Block(
+        "text",
+        "Each period is replayed alone and must meet the SLO by itself, with the same settings and "
+        "margins. The saving assumes that replicas start at once and cost nothing when stopped.",
+    )
+
+
+def _traffic(plan: Json) -> Iterator[Block]:
+    traffic = plan["traffic"]
+    rate = traffic["requests_per_s"]
+    text = f"{count(traffic['requests'], 'request')} in {duration(traffic['span_s'])}"
+    if rate["peak"]:
+        text += (
+            f": {rate['mean']:,.1f} a second on average, and {rate['peak']:,.1f} in the busiest "
+            f"{duration(rate['peak_window_s'])}"
+        )
+    for name in ("prompt", "output"):
+        length = traffic[f"{name}_length"]
+        text += f". {name.title()}s average {length['mean']:,.0f} tokens (p99 {length['p99']:,.0f})"
+    if traffic["skipped"]:
+        text += ". Left out: " + ", ".join(f"{n:,} {why}" for why, n in traffic["skipped"].items())
+    yield Block("heading", "Traffic")
+    yield Block("text", text + ".")
+    drawn = [charts.arrivals] if traffic["rate_series"] else []
+    yield Block("charts", ([partial(chart, traffic) for chart in (*drawn, charts.lengths)], []))
+
+
+def _load(plan: Json) -> Iterator[Block]:
+    curve = plan["load_curve"]
+    names = [check["slo"] for check in curve[0]["slo"]]
+    panels = [partial(charts.latency_against_load, curve, i) for i in range(len(names))]
+    rows = [(f"{point['load']:g}×", *map(findings.predicted, point["slo"])) for point in curve]
+    yield Block("heading", "Latency against load")
+    yield Block(
+        "text",
+        "The recommended fleet at the central step cost, with the trace played slower and faster.",
+    )
+    yield Block("charts", (panels[:MOST_PANELS], rows), ("Traffic", *names))
+
+
+def _frontier(plan: Json) -> Iterator[Block]:
+    search, candidates = plan["search"], plan["candidates"]
+    goal = "lowest cost" if search["minimized"] == "cost" else "fewest GPUs"
+    yield Block("heading", "Cost against latency, and why the runners-up lost")
+    yield Block(
+        "text",
+        f"The search looked for the {goal} among {count(search['designs'], 'design')}, in "
+        f"{count(search['replays'], 'replay')}. Among equals it took the one that can carry most "
+        "extra traffic. These are the nearest rivals, at the central step cost.",
+    )
+    yield Block("charts", ([partial(charts.frontier, candidates)], []))
+    rows = [
+        (
+            f"{fleet['gpus']:,}",
+            f"{count(fleet['replicas'], 'replica')}, {findings.family(fleet, candidates)}",
+            f"{fleet['max_num_seqs']} / {findings.budget(fleet)}",
+            money(fleet["cost_per_month"]),
+            findings.fate(fleet),
+        )
+        for fleet in candidates
+    ]
+    yield Block("table", rows, ("GPUs", "Fleet", "Seqs / tokens", "A month", "Outcome"))
+    if search["left_out"]:
+        yield Block("items", [f"Left out: {why}" for why in search["left_out"]])
+
+
+def _latency(plan: Json) -> Iterator[Block]:
+    predicted, span = plan["recommended"]["predicted"], plan["traffic"]["span_s"]
+    panels = [partial(charts.latency_over_time, line, span) for line in plan["timeline"]]
+    rows = [(m.upper(), *map(ms, predicted[f"{m}_ms"].values())) for m in METRICS]
+    yield Block("heading", "Latency over time")
+    yield Block("charts", (panels[:MOST_PANELS], []))
+    yield Block("table", rows, ("Whole trace", *predicted["ttft_ms"]))
+
+
+def _tail(plan: Json) -> Iterator[Block]:
+    if not (found := plan.get("attribution")):
+        return
+    labels, names = found["labels"], {"ttft": "Time to first token", "e2e": "End to end"}
+    panels = [partial(charts.attribution, found[m], labels, name) for m, name in names.items()]
+    columns = [found[metric][group] for metric in names for group in ("median", "slowest")]
+    rows = [
+        (label, *(ms(column[part]) for column in columns))
+        for part, label in labels.items()
+        if any(column[part] for column in columns)
+    ]
+    header = ("Part", "TTFT, median", "TTFT, slowest 1%", "E2E, median", "E2E, slowest 1%")
+    yield Block("heading", "Where the tail comes from")
+    yield Block("text", found["sentence"])
+    yield Block("charts", (panels, rows), header)
+
+
+def _basis(plan: Json) -> Iterator[Block]:
+    inputs = plan["reproduce"]
+    yield Block("heading", "Assumptions")
+    yield Block("items", _assumptions(plan))
+    yield Block("heading", "Where the step costs come from")
+    yield Block("facts", _provenance(plan))
+    if plan["profile"]["provenance"]:
+        yield Block("items", plan["profile"]["provenance"])
+    yield Block("heading", "Reproduce it")
+    yield Block("code", inputs["command"])
+    yield Block("text", "To check only the recommended fleet, which exits with 3 if it misses:")
+    yield Block("code", plan["recommended"]["replay_command"])
+    hashes = [*inputs["files"].items(), ("Requests as replayed", inputs["trace_sha256"])]
+    yield Block(
+        "table", [*hashes, ("Step costs", inputs["step_cost_sha256"])], ("Input", "SHA-256")
+    )
+
+
+def _assumptions(plan: Json) -> list[str]:
+    fleet, model = plan["recommended"], plan["model"]
+    found = [
+        "Future traffic looks like this trace. Clients send at the same times however slow the "
+        "replies, and do not retry.",
+        f"Each replica batches by the rules of {plan['engine']}. Latency is timed from arrival at "
+        "the server, without the network. A request that is not served misses the SLO.",
+        "Growth plays the trace faster, so its bursts get shorter as well as denser.",
+    ]
+    if model:
+        weights = "16-bit" if model["quantization"] == "none" else model["quantization"]
+        cache = "fp8" if model["kv_cache_dtype"] == "fp8" else "16-bit"
+        found.append(
+            f"{model['name']} has {weights} weights and a {cache} KV cache, and takes requests of "
+            f"up to {model['max_model_len']:,} tokens."
+        )
+    if tokens := fleet["predicted"]["kv_capacity_tokens"]:
+        found.append(f"A replica caches {tokens:,} tokens. Compare that with its start-up log.")
+    if plan["traffic"]["tokens_per_hash"]:
+        found.append(
+            f"{fleet['predicted']['prefix_hit_rate']:.1%} of prompt tokens are cache hits."
+        )
+    else:
+        found.append("The trace does not say which prompts start alike, so none share a prefix.")
+    if fleet["cost_per_month"]:
+        found.append(
+            f"A month is 730 hours at {findings.price(fleet)}. Cost per token assumes the trace's "
+            "mean rate around the clock."
+        )
+    return found
+
+
+def _provenance(plan: Json) -> list[Fact]:
+    profile, facts = plan["profile"], [findings.basis(plan)]
+    if covered := profile["coverage"]:
+        facts.append(
+            (
+                "Covered range",
+                f"steps of up to {covered['tokens']:,} tokens and {covered['sequences']:,} "
+                f"sequences; {profile['time_outside_range']:.1%} of simulated time was outside it",
+            )
+        )
+    if errors := profile["held_out_error"]:
+        facts.append(("Held-out error", ", ".join(f"{k} {e:.1%}" for k, e in errors.items())))
+    return facts

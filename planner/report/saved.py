@@ -1,0 +1,35 @@
+"""Plans in the database, under one name each."""
+
+from typing import Any
+
+from planner.errors import InputError
+from planner.sizing import FORMAT
+from planner.store.store import open_store
+
+MAX_NAME = 200
+
+
+def check_name(name: str) -> None:
+    if not (0 < len(name.strip()) <= MAX_NAME and name.isprintable()):
+        raise InputError(f"A plan's name must be 1 to {MAX_NAME} printable characters.")
+
+
+def save_plan(plan: dict[str, Any], name: str, db: str | None = None) -> None:
+    """Save it in place of any plan of that name."""
+    check_name(name)
+    with open_store(db) as store:
+        store.save_plan(name, plan | {"name": name})
+
+
+def load_plan(name: str, db: str | None = None) -> dict[str, Any]:
+    with open_store(db) as store:
+        plan = store.load_plan(name).body
+    if plan.get("format") != FORMAT:
+        raise InputError(f"Plan {name} was saved by another version. Upgrade servecast to read it.")
+    return plan
+
+
+def list_plans(db: str | None = None) -> list[dict[str, Any]]:
+    """Those that this version can read, newest first."""
+    with open_store(db) as store:
+        return [saved.body for saved in store.list_plans() if saved.body.get("format") == FORMAT]
