@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from calibration.serving.descent import Descent
 from calibration.serving.predict import Pricing, shortened
 from calibration.serving.runs import Run
 from calibration.serving.table import read_runs
-from calibration.serving.validation import Compared, compare, errors, infer_scheduling
+from calibration.serving.validation import Compared, compare, errors
 from planner.catalog.gpus import GPUS
 from planner.cost.bundled import FOLDER, Overheads, Serving
 from planner.cost.compose import KINDS, composed_cost, kind_of
@@ -30,23 +31,26 @@ TABLES = {
     "h100_cache_hits": "inference-sim/training at ed5c1d26",
     "closed_loop": "NVIDIA, ai-dynamo/aiconfigurator at 095f58a5, Apache-2.0",
 }
+# Its TTFT rises by half a step once the engine is busy; with async scheduling, by one and a half.
+SYNCHRONOUS_SERVER = "llm-inferno meta-llama/Llama-3.1-8B"
 # Orders of magnitude, from which the fit starts.
 GUESS = Overheads(
     layer_ms=0.01,
-    activation_passes=1.5,
+    activation_passes=2,
     logit_passes=10,
+    top_p_ms=0.3,
+    top_p_passes=80,
     prefill_layer_ms=0.01,
-    all_reduce_wait_ms=0.002,
-    attention_setup=1,
+    attention_setup=0.5,
     throttling=0.1,
-    host_ms=0.5,
+    host_ms=0.3,
     host_workers_ms=1,
-    host_sequence_ms=0.01,
-    frontend_ms=5,
+    host_sequence_ms=0.004,
+    frontend_ms=6,
     frontend_token_ms=0.001,
     frontend_sequence_ms=0.05,
 )
-ROUNDS, PRIOR = 3, 0.05
+ROUNDS, PRIOR = 2, 0.1
 BAND_QUANTILE = 0.9
 # A run that is off by more had some unrecorded setting, which no band on step cost describes.
 UNEXPLAINED = 0.5
@@ -60,19 +64,22 @@ def main(data: Path) -> None:
         return lambda d: composed_cost(profiles[d.gpu.name if d.gpu else ""], d, overheads)
 
     size = len(astuple(GUESS))
-    tables = {name: _scored_runs(data, name, pricing(np.ones(size))) for name in TABLES}
+    tables = {name: _scored_runs(data, name) for name in TABLES}
     runs = [run for table in tables.values() for run in table]
-    descent = Descent([shortened(run, 1000) for run in runs], pricing, PRIOR)
-    logs = descent.fit(size, ROUNDS)
+    # Runs of quantized and expert models lack too many settings to fit to. They only test.
+    fitted = [run for run in runs if kind_of(Deployment.of(run.settings)) in KINDS[:2]]
+    descent = Descent([shortened(run, 1000) for run in fitted], pricing, PRIOR)
+    best = descent.fit(size, ROUNDS)
 
-    # Each model is predicted with terms refitted on the others alone.
-    jacobian, held_out = descent.jacobian(logs), []
+    # Each model is predicted with terms fitted on the others alone.
+    jacobian, held_out = descent.jacobian(best), []
     for model in dict.fromkeys(map(_model, runs)):
-        others = descent.improve(logs, jacobian, [_model(run) != model for run in runs])
-        held_out += compare([r for r in runs if _model(r) == model], pricing(np.exp(others)))
+        others = [_model(run) != model for run in fitted]
+        without = best if all(others) else descent.improve(best, jacobian, others)
+        held_out += compare([run for run in runs if _model(run) == model], pricing(without))
 
     serving = Serving(
-        Overheads(*(float(f"{term:.3g}") for term in np.exp(logs) * astuple(GUESS))),
+        Overheads(*(float(f"{term:.3g}") for term in best * astuple(GUESS))),
         _bands(held_out),
         _held_out_errors(tables, held_out),
         (*(f"Fitted to {name}.csv: {credit}." for name, credit in TABLES.items()), COMMAND),
@@ -91,9 +98,14 @@ def _kernel_profile(data: Path, gpu: str) -> Profile:
     return replace(profile, name=gpu, provenance=(KERNEL_CREDIT, *profile.provenance, COMMAND))
 
 
-def _scored_runs(data: Path, name: str, pricing: Pricing) -> list[Run]:
-    runs = read_runs(data / "serving" / f"{name}.csv", {}) or []
-    return [run for run in infer_scheduling(runs, pricing)[0] if run.scored]
+def _scored_runs(data: Path, name: str) -> list[Run]:
+    return [
+        replace(run, settings={**run.settings, "async_scheduling": False})
+        if run.server == SYNCHRONOUS_SERVER
+        else run
+        for run in read_runs(data / "serving" / f"{name}.csv", {}) or []
+        if run.scored
+    ]
 
 
 def _model(run: Run) -> str:
@@ -121,7 +133,7 @@ def _held_out_errors(
         rows = [one for one in held_out if one.run in runs]
         for group in dict.fromkeys(one.group for one in rows):
             members = [one for one in rows if one.group == group]
-            models = {"all": members} | {_model(one.run): [] for one in members}
+            models = defaultdict(list, all=members)
             for one in members:
                 models[_model(one.run)].append(one)
             for model, chosen in models.items():

@@ -106,7 +106,7 @@ def _refine(
 
     def fit(seen: list[Run]) -> Floats:
         descent = Descent([shortened(run, 1000) for run in seen], adjusted, PRIOR, tick)
-        return np.exp(descent.fit(len(MULTIPLIERS), ROUNDS))
+        return descent.fit(len(MULTIPLIERS), ROUNDS)
 
     after: list[Compared] = []
     for held_out in folds:

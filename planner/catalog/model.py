@@ -64,6 +64,7 @@ class Model:
     gated: bool = True  # MLPs have gate, up and down matrices, not only up and down
     vision_params: int = 0  # an image encoder's 16-bit weights, idle under text traffic
     unquantized: tuple[Part, ...] = ()
+    top_p: bool = True  # its generation config has vLLM sample with top-p, which sorts the logits
     scale_group: int = 0  # input features that share a quantization scale; 0 if all, or unknown
 
     @property

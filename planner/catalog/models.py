@@ -62,9 +62,10 @@ def _built_in(name: str) -> Model | None:
     if model is None or name.lower() == model.name:
         return model
     publisher = model.source.split("/")[0]
-    if model.name.startswith("qwen2.5"):  # tuned models have a shorter context than their base
-        positions = 32_768 if "instruct" in repo else 131_072
-        model = replace(model, max_positions=positions, source=f"{publisher}/{name}")
+    if model.name.startswith("qwen2.5"):  # tuned models differ from their base in these
+        tuned = "instruct" in repo
+        model = replace(model, max_positions=32_768 if tuned else 131_072, top_p=tuned)
+        model = replace(model, source=f"{publisher}/{name}")
     if not owner:
         return model
     if not suffix:  # anyone else's copy could hold anything, so its config is fetched
@@ -91,11 +92,18 @@ def _from_path(config: Path) -> Model:
     return _from_files(config, sidecar, name=name, source=str(source), origin=str(config))
 
 
+def _shape(model: Model) -> tuple[int, ...]:
+    return model.layers, model.hidden, model.intermediate, model.vocab, model.moe_layers
+
+
 def _from_files(
     config: Path, sidecar: Path | None, *, name: str, source: str, origin: str = ""
 ) -> Model:
     top = Fields.read(config, origin or source)
-    model = replace(parse_config(top, name), source=source)
+    model = parse_config(top, name)
+    # config.json does not say how a model samples. Most tuned ones use top-p.
+    twins = [known.top_p for known in MODELS.values() if _shape(known) == _shape(model)]
+    model = replace(model, source=source, top_p=all(twins))
     keys = ("quantization_config", "compression_config")
     declared = top.section(*keys) or language_section(top).section(*keys)
     if not declared and sidecar:

@@ -19,8 +19,9 @@ class Overheads:
     layer_ms: float  # launching a layer's norms, rotary embedding, activation and KV write
     activation_passes: float  # their memory traffic, over the least that they need
     logit_passes: float  # the sampler's passes over each sequence's float32 logits
+    top_p_ms: float  # launching the sort that top-p sampling needs
+    top_p_passes: float  # and its further passes
     prefill_layer_ms: float  # a step with a prefill leaves the whole-step CUDA graph
-    all_reduce_wait_ms: float  # ranks do not reach an all-reduce together
     attention_setup: float  # the share of attention's per-sequence set-up that KV reads do not hide
     throttling: float  # the slowdown of compute-bound matmuls under sustained load
     host_ms: float

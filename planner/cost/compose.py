@@ -77,7 +77,8 @@ class Composer:
         terms["sequence_ms"] *= overheads.attention_setup
         head = self.gemm(shard.head(model, self.rank.tp), np.array([1.0, TYPICAL_BATCH]))
         terms["sequence_ms"] += max(0.0, head[1] - head[0]) / TYPICAL_BATCH
-        terms["sequence_ms"] += overheads.logit_passes * 4 * model.vocab * byte_ms
+        passes = overheads.logit_passes + overheads.top_p_passes * model.top_p
+        terms["sequence_ms"] += passes * 4 * model.vocab * byte_ms
         token_ms = terms.pop("token") + overheads.activation_passes * self.traffic() * byte_ms
         linears = shard.linears(model, self.rank.tp)
         matmuls = np.sum([self.gemm(linear, self.tokens) for linear in linears], axis=0)
@@ -85,7 +86,8 @@ class Composer:
             matmuls
             + overheads.throttling * (matmuls - matmuls[0])
             + self.experts()
-            + self.all_reduce(overheads.all_reduce_wait_ms)
+            + self.all_reduce()
+            + overheads.top_p_ms * model.top_p
             + token_ms * self.tokens
             + (head[0] + terms.pop("fixed") + overheads.layer_ms * model.layers)
         )
@@ -131,7 +133,7 @@ class Composer:
         )
         return local.layers * table.ms(self.tokens, features)
 
-    def all_reduce(self, wait_ms: float) -> Floats | float:
+    def all_reduce(self) -> Floats | float:
         model, tp = self.rank.model, self.rank.tp
         if tp == 1:
             return 0.0
@@ -139,7 +141,7 @@ class Composer:
         if not any(key.startswith("all_reduce") for key in self.measured):
             self.estimated.add("all_reduce")
         # After the embedding, and after each layer's attention and MLP.
-        each = costs.all_reduce_ms(tp, 2 * model.hidden * self.tokens) + wait_ms
+        each = costs.all_reduce_ms(tp, 2 * model.hidden * self.tokens)
         return (2 * model.layers + 1) * each
 
     def attention(self) -> dict[str, float]:

@@ -1,0 +1,94 @@
+"""Profiles: where they come from, which one is used, and what is said about it."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from planner.catalog.gpus import GPUS
+from planner.cost import kernels
+from planner.cost.bundled import bundled_profile
+from planner.cost.profile import Profile
+
+LLAMA = ("--model", "llama-3.1-8b", "--gpu", "h100")
+SHEET = {"memory_gib": 48, "bandwidth_tb_s": 1, "bf16_tflops": 165, "link_gb_s": 32}
+
+
+@pytest.fixture
+def alone(tmp_path):
+    def write(prompt, output):
+        path = tmp_path / "alone.csv"
+        path.write_text(f"arrival_s,prompt_tokens,output_tokens\n0,{prompt},{output}\n")
+        return path
+
+    return write
+
+
+def test_llama_alone_is_as_fast_as_on_a_real_h100(servecast, alone):
+    assert servecast("replay", alone(256, 256), *LLAMA, "--json").json["tpot_ms"][
+        "mean"
+    ] == pytest.approx(6.8, rel=0.1)
+    result = servecast("replay", alone(4000, 1), *LLAMA, "--json").json
+    assert result["ttft_ms"]["mean"] == pytest.approx(110, rel=0.15)
+    assert result["profile"]["source"] == "composed"
+
+
+def test_importing_and_fitting_gives_the_bundled_kernels(servecast, reference_data, tmp_path):
+    servecast("calibrate", "import", reference_data / "kernels" / "h100_sxm")
+    servecast("calibrate", "fit", "--out", tmp_path / "h100.json")
+    fitted, bundled = Profile.load(tmp_path / "h100.json"), bundled_profile(GPUS["h100"])
+    assert (fitted.engine, fitted.band) == (bundled.engine, bundled.band)
+    assert fitted.held_out_error == pytest.approx(bundled.held_out_error, abs=0.002)
+    assert fitted.kernels.tables.keys() == bundled.kernels.tables.keys()
+    sizes, features = np.array([1, 100, 5000]), kernels.gemm(6144, 4096)
+    new, old = (p.kernels.tables["gemm/bfloat16"].ms(sizes, features) for p in (fitted, bundled))
+    assert new == pytest.approx(old, rel=0.01)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_bundled_fits_follow_the_measured_gemms(gpu, reference_data):
+    path = sorted(reference_data.glob(f"kernels/{gpu}*/gemm/vllm/*/*.parquet"))[-1]
+    rows = pd.read_parquet(path).query("gemm_dtype == 'bfloat16' and n == 12288 and k == 4096")
+    profile = bundled_profile(GPUS[gpu])
+    fitted = profile.kernels.tables["gemm/bfloat16"].ms(rows.m, kernels.gemm(12288, 4096))
+    assert np.abs(fitted / rows.latency - 1).mean() < 0.12
+    assert "NVIDIA" in profile.provenance[0]
+
+
+def test_another_gpu_is_labelled_as_an_estimate(servecast, alone, tmp_path):
+    sheet = tmp_path / "big-card.json"
+    sheet.write_text(json.dumps(SHEET))
+    result = servecast("replay", alone(100, 9), *LLAMA[:2], "--gpu", sheet, "--json").json
+    assert result["profile"]["source"] == "datasheet"
+    assert any("estimates from the datasheet" in warning for warning in result["warnings"])
+    assert result["tpot_ms"]["mean"] > 15  # 15 GB of weights at 1 TB/s
+
+
+def test_a_profile_survives_its_json():
+    profile = bundled_profile(GPUS["a100"])
+    assert Profile.from_json(profile.to_json()) == profile
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 99}, "newer servecast"),
+        ({"band": "wide"}, "band"),
+        ({"band": -1}, "band"),
+        ({"kernels": None}, "either"),
+        ({"gpu": "h200"}, "is for h200"),
+        ({"kernels": {"tables": {"gemm/bfloat16": {"knots": [2, 1], "terms": {}}}}}, "rising"),
+    ],
+)
+def test_a_bad_profile_is_refused(change, message, servecast, alone, tmp_path):
+    path = tmp_path / "profile.json"
+    path.write_text(json.dumps(json.loads(bundled_profile(GPUS["h100"]).to_json()) | change))
+    assert message in servecast("replay", alone(9, 9), *LLAMA, "--profile", path, status=2).err
+
+
+def test_a_folder_without_kernel_tables_is_refused(servecast, tmp_path):
+    (tmp_path / "tables").mkdir()
+    pd.DataFrame({"a": [1]}).to_parquet(tmp_path / "tables" / "gemm_perf.parquet")
+    refusal = servecast("calibrate", "import", tmp_path / "tables", status=2)
+    assert "not a table of kernel times" in refusal.err
