@@ -12,8 +12,8 @@ from planner.spec import Deployment
 from planner.trace import grids, numbers
 from planner.trace.source import MAX_LINE, opened
 from planner.trace.table import Table, key
+from planner.vllm_config import async_default
 
-FIRST_ASYNC_DEFAULT = (0, 14)  # the vLLM release that turned async scheduling on
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -91,12 +91,11 @@ def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> Run:
         raise InputError(f"fill in {' and '.join(missing)}.")
     load = Load(**{k: row[k] for k in LOAD if k in row} | {"arrival": row["arrival"].lower()})
     version = row.get("engine_version", "")
-    release = tuple(int(part) for part in version.lstrip("v").split(".")[:2] if part.isdecimal())
     implied = {
         "enable_prefix_caching": row.get("prefix_caching"),
         "num_gpu_blocks_override": row.get("num_gpu_blocks"),
         "enable_expert_parallel": row.get("ep", 1) > 1 or None,
-        "async_scheduling": release >= FIRST_ASYNC_DEFAULT if len(release) == 2 else None,
+        "async_scheduling": async_default(version),
     }
     layers = (implied, {k: row[k] for k in SETTINGS if k in row}, flags)
     measured = {metric: row[metric] for metric in METRICS if row.get(metric)}

@@ -5,15 +5,25 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from planner.cli.console import warn
 from planner.cli.db import DbOption
-from planner.dialects import ALIASES
+from planner.dialects import ALIASES, translate
 from planner.spec import Deployment, flag
+from planner.vllm_config import read_vllm
 
 if TYPE_CHECKING:
     from planner.cost.select import Costs
 
 
 _FIELDS = {setting.name: setting for setting in fields(Deployment)}
+
+FromVllm = Annotated[
+    str | None,
+    Option(
+        metavar="LOG|COMMAND",
+        help="Take unset engine flags from vLLM's start-up log, or from 'vllm serve …' in quotes.",
+    ),
+]
 
 
 def _option(setting: Any) -> tuple[str, Any, Any]:
@@ -35,12 +45,25 @@ def _alias(name: str) -> tuple[str, Any, Any]:
     return name, Annotated[kind | None, option], field(default=None)
 
 
+def _take_from_vllm(options: Any) -> None:
+    """Fill in the unset flags, and leave only settings."""
+    values = vars(options)
+    if source := values.pop("from_vllm"):
+        config = read_vllm(source, translate({k: v for k, v in values.items() if v is not None}))
+        warn(config.warnings)
+        values.update(config.settings)
+
+
 if TYPE_CHECKING:
     DeploymentOptions = Any
 else:
     # --seed comes with the trace's flags.
     _own = [_option(setting) for name, setting in _FIELDS.items() if name != "seed"]
-    DeploymentOptions = make_dataclass("DeploymentOptions", [*_own, *map(_alias, ALIASES)])
+    DeploymentOptions = make_dataclass(
+        "DeploymentOptions",
+        [("from_vllm", FromVllm, field(default=None)), *_own, *map(_alias, ALIASES)],
+        namespace={"__post_init__": _take_from_vllm},
+    )
 
 
 @dataclass(frozen=True)
