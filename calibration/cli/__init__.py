@@ -2,10 +2,11 @@
 
 import typer
 
-from calibration.cli import fit, run, serving, stored
+from calibration.cli import endpoint, fit, run, serving, stored
 
 app = typer.Typer(help=__doc__, no_args_is_help=True)
 app.command("run")(run.run)
+app.command("endpoint")(endpoint.endpoint)
 app.command("import")(fit.import_)
 app.command("fit")(fit.fit)
 app.command("refine")(serving.refine)

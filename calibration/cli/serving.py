@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from calibration.cli.endpoint import GuestOptions, serve_trace
 from planner.cli import console
 from planner.cli.deployment_options import CostOptions, DeploymentOptions
 from planner.cli.groups import with_groups
@@ -16,6 +17,7 @@ from planner.spec import resolve_names
 if TYPE_CHECKING:
     from calibration.serving.predict import Pricing
     from calibration.serving.runs import Run
+    from planner.trace.trace import Trace
 
 LOG_PARTS = 8  # a log of requests is judged in this many stretches
 
@@ -25,16 +27,32 @@ def validate(
     source: TraceOptions,
     settings: DeploymentOptions,
     costs: CostOptions,
+    guest: GuestOptions,
+    endpoint: Annotated[
+        str | None,
+        Option(metavar="URL", help="Send the trace to this server, and measure it there."),
+    ] = None,
+    requests_out: Annotated[
+        Path | None, Option(help="Write what --endpoint measured, as a log that `refine` takes.")
+    ] = None,
     plot: Annotated[
         Path | None, Option(help="Draw predicted against measured: .svg, .png or .html.")
     ] = None,
     as_json: console.JsonFlag = False,
 ) -> None:
-    """Replay a table of benchmark runs, or a log with latencies, and report the error."""
+    """Set predictions beside benchmark results, a log with latencies, or a live server."""
+    from calibration.serving.runs import runs_of_trace
     from calibration.serving.validation import compare, report
 
-    pricing = costs.load().of
-    runs, notes = _load(source, settings, pricing)
+    pricing, served = costs.load().of, None
+    if endpoint is not None:
+        flags = resolve_names(vars(settings))
+        served, flags = serve_trace(endpoint, guest, source.load(), flags, pricing)
+        runs, notes = runs_of_trace(served.trace, flags, on_time=True), list(served.trace.warnings)
+    elif requests_out or guest != GuestOptions():
+        raise InputError("--requests-out, and the flags that limit a load, need --endpoint.")
+    else:
+        runs, notes = _load(source, settings, pricing, parts=1)
     with console.progress("Replaying") as advance:
         result = report(compare(runs, pricing, advance), pricing, notes)
     if plot:
@@ -47,6 +65,12 @@ def validate(
         console.print_json(result)
     else:
         _show_validation(result)
+    if served and requests_out:
+        from planner.trace.write import write_trace
+
+        write_trace(served.trace, requests_out)
+    if served and served.failure:
+        raise served.failure
 
 
 @with_groups
@@ -65,7 +89,7 @@ def refine(
     from planner.store.store import open_store
 
     pricing = costs.load().of
-    runs, notes = _load(source, settings, pricing)
+    runs, notes = _load(source, settings, pricing, parts=LOG_PARTS if len(source.paths) == 1 else 1)
     if (name or out) and len(targets(runs)) > 1:
         raise InputError("The runs cover several deployments. Leave out --name and --out.")
     origin = ", ".join(path.name for path in source.paths)
@@ -89,24 +113,76 @@ def refine(
 
 
 def _load(
-    source: TraceOptions, settings: DeploymentOptions, pricing: "Pricing"
+    source: TraceOptions, settings: DeploymentOptions, pricing: "Pricing", parts: int
 ) -> tuple[list["Run"], list[str]]:
-    from calibration.serving.runs import runs_of_trace
+    """`parts` is how many runs to make of a benchmark that lists its requests."""
+    from calibration.serving.results import read_results
+    from calibration.serving.runs import Sent, runs_of_trace
     from calibration.serving.table import read_runs
     from calibration.serving.validation import infer_scheduling
+    from planner.trace.formats import LOAD_GENERATOR
+
+    def read(log: Any) -> "Trace":
+        return replace(source, paths=[log], run=None).load()
 
     flags = resolve_names(vars(settings))
-    # Standard input can be read only once, so it is taken for a log.
-    tables = [None if str(path) == "-" else read_runs(path, flags) for path in source.paths]
-    if not any(tables):
+    runs: list[Run] = []
+    notes, logs = [], []
+    for path in source.paths:
+        # A pipe can be read only once, so it is taken for a log.
+        if path.is_file() and (table := read_runs(path, flags)):
+            runs += table
+        elif path.is_file() and (found := read_results(path, flags, read, source.run, parts)):
+            runs += found[0]
+            notes += found[1]
+        else:
+            logs.append(path)
+    shaped = source != TraceOptions(source.paths, run=source.run)
+    if runs and (logs or (shaped and not all(isinstance(run.load, Sent) for run in runs))):
+        raise InputError(
+            "Tables of runs and benchmark summaries take no request logs, nor the flags that "
+            "shape them."
+        )
+    if logs:
+        # Each benchmark had the server to itself, whereas the files of a log are one stream.
         trace = source.load()
-        return runs_of_trace(trace, flags, LOG_PARTS), list(trace.warnings)
-    if not all(tables) or source != TraceOptions(source.paths):
-        raise InputError("A table of runs takes no request logs, nor the flags that shape them.")
-    return infer_scheduling([run for table in tables for run in table or ()], pricing)
+        apart = trace.format == "aiperf" and len(logs) > 1
+        for one in map(read, logs) if apart else [trace]:
+            runs += runs_of_trace(one, flags, parts if one.format == "aiperf" else LOG_PARTS)
+            notes += one.warnings
+    if loops := sorted(
+        {r.load.clients for r in runs if isinstance(r.load, Sent) and r.load.clients}
+    ):
+        notes.append(
+            "Requests were sent as others ended, so they were replayed as a closed loop, with "
+            f"concurrency {', '.join(map(str, loops))}."
+        )
+    runs, inferred = infer_scheduling(runs, pricing)
+    return runs, [note for note in dict.fromkeys(notes + inferred) if note != LOAD_GENERATOR]
+
+
+def _show_run(run: dict[str, Any]) -> None:
+    from calibration.serving.runs import LABELS
+
+    rows = []
+    for metric, measured in run["measured"].items():
+        unit = "{:,.2f}/s" if metric.endswith("rps") else "{:,.1f} ms"
+        predicted = run["predicted"].get(metric, 0.0)
+        error = f"{predicted / measured - 1:+.1%}"
+        rows.append((LABELS[metric], unit.format(measured), unit.format(predicted), error))
+    console.print_table((run["run_id"], "measured", "predicted", "error"), rows)
 
 
 def _show_validation(result: dict[str, Any]) -> None:
+    if len(result["runs"]) == 1:
+        _show_run(result["runs"][0])
+    else:
+        _show_errors(result)
+    used = ", ".join(f"{name} ({source})" for name, source in result["profiles"].items())
+    console.out.print(f"Step costs: {used}. A plus sign means that predictions are too high.")
+
+
+def _show_errors(result: dict[str, Any]) -> None:
     from calibration.serving.runs import LABELS
 
     for group, metrics in result["errors"].items():
@@ -138,8 +214,6 @@ def _show_validation(result: dict[str, Any]) -> None:
         console.out.print(
             f"\n{result['inside_band']:.0%} of scored runs are inside the error band."
         )
-    used = ", ".join(f"{name} ({source})" for name, source in result["profiles"].items())
-    console.out.print(f"Step costs: {used}. A positive bias means that predictions are too high.")
 
 
 def _show_refinement(summary: dict[str, Any]) -> None:

@@ -31,7 +31,9 @@ def predict(run: Run, pricing: Pricing) -> dict[str, float]:
         deployment = Deployment.of(run.settings)
         cost = pricing(deployment)
         if isinstance(run.load, Sent):
-            return _figures(replay(run.load.trace, deployment, cost), run.load.counted)
+            loop = ClosedLoop(run.load.clients) if run.load.clients else None
+            result = replay(run.load.trace, deployment, cost, loop=loop)
+            return _figures(result, run.load.counted, pooled=False)
         repeats: list[dict[str, float]] = []
         sent, random = 0, run.load.length_spread or run.load.arrival == "poisson"
         while not repeats or (random and sent < ENOUGH_REQUESTS and len(repeats) < MOST_REPEATS):
@@ -76,6 +78,7 @@ def _drive(
         count = loop.clients * (2 if load.duration_s else ROUNDS)
     else:
         count = math.ceil((load.rate_rps or 0) * (load.duration_s or 0)) or UNTIMED_REQUESTS
+    count = load.requests or count
     while True:
         if count > MOST_REQUESTS:
             raise InputError(f"it would send over {MOST_REQUESTS:,} requests. Check its duration.")
@@ -92,12 +95,12 @@ def _drive(
     return len(counted), _figures(result, counted) | {"throughput_rps": len(counted) / seconds}
 
 
-def _figures(result: Replay, counted: Any) -> dict[str, float]:
+def _figures(result: Replay, counted: Any, pooled: bool = True) -> dict[str, float]:
     if not result.completed.any():
         raise InputError("none of its requests fits the model's length and the KV cache.")
     counted = counted[result.completed[counted]]
     ttft, e2e = (result.latency_ms(metric)[counted] for metric in ("ttft", "e2e"))
-    return figures(ttft, e2e, result.generated[counted])
+    return figures(ttft, e2e, result.generated[counted], pooled)
 
 
 @lru_cache(maxsize=32)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from planner.errors import InputError, check_range, unknown
+from planner.trace.formats import CANCELLED
 from planner.trace.trace import MAX_TOKENS, Trace
 
 LABELS = {
@@ -23,6 +24,7 @@ METRICS = tuple(LABELS)
 ARRIVALS = ("even", "poisson", "closed")
 FEWEST_IN_PART = 20
 MOST_REQUESTS = 5_000_000
+AT_ONCE = 0.03  # a client's pause between requests, as a share of their latency
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Load:
     concurrency: int | None = None
     duration_s: float | None = None  # only requests that finish by then count
     distinct_prompts: int | None = None
+    requests: int | None = None  # in all, where the run ended by count
 
     def __post_init__(self) -> None:
         if self.arrival not in ARRIVALS:
@@ -51,6 +54,7 @@ class Load:
         check_range("concurrency", self.concurrency, 1, 100_000)
         check_range("duration_s", self.duration_s, 1e-3, 1e6)
         check_range("distinct_prompts", self.distinct_prompts, 1, MOST_REQUESTS)
+        check_range("requests", self.requests, 1, MOST_REQUESTS)
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Sent:
 
     trace: Trace
     counted: Any  # indices
+    clients: int | None = None  # of a closed loop, whose arrivals follow the server's speed
 
 
 @dataclass(frozen=True)
@@ -73,21 +78,29 @@ class Run:
     scored: bool = True
 
 
-def figures(ttft_ms: Any, e2e_ms: Any, output_tokens: Any) -> dict[str, float]:
-    """A run's latency figures from its requests'. NaN marks a latency that is not known."""
+def figures(ttft_ms: Any, e2e_ms: Any, output_tokens: Any, pooled: bool) -> dict[str, float]:
+    """A run's latency figures from its requests'. NaN marks a latency that is not known.
+
+    Mean TPOT is over requests, as in `vllm bench serve`, or `pooled` over all their tokens.
+    """
     gaps = np.where(output_tokens > 1, output_tokens - 1, np.nan)
     found = {}
     for name, values in (("ttft", ttft_ms), ("tpot", (e2e_ms - ttft_ms) / gaps), ("e2e", e2e_ms)):
         if (known := ~np.isnan(values)).any():
-            weights = gaps[known] if name == "tpot" else None
+            weights = gaps[known] if name == "tpot" and pooled else None
             found[f"{name}_mean_ms"] = float(np.average(values[known], weights=weights))
             for percentile in (50, 99):
                 found[f"{name}_p{percentile}_ms"] = float(np.percentile(values[known], percentile))
     return {name: value for name, value in found.items() if name in METRICS and value > 0}
 
 
-def runs_of_trace(trace: Trace, settings: Mapping[str, Any], parts: int = 1) -> list[Run]:
-    """A log with measured latencies, as one run or as several that follow each other."""
+def runs_of_trace(
+    trace: Trace, settings: Mapping[str, Any], parts: int = 1, on_time: bool = False
+) -> list[Run]:
+    """A log with measured latencies, as one run or as several that follow each other.
+
+    `on_time` says that the arrivals are known not to have followed the server's speed.
+    """
     blank = np.full(len(trace), np.nan)
     ttft, e2e = (blank if ms is None else ms for ms in (trace.ttft_ms, trace.e2e_ms))
     timed = np.flatnonzero(~(np.isnan(ttft) & np.isnan(e2e)))
@@ -96,11 +109,34 @@ def runs_of_trace(trace: Trace, settings: Mapping[str, Any], parts: int = 1) -> 
             "The log has no measured latencies. Give it ttft_ms and e2e_ms columns, or give a "
             "table of runs with a column such as tpot_mean_ms. Scaling a log drops its latencies."
         )
-    runs = []
+    runs, clients = [], None if on_time else closed_loop_clients(trace)
+    # The requests that a benchmark cut off are not replayed, so its last ones would run too free.
+    before_the_end = timed[trace.arrival_ns[timed] + 1e6 * e2e[timed] <= trace.arrival_ns[-1]]
+    if CANCELLED in trace.skipped and len(before_the_end) > len(timed) / 2:
+        timed = before_the_end
     for counted in np.array_split(timed, min(parts, math.ceil(len(timed) / FEWEST_IN_PART))):
         name = f"requests {counted[0] + 1:,} to {counted[-1] + 1:,}"
-        measured = figures(ttft[counted], e2e[counted], trace.output_tokens[counted])
-        runs.append(Run(name, settings, Sent(trace, counted), measured, mix=name))
+        measured = figures(ttft[counted], e2e[counted], trace.output_tokens[counted], pooled=False)
+        runs.append(Run(name, settings, Sent(trace, counted, clients), measured, mix=name))
     if not all(run.measured for run in runs):
         raise InputError("The log's measured latencies are zero. Check their columns.")
     return runs
+
+
+def closed_loop_clients(trace: Trace) -> int | None:
+    """How many clients sent the log, if each sent a request as soon as its last one ended.
+
+    Replayed at those times, a slightly slower prediction would queue without bound.
+    """
+    if trace.e2e_ms is None or np.isnan(trace.e2e_ms).any():
+        return None
+    starts = trace.arrival_ns / 1e6
+    ends = np.sort(starts + trace.e2e_ms)
+    clients = int((np.arange(1, len(trace) + 1) - np.searchsorted(ends, starts, "right")).max())
+    if clients < 1 or len(trace) < max(1.5 * clients, clients + 3):
+        return None
+    pauses, gaps = starts[clients:] - ends[:-clients], np.diff(starts)
+    at_once = np.percentile(pauses, 80) < AT_ONCE * np.median(trace.e2e_ms)
+    # At an even rate too, every request starts just after another has ended.
+    even = np.percentile(np.abs(gaps - gaps.mean()), 80) < 0.2 * gaps.mean()
+    return clients if at_once and (clients == 1 or not even) else None

@@ -110,7 +110,7 @@ def import_csv(store: Store, path: Path, labels: Labels) -> list[tuple[Run, int]
     runs = {
         key: _csv_run(path, str(key[0]), int(key[1]), rows, labels) for key, rows in groups.items()
     }
-    wanted = labels.model and _model(labels.model, labels).name
+    wanted = labels.model and labelled_model(labels.model).name
     chosen = [k for k, r in runs.items() if wanted in (None, r.model) and labels.tp in (None, r.tp)]
     if not chosen:
         held = ", ".join(f"{model} at TP {tp:g}" for model, tp in groups)
@@ -128,14 +128,16 @@ def known_model(name: str) -> Model | None:
         return None
 
 
-def _model(name: str, labels: Labels) -> Model:
-    """For its name and precision alone."""
+def labelled_model(
+    name: str, quantization: str | None = None, kv_cache_dtype: str | None = None
+) -> Model:
+    """An unknown model has its name and precision, and no layers."""
     model = known_model(name) or Model(name, 0, 0, 0, 0, 0, 0, 0, 0)
-    return with_precision(model, labels.quantization, labels.kv_cache_dtype)
+    return with_precision(model, quantization, kv_cache_dtype)
 
 
 def _csv_run(path: Path, name: str, tp: int, rows: pd.DataFrame, labels: Labels) -> Run:
-    model = _model(name, labels)
+    model = labelled_model(name, labels.quantization, labels.kv_cache_dtype)
     caveats = []
     if "decode_context_tokens" not in rows:
         caveats.append("The source counts KV blocks that requests share only once.")

@@ -14,6 +14,7 @@ from calibration.steps.composed import (
     side_by_side,
     usual_cost,
 )
+from calibration.steps.live import doubts, with_front_end
 from calibration.steps.regression import ATTENTION_TERMS, TERM_WORDS, StepFit, fit_steps
 from planner.catalog.gpus import GPUS
 from planner.cost.profile import Coverage, Profile, Target
@@ -73,9 +74,13 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
             "scored. Check the GPU, model, TP and precision that the steps are labelled with."
         )
     lasting, passing = _doubts(fit, lent=composed is not None)
-    caveats += lasting
+    samples = store.steps(run)
+    caveats += lasting + doubts(samples)
 
     errors = fit.errors().set_index("phase")["mean"]
+    cost, ttft_error = with_front_end(cost, samples)
+    if ttft_error is not None:
+        errors["idle TTFT"] = ttft_error
     target: dict[str, Any] = {
         name: getattr(run, name) for name in ("model", "tp", "quantization", "kv_cache_dtype")
     }

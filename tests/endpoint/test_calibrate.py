@@ -1,0 +1,118 @@
+"""`calibrate endpoint` against a server whose step cost is known."""
+
+import asyncio
+import io
+import shlex
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from calibration.harness.shapes import Requests, Shape
+from planner.cost.profile import Profile
+from planner.cost.step import Work
+from tests.endpoint.fake_vllm import FRONTEND_MS, step_ms
+
+BUDGET = ("--max-num-batched-tokens", 256)
+UNSEEN = [
+    [(1, 100)],
+    [(1, 700)] * 12,
+    [(1, 50)] * 15,
+    [(200, 0)],
+    [(1, 300)] * 5 + [(40, 0)],
+    [(1, 300)] * 6 + [(250, 1000)],
+    [(1, 90)] * 3 + [(80, 0)] * 3,
+]
+
+
+def fitted(servecast):
+    name = servecast("calibrate", "list", "--json").json["profiles"][0]["name"]
+    return Profile.from_json(servecast("calibrate", "export", name).out)
+
+
+def samples(servecast):
+    return pd.read_csv(io.StringIO(servecast("calibrate", "export", 1).out))
+
+
+def errors(cost, batches=UNSEEN, truth=step_ms):
+    shapes = [Shape(tuple(Requests(1, *request) for request in batch)) for batch in batches]
+    work = [Work(s.tokens, s.sequences, s.kv_tokens(), s.pairs()) for s in shapes]
+    return np.abs(
+        [cost.gpu_ms(w) / truth(batch) - 1 for w, batch in zip(work, batches, strict=True)]
+    )
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_step_cost_is_recovered(overlap, serve, calibrate, servecast):
+    server = serve(overlap=overlap)
+    outcome = calibrate(server, budget="90s")
+    assert "steps take 256 tokens" in outcome.err
+    profile = fitted(servecast)
+    assert (profile.source, profile.engine) == ("measured", "vLLM 0.0.1")
+    assert errors(profile.step).max() < 0.02
+    assert profile.step.kv_token_ms == pytest.approx(0.002, rel=0.05)
+    assert profile.step.pair_ms == pytest.approx(2e-4, rel=0.05)
+    assert profile.step.frontend_ms == pytest.approx(FRONTEND_MS, abs=1)
+    assert "left out" not in outcome.err
+
+    # Each sample is a step that the server really took.
+    timed = samples(servecast).query("status == 'ok'")
+    for shape, ms in zip(timed["shape"], timed.step_ms, strict=True):
+        groups = (map(int, group.replace("@", "x").split("x")) for group in shape.split())
+        batch = [(n, before) for count, n, before in groups for _ in range(count)]
+        assert ms == pytest.approx(step_ms(batch), rel=0.005), shape
+
+    assert len({tuple(prompt[:4]) for prompt in server.prompts}) == len(server.prompts)
+    assert server.most_at_once == 16
+    assert server.most_kv_tokens < 0.85 * 16 * server.blocks
+    assert 85 < server.busy_until <= 90
+
+
+def test_noise_an_odd_budget_and_few_seats_are_coped_with(serve, calibrate, servecast):
+    server = serve(noise=0.05, max_num_batched_tokens=300, max_num_seqs=6)
+    assert "steps take 300 tokens" in calibrate(server, budget="150s").err
+    profile = fitted(servecast)
+    assert profile.coverage.sequences == 6
+    assert errors(profile.step, [b for b in UNSEEN if len(b) <= 6]).max() < 0.06
+    assert 0.02 < profile.held_out_error["mixed"] < 0.08
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_chunks_may_hold_several_tokens(strict, serve, calibrate, servecast):
+    server = serve(tokens_per_chunk=4, strict=strict)
+    assert "--max-num-batched-tokens" in calibrate(server, status=2).err
+    calibrate(server, *BUDGET, "--kv-cache-tokens", 16_384, budget="150s")
+    assert errors(fitted(servecast).step, UNSEEN[:5]).max() < 0.04
+
+
+def test_a_wrong_token_budget_is_noticed(serve, calibrate):
+    outcome = calibrate(serve(max_num_batched_tokens=128), "--max-num-batched-tokens", 512)
+    assert "Check --max-num-batched-tokens" in outcome.err
+
+
+def test_the_printed_command_replays_the_server(serve, calibrate, servecast, tmp_path):
+    command = shlex.split(calibrate(serve(), budget="40s").err.splitlines()[-1])
+    trace = tmp_path / "trace.csv"
+    trace.write_text("arrival_s,prompt_tokens,output_tokens\n0,200,2\n")
+    result = servecast("replay", trace, *command[3:], "--json").json
+    assert (result["profile"]["source"], result["kv_capacity_tokens"]) == ("measured", 16_384)
+    assert result["ttft_ms"]["mean"] == pytest.approx(step_ms([(200, 0)]) + FRONTEND_MS, rel=0.03)
+    assert any("CPU" in warning for warning in result["warnings"])
+
+
+def test_the_next_replay_on_a_built_in_gpu_uses_the_profile(serve, calibrate, servecast, tmp_path):
+    named = ("--model", "llama-3.1-8b", "--gpu", "h100")
+    calibrate(serve(), *named, *BUDGET, budget="40s")
+    trace = tmp_path / "trace.csv"
+    trace.write_text("arrival_s,prompt_tokens,output_tokens\n0,100,50\n")
+    result = servecast("replay", trace, *named, "--json").json
+    assert result["profile"]["source"] == "measured"
+    assert result["tpot_ms"]["mean"] == pytest.approx(step_ms([(1, 125)]), rel=0.03)
+
+
+def test_on_the_real_clock(serve, calibrate, servecast):
+    def slow(batch):
+        return 30 + 0.25 * sum(n for n, _ in batch)
+
+    calibrate(serve(loop=asyncio.new_event_loop, cost=slow), *BUDGET, budget="12s")
+    assert np.median(errors(fitted(servecast).step, truth=slow)) < 0.25
