@@ -17,7 +17,7 @@ from planner.metrics.summary import summarize
 from planner.replay import replay
 from planner.report import document, findings, saved
 from planner.sizing.plan import default_name, make_plan
-from planner.sizing.question import SETTINGS, Origin, Question, as_flags
+from planner.sizing.question import SETTINGS, Origin, Question, as_flags, read_setting
 from planner.sizing.unattainable import Unattainable
 from planner.slo import METRICS, parse_slo
 from planner.spec import Deployment
@@ -131,8 +131,9 @@ def plan(
     )
     sources = trace if isinstance(trace, list | tuple) else [trace]
     paths = [str(source) for source in sources if isinstance(source, str | Path)]
-    words = as_flags({name: value for name, value in options.items() if name != "db"})
-    origin = Origin([*(paths if len(paths) == len(sources) else ["TRACE"]), *words], paths)
+    words = as_flags({name: value for name, value in options.items() if name not in ("db", "seed")})
+    files = [*paths, *filter(None, [options.get("profile")])]
+    origin = Origin([*(paths if len(paths) == len(sources) else ["TRACE"]), *words], files)
     requests, costs = _load(trace, options)
     return Plan(
         make_plan(requests, question, costs, origin=origin, cluster=cluster, progress=progress)
@@ -186,9 +187,14 @@ def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             plain = value.item() if isinstance(value, np.generic) else value
             given[name] = os.fspath(plain) if isinstance(plain, os.PathLike) else plain
     return (
-        {names[name]: value for name, value in given.items() if name in names},
+        {names[name]: _typed(names[name], value) for name, value in given.items() if name in names},
         {name: value for name, value in given.items() if name in others},
     )
+
+
+def _typed(name: str, value: Any) -> Any:
+    """Checked as the command line would check it."""
+    return read_setting(name, str(value)) if name in SETTINGS else value
 
 
 def _load(trace: "Source | Sequence[Source]", options: Mapping[str, Any]) -> tuple[Trace, Costs]:

@@ -60,7 +60,7 @@ def plan(
     Searches replicas, TP, --max-num-seqs and --max-num-batched-tokens. Any that you give is fixed.
     """
     asked = {key: value for key, value in (vars(slo) | vars(sizing)).items() if value is not None}
-    question = Question(vars(settings), **asked)
+    question = Question(vars(settings) | {"seed": source.seed or None}, **asked)
 
     from planner.cli import display
     from planner.report.document import check_path
@@ -76,7 +76,7 @@ def plan(
     display.announce(trace)
     try:
         with console.progress("Searching") as advance:
-            origin = _origin(source, costs, question)
+            origin = _origin(source, costs)
             result = make_plan(
                 trace, question, prices, origin=origin, cluster=cluster, progress=advance
             )
@@ -91,17 +91,17 @@ def plan(
     show_plan(result, report, as_json)
 
 
-def _origin(source: TraceOptions, costs: CostOptions, question: Question) -> Origin:
-    """Leaves out --db, which may hold a password."""
+def _origin(source: TraceOptions, costs: CostOptions) -> Origin:
+    """Leaves out --db, which may hold a password, and --seed, which the settings repeat."""
     paths = [str(path) for path in source.paths]
     options = {
         item.name: value
         for group in (source, costs)
         for item in fields(group)
-        if item.name not in ("paths", "db") and (value := getattr(group, item.name)) != item.default
+        if item.name not in ("paths", "db", "seed")
+        and (value := getattr(group, item.name)) != item.default
     }
-    named = [costs.profile, question.settings["model"], question.settings["gpu"]]
-    return Origin([*paths, *as_flags(options)], [*paths, *filter(None, named)])
+    return Origin([*paths, *as_flags(options)], [*paths, *filter(None, [costs.profile])])
 
 
 def _save(result: dict[str, Any], url: str | None) -> None:

@@ -26,7 +26,8 @@ def _clock(span_s: float) -> tuple[float, Any]:
     """Seconds in the unit that suits a span, and an axis over it."""
     unit, name = (3600, "h") if span_s > 10_800 else (60, "min") if span_s > 180 else (1, "s")
     scale = alt.Scale(domain=[0, span_s / unit or 1], nice=False)
-    return unit, alt.X("time:Q", title=f"Time from the first arrival ({name})", scale=scale)
+    axis = alt.Axis(title=f"Time from the first arrival ({name})", tickCount=6)
+    return unit, alt.X("time:Q", axis=axis, scale=scale)
 
 
 def _level(value: float, label: str, colour: str = LIMIT) -> Any:
@@ -56,12 +57,15 @@ def lengths(traffic: Json) -> Any:
             traffic["length_edges"], [*traffic[f"{name}_counts"], 0], strict=True
         )
     ]
+    decades = alt.Axis(values=[10**power for power in range(9)], format=",d")
     legend = alt.Legend(orient="top-left", title=None)
     return (
         _panel(rows, "Lengths")
         .mark_line(interpolate="step-after")
         .encode(
-            alt.X("tokens:Q", title="Tokens", scale=alt.Scale(type="log", nice=False)),
+            alt.X(
+                "tokens:Q", title="Tokens", axis=decades, scale=alt.Scale(type="log", nice=False)
+            ),
             alt.Y("share:Q", title="Share of requests", axis=alt.Axis(format="%")),
             alt.Color("of:N", legend=legend, sort=["prompt", "output"]),
         )
@@ -95,7 +99,7 @@ def latency_against_load(load_curve: Sequence[Json], index: int) -> Any:
     """The objective at `index`, as traffic grows."""
     checks = [(point["load"], point["slo"][index]) for point in load_curve]
     rows = [{"load": load, "value": c.get("attained", c["value_ms"])} for load, c in checks]
-    x = alt.X("load:Q", title="Traffic, as a multiple of the trace")
+    x = alt.X("load:Q", title="Traffic, as a multiple of the trace", axis=alt.Axis(tickCount=6))
     now = _chart([{"load": 1}]).mark_rule(color=GUIDE).encode(x)
     return _against_limit(checks[0][1]["slo"], rows, x) + now
 
@@ -119,7 +123,7 @@ def frontier(candidates: list[Json]) -> Any:
             "value": min(max(MOST_USE if fleet["use"] is None else fleet["use"], 0.01), MOST_USE),
             "family": family(fleet, candidates),
             "verdict": "meets the SLO" if fleet["met"] else "misses it",
-            "label": fleet["role"] if fleet["role"] in ("recommended", "minimum") else "",
+            "chosen": fleet["role"] == "recommended",
             "fleet": size(fleet),
             "fate": fate(fleet),
         }
@@ -143,8 +147,12 @@ def frontier(candidates: list[Json]) -> Any:
         alt.Shape("verdict:N", title=None, scale=shapes, legend=alt.Legend(symbolFillColor=GUIDE)),
         tooltip=["fleet:N", "family:N", "fate:N"],
     )
-    labels = base.mark_text(align="right", dx=-9, color=GUIDE, fontWeight="bold")
-    return points + labels.encode(text="label:N") + _level(1, "SLO")
+    ring = base.mark_point(size=330, color=GUIDE, strokeWidth=2).transform_filter("datum.chosen")
+    best: list[Json] = []
+    for row in sorted(rows, key=lambda row: (row["expense"], row["value"])):
+        best += [row] if not best or row["value"] < best[-1]["value"] else []
+    line = _chart(best).mark_line(color=GUIDE, strokeWidth=1).encode(x="expense:Q", y="value:Q")
+    return ring + line + points + _level(1, "SLO")
 
 
 def schedule(plan: Json) -> Any:

@@ -50,6 +50,14 @@ def duration(seconds: float) -> str:
     return f"{round(seconds, 3 if seconds < 10 else 0):g} s"
 
 
+def clock(seconds: float) -> str:
+    """A time counted from the first arrival, as in 2:05 or 13:00:00."""
+    minutes, rest = divmod(round(seconds, 3), 60)
+    hours, minutes = divmod(int(minutes), 60)
+    ending = f"{'0' * (rest < 10)}{rest:.5g}"
+    return f"{hours}:{minutes:02}:{ending}" if hours else f"{minutes}:{ending}"
+
+
 def predicted(check: Json) -> str:
     if "growth_per_s" in check:
         return f"grows {check['growth_per_s']:.3g} requests/s"
@@ -64,8 +72,9 @@ def predicted(check: Json) -> str:
 def worst_window(check: Json) -> str:
     if not (window := check.get("worst_window")):
         return ""
-    span = f"{duration(window['window_s'])} from {duration(window['start_s'])}"
-    return f"{predicted(window)}{'' if window['met'] else ', over'} ({span})"
+    start, width = window["start_s"], window["window_s"]
+    over = "" if window["met"] else ", past the limit"
+    return f"{predicted(window)} in {clock(start)}–{clock(start + width)}{over}"
 
 
 def slo_rows(checks: list[Json]) -> list[tuple[str, ...]]:
@@ -73,7 +82,10 @@ def slo_rows(checks: list[Json]) -> list[tuple[str, ...]]:
 
 
 def misses(checks: list[Json]) -> str:
-    return "; ".join(f"{c['slo']}: {predicted(c)}" for c in checks if not c["met"])
+    missed = (check for check in checks if not check["met"])
+    return "; ".join(
+        f"{c['slo']}{'' if 'growth_per_s' in c else ' at'} {predicted(c)}" for c in missed
+    )
 
 
 def margins(plan: Json) -> str:
@@ -148,7 +160,7 @@ def _loss(plan: Json) -> str:
     loss = plan["replica_loss"]
     if plan["recommended"]["replicas"] == 1:
         return "stops the service, since there is only one. --spare 1 adds another."
-    when = f"at the peak ({duration(loss['at_s'])} in)"
+    when = f"at the peak ({clock(round(loss['at_s']))})"
     if loss["met"]:
         return f"{when} leaves the SLO met."
     return f"{when} misses the SLO ({misses(loss['slo'])}). --spare adds replicas for that."
@@ -207,7 +219,7 @@ def fate(candidate: Json) -> str:
     return {
         "recommended": "Recommended",
         "minimum": "The minimum",
-        "misses": f"Misses {misses(candidate['slo'])}",
+        "misses": f"Misses: {misses(candidate['slo'])}",
         "less headroom": "Meets it, but takes no more extra traffic than the minimum",
         "costs more": "Meets it, but costs more than the minimum",
     }[candidate["role"]]
@@ -226,7 +238,8 @@ def overview(plan: Json) -> list[Fact]:
         ("Limits", limits(fleet)),
         ("Minimum", size(plan["minimum"])),
         ("Range", gpus_range(plan)),
-        ("Cost a month", money(fleet["cost_per_month"]) + " (example)" * fleet["price_is_example"]),
+        ("Cost a month", money(fleet["cost_per_month"])),
+        ("Price", price(fleet)),
         ("Per million tokens", money(fleet["cost_per_million_tokens"])),
         ("Holds to", f"{plan['holds_to_load']:g}× the traffic"),
         *((check["slo"], predicted(check)) for check in checks),

@@ -77,7 +77,11 @@ def _outlook(plan: Json) -> Iterator[Block]:
     if not (schedule := plan["schedule"]):
         return
     rows = [
-        (duration(p["start_s"]), f"{p['requests_per_s']:,.2f}", str(p["replicas"] or "no number"))
+        (
+            findings.clock(p["start_s"]),
+            f"{p['requests_per_s']:,.2f}",
+            str(p["replicas"] or "no number"),
+        )
         for p in schedule["periods"]
     ]
     header = ("From", "Requests per second", "Replicas needed")
@@ -85,7 +89,8 @@ def _outlook(plan: Json) -> Iterator[Block]:
     yield Block(
         "text",
         "Each period is replayed alone and must meet the SLO by itself, with the same settings and "
-        "margins. The saving assumes that replicas start at once and cost nothing when stopped.",
+        "margins, so the busiest may need more than a fleet that is judged on the whole trace. The "
+        "saving assumes that replicas start at once and cost nothing when stopped.",
     )
 
 
@@ -130,7 +135,8 @@ def _frontier(plan: Json) -> Iterator[Block]:
         "text",
         f"The search looked for the {goal} among {count(search['designs'], 'design')}, in "
         f"{count(search['replays'], 'replay')}. Among equals it took the one that can carry most "
-        "extra traffic. These are the nearest rivals, at the central step cost.",
+        "extra traffic. These are the nearest rivals, at the central step cost; the recommended "
+        "fleet is ringed.",
     )
     yield Block("charts", ([partial(charts.frontier, candidates)], []))
     rows = [

@@ -1,6 +1,7 @@
 """What a reader needs to check a plan: the runners-up, the traffic, and where it all came from."""
 
 import hashlib
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[
     trials.append(Trial(defaults, minimum.replicas))
     for rival in (minimum, *rivals):
         sized = search.fewest(rival) if rival is not minimum else minimum
-        sizes = (sized.replicas - 1, sized.replicas, sized.replicas + 1) if sized else ()
+        steps = (-1, 0, 1) if rival is minimum else (-1, 0)
+        sizes = [sized.replicas + step for step in steps] if sized else []
         sizes_open = [size for size in sizes if size > 0 and search.replicas in (None, size)]
         trials += [replace(rival, replicas=size) for size in sizes_open or [rival.replicas]]
     outcomes = search.run(trial.whole() for trial in trials)
@@ -52,9 +54,15 @@ def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[
 
 
 def _rivals(search: Search, minimum: Trial) -> list[Trial]:
-    """The most promising trial of each other family."""
-    tried = [t for t in search.tried if t.conditions == Conditions() and t.stop_early]
-    tried.sort(key=lambda t: (not search.tried[t].met, -t.replicas, search.tried[t].merit))
+    """Each other family's most promising trial, at no more than the minimum's expense."""
+    tried = [
+        trial
+        for trial in search.tried
+        if trial.conditions == Conditions()
+        and trial.stop_early
+        and search.expense(trial) <= search.expense(minimum)
+    ]
+    tried.sort(key=lambda trial: (-trial.replicas, search.tried[trial].merit))
     best: dict[int, Trial] = {}
     for trial in [*tried, *(Trial(design, search.replicas or 1) for design in search.seeds())]:
         if trial.design.family != minimum.design.family:
@@ -66,6 +74,7 @@ def of_inputs(fleets: Fleets, recommended: Trial) -> dict[str, Any]:
     trace, cost, deployment = fleets.trace, recommended.design.cost, recommended.deployment
     profile, model = cost.profile, deployment.model
     result = fleets.replay(recommended, explain=True)
+    named = [*fleets.origin.files, *map(recommended.design.settings.get, ("model", "gpu"))]
     causes = attribution(result)
     return {
         "traffic": traffic(trace),
@@ -87,7 +96,7 @@ def of_inputs(fleets: Fleets, recommended: Trial) -> dict[str, Any]:
         },
         "reproduce": {
             "command": fleets.origin.command("plan", fleets.question.words()),
-            "files": {name: digest for name in fleets.origin.files if (digest := _file(name))},
+            "files": {str(name): digest for name in named if name and (digest := _file(name))},
             "trace_sha256": _requests(trace),
             "step_cost_sha256": hashlib.sha256(repr(cost.step).encode()).hexdigest(),
         },
@@ -110,7 +119,7 @@ def traffic(trace: Trace) -> dict[str, Any]:
 def timeline(result: Replay, objective: Objective) -> dict[str, Any]:
     """An objective's figure in each stretch of the trace, for its worst tenant or priority."""
     trace = result.trace
-    width = max(trace.span_s / _bins(trace) * 1.0001, 0.001)
+    width: float = math.floor(trace.span_s / _bins(trace)) + 1
     if objective.window_s and trace.span_s / objective.window_s <= 4 * TIME_BINS:
         width = objective.window_s
     cells = divide(trace, replace(objective, window_s=width))
@@ -133,7 +142,7 @@ def _bins(trace: Trace) -> int:
 
 
 def _file(name: str) -> str | None:
-    path = Path(name)
+    path = Path(name, "config.json") if Path(name).is_dir() else Path(name)
     if not path.is_file():  # a pipe cannot be read twice
         return None
     with path.open("rb") as file:

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from planner import __version__
-from planner.catalog.gpus import Gpu
+from planner.catalog.gpus import GPUS, Gpu
 from planner.cost.select import Costs
-from planner.errors import InputError
+from planner.errors import InputError, unknown
 from planner.metrics.cells import check_scope
 from planner.sizing import FORMAT, evidence, outlook
 from planner.sizing.current import assess_current
@@ -132,6 +132,10 @@ def _gpus(space: Space) -> list[Gpu | None]:
 def _by_cost(question: Question, space: Space) -> bool:
     gpus = _gpus(space)
     by_cost = question.minimize == "cost" or (not question.minimize and len(gpus) > 1)
+    known = [*GPUS, *(gpu.name for gpu in gpus if gpu)]
+    for name in question.prices():
+        if name and name not in known:
+            raise unknown("GPU in --price:", name, dict.fromkeys(known))
     for gpu in gpus:
         if by_cost and not question.price_of(gpu)[0]:
             named = f"{gpu.name}=" if gpu else ""

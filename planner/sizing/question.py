@@ -10,7 +10,7 @@ from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
 from planner.dialects import DIALECTS, translate
 from planner.errors import InputError, check_range, unknown
 from planner.slo import Objective, parse_slo
-from planner.spec import Deployment, flag
+from planner.spec import MAX_REPLICAS, Deployment, flag
 
 # US dollars per GPU-hour. Round figures that make a first report readable, not quotes.
 EXAMPLE_PRICES = {"h100": 3.0, "h200": 4.0, "b200": 6.0, "a100": 1.8, "l40s": 1.2}
@@ -38,6 +38,7 @@ class Question:
             raise InputError("Give an objective to size for, such as --slo ttft.p99=500ms.")
         if self.minimize not in (None, *MEASURES):
             raise unknown("--minimize", str(self.minimize), MEASURES)
+        check_range("--replicas", self.given().get("replicas"), 1, MAX_REPLICAS)
         check_range("--spare", self.spare, 0, 1000)
         if self.spare and "replicas" in self.given():
             raise InputError("--spare adds replicas, and --replicas fixes them. Give only one.")
@@ -65,7 +66,9 @@ class Question:
             name = SPLIT if key.strip() == "split" else _setting(key, "--search")
             if name in ("model", "replicas"):
                 raise InputError(f"--search cannot vary {name}. Give {flag(name)} instead.")
-            values = [_value(name, word) for word in listed.split(",")] if listed else _every(name)
+            values = (
+                [read_setting(name, word) for word in listed.split(",")] if listed else _every(name)
+            )
             also = [self.given()[name]] if name in self.given() and values else []
             found[name] = list(dict.fromkeys(also + values))
         return found
@@ -95,7 +98,7 @@ class Question:
             if not (equals or text.strip().isdigit()):
                 raise InputError(f"Cannot read {part!r} in --current. Write replicas=6,tp=1.")
             name = _setting(key or "replicas", "--current")
-            found[name] = _value(name, text)
+            found[name] = read_setting(name, text)
         return found
 
     def words(self) -> list[str]:
@@ -137,7 +140,7 @@ def _kinds(name: str) -> tuple[Any, ...]:
     return get_args(SETTINGS[name].type) or (SETTINGS[name].type,)
 
 
-def _value(name: str, text: str) -> Any:
+def read_setting(name: str, text: str) -> Any:
     text, kinds = text.strip(), _kinds(name)
     if bool in kinds:
         if text.lower() not in ("true", "false"):

@@ -41,7 +41,11 @@ class Unattainable(Exception):
                 "Each objective can be met alone, but no settings meet them together. The closest "
                 f"give {', '.join(f'{_value(check)} for {check.objective}' for check in missed)}."
             ]
-        size = f" of {search.replicas:,} replicas" if search.replicas else ""
+        size = (
+            f" of {search.replicas:,} replica{'s' * (search.replicas > 1)}"
+            if search.replicas
+            else ""
+        )
         load = f" at {conditions.load:g}× the traffic" if conditions.load != 1 else ""
         return cls(
             {
