@@ -27,7 +27,10 @@ TERM_GROUPS = {
     "front end": ("frontend_ms", "frontend_token_ms", "frontend_sequence_ms"),
 }
 MULTIPLIERS = ("smallest step", "per token", *TERM_GROUPS)
-ROUNDS, PRIOR = 2, 0.3
+ROUNDS = 2
+# Over the band, since a surer profile takes more to move; and per run, since the runs of one
+# benchmark share their quirks and more of them do not average those out.
+PRIOR = 0.05
 NARROWEST_BAND = 0.05  # servers of one kind differ by about this much
 
 
@@ -105,7 +108,8 @@ def _refine(
         return lambda _: cost
 
     def fit(seen: list[Run]) -> Floats:
-        descent = Descent([shortened(run, 1000) for run in seen], adjusted, PRIOR, tick)
+        prior = PRIOR * len(seen) / max(base.band, NARROWEST_BAND)
+        descent = Descent([shortened(run, 1000) for run in seen], adjusted, prior, tick)
         return descent.fit(len(MULTIPLIERS), ROUNDS)
 
     after: list[Compared] = []

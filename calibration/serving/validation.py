@@ -13,7 +13,7 @@ from planner.spec import Deployment
 
 WORST_SHOWN = 5
 # Async scheduling is inferred from at least so many runs, and only if it is clearly at odds.
-FEWEST_TO_INFER, CLEARLY_BETTER = 5, 0.7
+FEWEST_TO_INFER, MOST_TO_INFER, CLEARLY_BETTER = 5, 32, 0.7
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Compared:
 
     @property
     def lead(self) -> str:
-        """The metric that says most about step cost. Past saturation, latency is mostly queueing."""
+        """The metric that says most about step cost. Past saturation, latency is queueing."""
         first = "throughput_rps" if self.run.saturated else "tpot_mean_ms"
         return next(metric for metric in (first, *METRICS) if metric in self.run.measured)
 
@@ -83,20 +83,25 @@ def infer_scheduling(runs: Sequence[Run], pricing: Pricing) -> tuple[list[Run], 
     for server, evidence in telling.items():
         if len(evidence) < FEWEST_TO_INFER:
             continue
-        quickest = sorted(evidence, key=lambda run: run.measured["ttft_mean_ms"])[:16]
-        sample = [shortened(run, 500) for run in quickest]
+        sample = [shortened(run, 500) for run in evidence[:: 1 + len(evidence) // MOST_TO_INFER]]
         on, off = (
-            errors(compare([_scheduled(run, overlap) for run in sample], pricing))["ttft_mean_ms"]
+            _latency_error(compare([_scheduled(run, overlap) for run in sample], pricing))
             for overlap in (True, False)
         )
-        if off["error"] < CLEARLY_BETTER * on["error"]:
+        if off < CLEARLY_BETTER * on:
             settled = [_scheduled(run, False) if run.server == server else run for run in settled]
             notes.append(
                 f"The runs of {server or 'this server'} do not say whether async scheduling was "
-                f"on. They were replayed without it, which fits their TTFT ({off['error']:.0%} "
-                f"error against {on['error']:.0%}). --async-scheduling overrides that."
+                f"on. They were replayed without it, which fits their TTFT and TPOT ({off:.0%} "
+                f"error against {on:.0%}). --async-scheduling overrides that."
             )
     return settled, notes
+
+
+def _latency_error(compared: Sequence[Compared]) -> float:
+    found = errors(compared)
+    means = [found[m]["error"] for m in ("ttft_mean_ms", "tpot_mean_ms") if m in found]
+    return sum(means) / len(means)
 
 
 def _scheduled(run: Run, overlap: bool) -> Run:

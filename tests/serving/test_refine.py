@@ -12,17 +12,19 @@ RTX_4090 = {"memory_gib": 23.5, "bandwidth_tb_s": 1.008, "bf16_tflops": 165, "li
 def test_half_of_the_length_pairs_predict_the_other(model, servecast, reference_data, tmp_path):
     runs = pd.read_csv(reference_data / "serving" / "h100_sweeps.csv")
     runs = runs[runs.run_id.str.startswith(model) & ~runs.saturated]
-    seen = runs.groupby(["prompt_tokens", "output_tokens"]).ngroup().isin([0, 3, 5, 6])
-    runs[seen].to_csv(tmp_path / "seen.csv", index=False)
-    runs[~seen].to_csv(tmp_path / "unseen.csv", index=False)
-
-    (refined,) = servecast("calibrate", "refine", tmp_path / "seen.csv", "--json").json["profiles"]
-    result = servecast("validate", tmp_path / "unseen.csv", "--json").json
-    assert result["profiles"] == {refined["name"]: "measured"}
-    errors = {metric: e["error"] for metric, e in result["errors"]["unsaturated"].items()}
-    print(model, errors)
-    assert errors["tpot_mean_ms"] < 0.05
-    assert errors["ttft_mean_ms"] < 0.08
+    half = runs.groupby(["prompt_tokens", "output_tokens"]).ngroup() % 2
+    seen, unseen, errors = tmp_path / "seen.csv", tmp_path / "unseen.csv", []
+    for turn in (0, 1):
+        runs[half == turn].to_csv(seen, index=False)
+        runs[half != turn].to_csv(unseen, index=False)
+        refined = servecast("calibrate", "refine", seen, "--profile", "bundled", "--json").json
+        result = servecast("validate", unseen, "--json").json
+        assert result["profiles"] == {refined["profiles"][0]["name"]: "measured"}
+        errors.append({m: e["error"] for m, e in result["errors"]["unsaturated"].items()})
+    errors = pd.DataFrame(errors)[["tpot_mean_ms", "ttft_mean_ms"]]
+    print(model, errors.round(3).to_dict("list"))
+    assert errors.tpot_mean_ms.mean() < 0.05
+    assert errors.ttft_mean_ms.mean() < 0.08
 
 
 def test_a_datasheet_is_refined_on_half_a_log(servecast, reference_data, tmp_path):
