@@ -3,7 +3,7 @@
 from typing import Any
 
 from planner.cli.console import err, out, print_facts, print_table
-from planner.engine.run import is_compiled
+from planner.engine.run import is_compiled, is_kept
 from planner.replay.inputs import engine_build
 from planner.report import wording
 from planner.slo import METRICS
@@ -14,7 +14,9 @@ from planner.trace.trace import Trace
 def announce(trace: Trace, *deployments: Deployment) -> None:
     err.print(wording.traffic(trace), style="dim")
     if not all(map(is_compiled, set(map(engine_build, deployments)) or {"lean"})):
-        err.print("Compiling the engine. This happens once, and takes some seconds.", style="dim")
+        every_time = "Set NUMBA_CACHE_DIR to a folder that can be written, to do it only once."
+        again = "This happens once." if is_kept() else every_time
+        err.print(f"Compiling the engine, which takes some seconds. {again}", style="dim")
 
 
 def show_replay(deployment: Deployment, summary: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """The `servecast` command. Command modules import their heavy dependencies when they run."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -33,6 +35,10 @@ def root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        # Imports make most of the objects, and collecting among them is a fifth of a short run.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="servecast")
     except InputError as error:

@@ -12,6 +12,7 @@ import hashlib
 import inspect
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast, dataclass_transform
 
@@ -22,7 +23,7 @@ from numba.core.types.misc import unliteral
 from numba.experimental import structref
 from numba.extending import overload, overload_method, register_jitable
 
-from planner.engine.pipeline import Borrowing, LinkOnly
+from planner.engine.pipeline import Borrowing, LinkOnly, QuickCache
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,7 +79,10 @@ def entry(function: F, build: str) -> F:
         return inner(*args)
 
     call.__qualname__ = f"{function.__name__}_{build}_{digest[:8]}"  # names the cache's files
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(call))
+    compiled = numba.njit(nogil=True, error_model="numpy")(call)
+    with suppress(RuntimeError):  # raised where no folder can be written
+        compiled._cache = QuickCache(call)
+    return cast(F, compiled)
 
 
 def inlined(method: F) -> F:
@@ -91,7 +95,8 @@ def is_cached(entry: Any) -> bool:
     """Whether calling an entry point will be quick."""
     if numba.config.DISABLE_JIT or entry.signatures:
         return True
-    return any(Path(entry.stats.cache_path).glob(f"*{entry.py_func.__qualname__}*"))
+    folder = entry.stats.cache_path
+    return bool(folder) and any(Path(folder).glob(f"*{entry.py_func.__qualname__}*"))
 
 
 class _Struct(StructRef):  # type: ignore[misc]

@@ -1,13 +1,17 @@
-"""Two changes to Numba's compiler, for the functions that only compiled code calls.
+"""Changes to Numba's compiler and cache.
 
 They reach into Numba, so `pyproject.toml` admits only versions that the tests have passed on.
 """
 
 import copy
+import pickle
+from contextlib import suppress
 from typing import Any
 
+from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.runtime import rtsys
 from numba.core.runtime.context import NRTContext
 
 
@@ -53,3 +57,22 @@ class Borrowing(LinkOnly):
         context = self.state.targetctx
         context.nrt = _NoCounts(context, True)
         context.cached_internal_func = {}  # shared with ordinary code otherwise
+
+
+class QuickCache(FunctionCache):  # type: ignore[misc]
+    """Loads without importing the rest of the compiler, which takes longer than most replays.
+
+    A cache that is damaged, or that a full disk cannot hold, only costs a compile.
+    """
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            return self._load_overload(signature, context)
+        with suppress(OSError):
+            self.flush()
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):
+            self._save_overload(signature, compiled)

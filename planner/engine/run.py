@@ -63,6 +63,11 @@ def is_compiled(build: str) -> bool:
     return is_cached(_BUILDS[build][1])
 
 
+def is_kept() -> bool:
+    """Whether there is a folder in which compiled code outlives the process."""
+    return bool(_BUILDS["lean"][1].stats.cache_path)  # type: ignore[attr-defined]
+
+
 def run(
     job: Job,
     progress: Callable[[float], None] | None = None,
