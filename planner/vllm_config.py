@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from os.path import isfile  # unlike Path's method, it never raises
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,17 @@ def read_vllm(source: str | Path, given: Mapping[str, Any] | None = None) -> Vll
     return VllmConfig(settings, tuple(warnings))
 
 
+def spelled_out(listed: str, model: str | None) -> tuple[str, tuple[str, ...]]:
+    """Turn `replicas=6,server.log` into settings alone, which are safe to save; and warnings."""
+    parts = listed.split(",")
+    for index, part in enumerate(parts):
+        if is_command(part) or (isfile(part) and not part.isdecimal()):  # noqa: PTH113
+            config = read_vllm(",".join(parts[index:]), {"model": model})
+            pairs = (f"{name}={value}" for name, value in config.settings.items())
+            return ",".join([*pairs, *parts[:index]]), config.warnings
+    return listed, ()
+
+
 def is_command(text: str) -> bool:
     return bool(COMMAND.search(text))
 
@@ -155,11 +167,11 @@ def _command(text: str) -> dict[str, str]:
     lexer = shlex.shlex(
         re.sub(r"\\\r?\n", " ", text[start:]), posix=True, punctuation_chars="\n&|;<>"
     )
-    lexer.whitespace, lexer.whitespace_split = " \t\r", True
+    lexer.whitespace, lexer.commenters, lexer.whitespace_split = " \t\r", "", True
     stated, name = {}, "model"
     try:
         for word in lexer:
-            if word and word[0] in lexer.punctuation_chars:
+            if word and word[0] in f"#{lexer.punctuation_chars}":
                 break
             if option := re.fullmatch(
                 r"--?(no[-_])?([a-z][\w-]*)(?:\.[\w.-]+)?(?:=(.*))?", word, re.S

@@ -13,6 +13,7 @@ from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
 from planner.errors import InputError
 from planner.sizing.question import Origin, Question, as_flags
+from planner.vllm_config import spelled_out
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,10 @@ class SizingOptions:
     spare: Annotated[int, Option(metavar="N", help="Add replicas that may be out of service.")] = 0
     current: Annotated[
         str | None,
-        Option(metavar="SETTING=VALUE,...", help="Judge today's fleet, such as replicas=6,tp=1."),
+        Option(
+            metavar="SETTING=VALUE,...",
+            help="Judge today's fleet: replicas=6,tp=1. Last may come a vLLM log or command line.",
+        ),
     ] = None
 
 
@@ -60,6 +64,9 @@ def plan(
     Searches replicas, TP, --max-num-seqs and --max-num-batched-tokens. Any that you give is fixed.
     """
     asked = {key: value for key, value in (vars(slo) | vars(sizing)).items() if value is not None}
+    if sizing.current:
+        asked["current"], notes = spelled_out(sizing.current, settings.model)
+        console.warn(notes)
     question = Question(vars(settings) | {"seed": source.seed or None}, **asked)
 
     from planner.cli import display

@@ -1,0 +1,126 @@
+"""Engine settings from vLLM's own start-up log, and from command lines."""
+
+import pytest
+
+from planner.launch import launch_command
+from planner.spec import Deployment
+from planner.vllm_config import read_vllm
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
+GPU_LOG = f"""\
+INFO [utils.py:1] non-default args: {{'model': '{LLAMA}', 'api_key': ['sk-secret'], 'tensor_parallel_size': 2, 'speculative_config': {{'model': 'draft'}}}}
+INFO [scheduler.py:1] Chunked prefill is enabled with max_num_batched_tokens=8192.
+INFO [core.py:1] Initializing a V1 LLM engine (v0.11.0) with config: model='{LLAMA}', speculative_config=SpeculativeConfig(method='eagle', model='draft'), max_seq_len=32768, tensor_parallel_size=2, quantization=None, kv_cache_dtype=fp8, device_config=cuda, chunked_prefill_enabled=True
+INFO [kv_cache_utils.py:1] GPU KV cache size: 1,900,000 tokens
+"""  # noqa: E501
+
+
+@pytest.fixture
+def trace(tmp_path):
+    path = tmp_path / "trace.csv"
+    rows = (f"{n / 20},500,20" for n in range(200))
+    path.write_text("\n".join(["arrival_s,prompt_tokens,output_tokens", *rows]))
+    return path
+
+
+@pytest.fixture
+def gpu_log(tmp_path):
+    path = tmp_path / "server.log"
+    path.write_text("INFO non-default args: {'max_num_seqs': 3}\nTraceback\n" + GPU_LOG)
+    return path
+
+
+def test_a_real_log_and_the_command_that_wrote_it_agree(reference_data):
+    logged = read_vllm(reference_data / "vllm-output" / "server.log").settings
+    typed = read_vllm(
+        f"vllm serve {SMOL} --host 127.0.0.1 --enforce-eager --max-model-len 2K \\\n"
+        "--max-num-seqs=16 --max_num_batched_tokens 256 --block-size 32 "
+        "--kv-cache-memory-bytes 268435456 > server.log"
+    ).settings
+    assert typed == {
+        "model": SMOL,
+        "max_model_len": 2048,
+        "max_num_seqs": 16,
+        "max_num_batched_tokens": 256,
+        "block_size": 32,
+        "kv_cache_tokens": 11_650,  # of which whole blocks hold the logged 11,648
+    }
+    assert (
+        logged.items() >= (typed | {"kv_cache_tokens": 11_648, "async_scheduling": False}).items()
+    )
+
+
+def test_the_last_start_in_a_log_counts(gpu_log):
+    config = read_vllm(gpu_log)
+    assert config.settings == {
+        "model": LLAMA,
+        "tp": 2,
+        "max_num_batched_tokens": 8192,
+        "max_model_len": 32_768,
+        "kv_cache_dtype": "fp8",
+        "kv_cache_tokens": 1_900_000,
+        "enable_chunked_prefill": True,
+        "async_scheduling": False,
+    }
+    assert "--speculative-config" in config.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vllm serve --enable-prefix-caching org/m -tp 4 -dp 2 --max-model-len -1 && echo --tp 8",
+        "docker run -p 1:1 vllm/vllm-openai:v1 --model org/m -tp=4 -dp 2 --enable-prefix-caching",
+        "#!/bin/sh\n# vllm serve old\nexec python -m vllm.entrypoints.openai.api_server \\\n"
+        "  --model org/m --served-model-name a b --tensor-parallel-size 4 -dp 2 \\\n"
+        "  --hf-overrides '{\"a\": 1}' --enable-prefix-caching # it's on\necho 'done\n",
+    ],
+)
+def test_ways_to_start_a_server(text, tmp_path):
+    (script := tmp_path / "start.sh").write_text(text)
+    expected = {"model": "org/m", "tp": 4, "replicas": 2, "enable_prefix_caching": True}
+    assert read_vllm(script).settings == read_vllm(text).settings == expected
+
+
+def test_a_recommended_command_reads_back():
+    flags = {"model": LLAMA, "gpu": "h100", "tp": 2, "quantization": "fp8", "watermark": 0.01}
+    flags |= {"async_scheduling": False, "scheduling_policy": "priority", "max_num_seqs": 48}
+    deployment = Deployment.of(flags)
+    assert (
+        Deployment.of(read_vllm(launch_command(deployment), {"gpu": "h100"}).settings) == deployment
+    )
+
+
+def test_flags_prevail_and_void_the_logged_kv_size(servecast, trace, gpu_log):
+    flags = ("replay", trace, "--gpu", "h100", "--from-vllm", gpu_log, "--json")
+    assert servecast(*flags).json["kv_capacity_tokens"] == 1_900_000
+    outcome = servecast(*flags, "--tp", 1)
+    assert outcome.json["kv_capacity_tokens"] < 1_000_000
+    assert "does not hold with another --tp" in outcome.err
+
+
+def test_plan_judges_the_current_deployment_and_saves_no_key(servecast, trace, gpu_log):
+    flags = ("plan", trace, "--model", "llama-3.1-8b", "--gpu", "h100", "--slo", "ttft.p99=1s")
+    command = 'vllm serve /mnt/m --api-key sk-secret --max-num-seqs 7 -tp 2 -cc \'{"a":1,"b":2}\''
+    for source, seqs in ((gpu_log, 1024), (command, 7)):
+        outcome = servecast(*flags, "--current", f"replicas=3,{source}", "--json")
+        current = outcome.json["current"]
+        assert (current["gpus"], current["tp"], current["max_num_seqs"]) == (6, 2, seqs)
+        assert "sk-secret" not in outcome.out + outcome.err
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("missing.log", "Cannot read missing.log"),
+        ("sglang serve m --api-key sk-secret", "command line in quotes"),
+        ("vllm serve m --api-key 'sk-secret", "unclosed quote"),
+        ("vllm serve m --max-num-seqs $SEQS", "--max-num-seqs is '$SEQS'"),
+        ("vllm serve m -pp 2", "pipeline parallelism"),
+        (None, "neither"),
+    ],
+)
+def test_what_cannot_be_read_is_refused(source, message, servecast, trace):
+    said = servecast("replay", trace, "--from-vllm", source or trace, status=2).err
+    assert message in said
+    assert "sk-secret" not in said
