@@ -59,6 +59,11 @@ def _phases(store: "Store", run: "Run") -> list[Facts]:
 
 
 def print_profile(facts: Facts) -> None:
+    print_facts(profile_lines(facts))
+    _print_phases(facts["phases"])
+
+
+def profile_lines(facts: Facts) -> list[tuple[str, str]]:
     errors = ", ".join(f"{name} {error:.1%}" for name, error in facts["held_out_error"].items())
     lines = [
         ("Profile", f"{facts['name']} ({facts['source']})"),
@@ -70,8 +75,7 @@ def print_profile(facts: Facts) -> None:
     if covered := facts["coverage"]:
         extent = "{tokens:,} tokens, {sequences:,} sequences, {kv_tokens:,} KV tokens"
         lines.append(("Covers up to", extent.format(**covered)))
-    print_facts([*lines, ("Source", "\n".join(facts["provenance"]))])
-    _print_phases(facts["phases"])
+    return [*lines, ("Source", "\n".join(facts["provenance"]))]
 
 
 def print_run(facts: Facts) -> None:

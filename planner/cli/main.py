@@ -10,7 +10,7 @@ import typer
 from calibration import cli as calibrate
 from calibration.cli.serving import validate
 from planner import __version__
-from planner.cli import db, plan, plans, replay, trace
+from planner.cli import dashboard, db, plan, plans, replay, trace
 from planner.cli.console import err
 from planner.errors import InputError
 
@@ -18,6 +18,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(plan.plan)
 app.command()(replay.replay)
 app.command()(validate)
+app.command()(dashboard.dashboard)
 app.add_typer(plans.app, name="plans")
 app.add_typer(trace.app, name="trace")
 app.add_typer(calibrate.app, name="calibrate")

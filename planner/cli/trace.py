@@ -37,7 +37,7 @@ def inspect(source: TraceOptions, as_json: console.JsonFlag = False) -> None:
     if as_json:
         console.print_json(summary)
         return
-    console.print_facts(_facts(summary))
+    console.print_facts(facts(summary))
     console.out.print()
     console.print_table(
         ("Tokens", *summary["prompt_length"], "total"),
@@ -55,7 +55,7 @@ def inspect(source: TraceOptions, as_json: console.JsonFlag = False) -> None:
             console.out.print(line)
 
 
-def _facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     rate, unit = summary["requests_per_s"], summary["time_unit"]
     times = {"date": "times as dates", "none": "no times"}.get(unit, f"times in {unit}")
     yield "Format", f"{summary['format']}, {times}"

@@ -1,0 +1,1 @@
+"""The dashboard: it parses, calls what the command line calls, and displays."""

@@ -1,0 +1,84 @@
+"""A plan on the screen, drawn from the same outline as its report."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import streamlit as st
+
+from app import offered, session, ui
+from planner.report import document, outline
+from planner.report.findings import Json
+from planner.report.outline import Block
+
+DOWNLOADS = {
+    ".html": ("Download report", "text/html"),
+    ".md": ("Markdown", "text/markdown"),
+    ".json": ("JSON", "application/json"),
+}
+
+
+def show(plan: Json) -> None:
+    """The decision and the frontier, then the rest of the report on request."""
+    with st.container(horizontal=True, vertical_alignment="center"):
+        ui.title(f"Recommended: {outline.title(plan)}", outline.byline(plan))
+        for suffix, (label, mime) in DOWNLOADS.items():
+            st.download_button(
+                label,
+                partial(document.FORMATS[suffix], plan),
+                offered.file_name(plan["name"]) + suffix,
+                mime,
+                on_click="ignore",
+                type="primary" if suffix == ".html" else "secondary",
+            )
+    sections: dict[str, list[Block]] = {"": []}
+    for block in outline.outline(plan):
+        if block.kind == "heading":
+            sections[block.body] = []
+        else:
+            next(reversed(sections.values())).append(block)
+    frontier = next(name for name in sections if name.startswith("Cost against latency"))
+    for block in sections.pop(""):
+        _draw(block)
+    ui.warnings(line for block in sections.pop("Warnings", ()) for line in block.body)
+    ui.heading(frontier)
+    for block in sections.pop(frontier):
+        if block.kind == "table":
+            _candidates(plan["candidates"], block)
+        else:
+            _draw(block, 340)
+    ui.heading("The rest of the report")
+    for name, blocks in sections.items():
+        with (section := st.expander(name, key=name, on_change="rerun")):
+            for block in blocks if section.open else ():
+                _draw(block)
+
+
+def _draw(block: Block, height: int = 240) -> None:
+    match block.kind:
+        case "tiles":
+            ui.tiles(ui.Tile(*tile) for tile in block.body)
+        case "table":
+            ui.table(block.header, block.body)
+        case "charts":
+            ui.side_by_side([draw() for draw in block.body[0]], height, most=2)
+        case _:
+            getattr(ui, block.kind)(block.body)
+
+
+def _candidates(candidates: Sequence[Json], table: Block) -> None:
+    widths = (0.6, 2.2, 1.3, 1, 4, 1.2)
+    for column, name in zip(st.columns(widths), table.header, strict=False):
+        with column:
+            ui.text("", name)
+    with st.container(gap="xsmall"):
+        for index, (fleet, cells) in enumerate(zip(candidates, table.body, strict=True)):
+            *columns, last = st.columns(widths, vertical_alignment="center")
+            for column, cell in zip(columns, cells, strict=True):
+                with column:
+                    ui.text(cell)
+            kind = "primary" if fleet["role"] == "recommended" else "secondary"
+            tip = "Replay this fleet on the trace that is chosen now."
+            if last.button("What-if", f"candidate {index}", tip, type=kind, width="stretch"):  # type: ignore[arg-type]
+                slo = [check["slo"] for check in fleet["slo"] if "growth_per_s" not in check]
+                session.current().adopt(fleet["settings"] | {"slo": slo})
+                st.switch_page("views/what_if.py")

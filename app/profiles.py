@@ -1,0 +1,89 @@
+"""Step costs by name: bundled, saved in the database, or fitted to this visitor's upload."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from app import session
+from app.offered import file_name
+from app.settings import Settings, pick
+from planner.cost.select import Costs
+from planner.errors import InputError
+from planner.sizing.question import as_flags
+from planner.store.costs import BUNDLED, load_costs
+from planner.store.store import Store, open_store
+from planner.store.tables import Run
+
+if TYPE_CHECKING:
+    from calibration.steps.profile import Calibration
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A harness file and its fit, which no other visitor sees until it is saved."""
+
+    file: str
+    content: bytes
+    calibration: "Calibration"
+
+    @property
+    def export(self) -> str:
+        """The file that commands name it by."""
+        return f"{Path(self.file).stem}.profile.json"
+
+
+def names() -> list[str]:
+    with open_store() as store:
+        saved = [profile.name for profile in store.list_profiles()]
+    return list(dict.fromkeys([*session.current().fitted, *saved, BUNDLED]))
+
+
+def costs(settings: Settings) -> Costs:
+    name, step_cost = settings.get("profile"), settings.get("step_cost")
+    if name in (None, BUNDLED) or step_cost:
+        return load_costs(name, step_cost, None)
+    if fitted := session.current().fitted.get(name):
+        return Costs(profile=fitted.calibration.profile)
+    with open_store() as store:  # `load_costs` would take some names for paths
+        return Costs(profile=store.load_profile(name))
+
+
+def words(settings: Settings) -> list[str]:
+    return as_flags(pick(settings, ("profile", "step_cost")))
+
+
+def fit_upload(name: str, content: bytes) -> Fitted:
+    with TemporaryDirectory() as folder, open_store(f"{folder}/private.db") as store:
+        return Fitted(file_name(name), content, _fit(store, file_name(name), content))
+
+
+def save(fitted: Fitted) -> str:
+    """As `calibrate import` and `calibrate fit` would. Returns the profile's name."""
+    with open_store() as store:
+        calibration = _fit(store, fitted.file, fitted.content)
+        store.save_profile(calibration.profile, calibration.run)
+    return calibration.profile.name
+
+
+def _fit(store: Store, name: str, content: bytes) -> "Calibration":
+    # Only the harness's format: a CSV file names its model, which could be a path or a Hub id.
+    from calibration.steps.importers import import_harness
+    from calibration.steps.profile import fit_run
+
+    with _on_disk(name, content) as path:
+        run: Run = import_harness(store, path)[0][0]
+    return fit_run(store, run)
+
+
+@contextmanager
+def _on_disk(name: str, content: bytes) -> Iterator[Path]:
+    with TemporaryDirectory() as folder:
+        path = Path(folder, name)
+        path.write_bytes(content)
+        try:
+            yield path
+        except InputError as error:
+            raise InputError(str(error).replace(str(path), name)) from error

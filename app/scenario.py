@@ -1,0 +1,119 @@
+"""From settings to the calls that the command line makes, behind bounded caches.
+
+Visitors share the caches, but a key holds the digest of an upload, so only its owner can ask.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import streamlit as st
+
+from app import profiles, session
+from app.offered import Source
+from app.settings import OF_THE_FILE, SHAPING, Settings, deployment, pick
+from planner.cost.profile import Cost
+from planner.cost.select import Costs
+from planner.metrics.steps import steps_between
+from planner.sizing import evidence, whatif
+from planner.sizing.question import Origin, Question, as_flags
+from planner.spec import Deployment
+from planner.trace.options import ReadOptions, Shape
+from planner.trace.read import read_trace
+from planner.trace.shape import reshape
+from planner.trace.trace import Trace
+
+KEPT_TRACES = 4
+KEPT_RESULTS = 64  # of each kind; none grows with the trace
+KEPT_FOR = "1h"
+
+Json = dict[str, Any]
+
+_keep_result = st.cache_data(max_entries=KEPT_RESULTS, ttl=KEPT_FOR, show_spinner=False)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    source: Source
+    reading: ReadOptions
+    shape: Shape
+    words: list[str]  # the arguments that name, read and shape it
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        reading, shape = (pick(settings, (f.name for f in fields(k))) for k in (ReadOptions, Shape))
+        source, flags = session.current().source(settings), pick(settings, OF_THE_FILE + SHAPING)
+        words = as_flags({k: v for k, v in flags.items() if (k, v) != ("rate_scale", 1)})
+        return cls(source, ReadOptions(**reading), Shape(**shape), [source.path, *words])
+
+    def load(self) -> Trace:
+        return reshape(_read(self.source.version, repr(self.reading), self), self.shape)
+
+    def describe(self) -> Json:
+        return _describe(repr(self), self)
+
+
+@st.cache_resource(max_entries=KEPT_TRACES, ttl=KEPT_FOR, show_spinner="Reading the trace")
+def _read(version: str, reading: str, _traffic: Traffic) -> Trace:
+    return read_trace(_traffic.source.content, _traffic.reading)
+
+
+@_keep_result
+def _describe(key: str, _traffic: Traffic) -> Json:
+    return evidence.traffic(_traffic.load())
+
+
+def origin(settings: Settings) -> Origin:
+    return Origin([*Traffic.of(settings).words, *profiles.words(settings)])
+
+
+def question(settings: Settings, **asked: Any) -> Question:
+    asked.setdefault("price", [f"{price:.15g}" for price in pick(settings, ["price"]).values()])
+    return Question(deployment(settings), settings["slo"], settings.get("slo_window"), **asked)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """One fleet on one trace."""
+
+    traffic: Traffic
+    question: Question
+    origin: Origin
+    costs: Costs
+    deployment: Deployment
+    cost: Cost
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        asked, costs = question(settings), profiles.costs(settings)
+        fleet = Deployment.of(asked.settings)
+        return cls(Traffic.of(settings), asked, origin(settings), costs, fleet, costs.of(fleet))
+
+    @property
+    def key(self) -> str:
+        return repr((self.traffic, self.question, self.origin, self.deployment, self.cost))
+
+    def examine(self) -> Json:
+        return _examine(self.key, self)
+
+    def margins(self) -> Json:
+        return _margins(self.key, self)
+
+    def steps(self, window_s: tuple[float, float], replica: int | None, request: int) -> Json:
+        return _steps(self.key, self, window_s, replica, request)
+
+
+@_keep_result
+def _examine(key: str, _of: Scenario) -> Json:
+    return whatif.examine(_of.traffic.load(), _of.question, _of.costs, _of.origin)
+
+
+@_keep_result
+def _margins(key: str, _of: Scenario) -> Json:
+    return whatif.margins(_of.traffic.load(), _of.question, _of.costs)
+
+
+@_keep_result
+def _steps(
+    key: str, _of: Scenario, window_s: tuple[float, float], replica: int | None, request: int
+) -> Json:
+    return steps_between(_of.traffic.load(), _of.deployment, _of.cost, window_s, replica, request)

@@ -1,0 +1,113 @@
+"""The pieces that pages are made of. All text is escaped, since Markdown would act on a file's."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import altair
+import streamlit as st
+
+from planner.report.theme import themed
+from planner.report.wording import verdict
+
+_MARKS = {verdict(True): "met", "Recommended": "met", verdict(False): "missed"}
+
+# Checking every chart against Vega-Lite's schema would take most of a redraw.
+altair.utils.schemapi.disable_debug_mode()
+
+
+class Tile(NamedTuple):
+    name: str
+    value: str
+    note: str = ""
+    change: str = ""  # against the baseline
+    met: bool | None = None
+
+
+def style() -> None:
+    st.html(Path(__file__).with_name("style.css"))
+
+
+def _show(html: str) -> None:
+    st.html(f'<div class="sc">{html}</div>')
+
+
+def _tag(name: str, text: str) -> str:
+    return f"<{name}>{escape(text)}</{name}>" if text else ""
+
+
+def _marked(text: str) -> str:
+    return f'<span class="{_MARKS[text]}">{text}</span>' if text in _MARKS else escape(text)
+
+
+def title(text: str, note: str = "") -> None:
+    _show(_tag("h2", text) + _tag("small", note))
+
+
+def heading(text: str, note: str = "") -> None:
+    _show(_tag("h3", text) + _tag("small", note))
+
+
+def text(body: str, note: str = "") -> None:
+    _show(_tag("p", body) + _tag("small", note))
+
+
+def notice(kind: Literal["info", "warning", "error"], body: str) -> None:
+    role = "alert" if kind == "error" else "status"
+    _show(f'<p class="notice {kind}" role="{role}">{escape(body)}</p>')
+
+
+def warnings(found: Iterable[str]) -> None:
+    for warning in found:
+        notice("warning", warning)
+
+
+def items(lines: Iterable[str]) -> None:
+    _show(f"<ul>{''.join(_tag('li', line) for line in lines)}</ul>")
+
+
+def facts(rows: Iterable[tuple[str, str]]) -> None:
+    _show(f"<dl>{''.join(f'<dt>{escape(k)}</dt><dd>{escape(v)}</dd>' for k, v in rows)}</dl>")
+
+
+def tiles(shown: Iterable[Tile]) -> None:
+    cells = (
+        f"<div>{'' if t.met is None else _marked(verdict(t.met))}{_tag('small', t.name)}"
+        f"{_tag('b', t.value)}{_tag('em', t.change)}{_tag('small', t.note)}</div>"
+        for t in shown
+    )
+    _show(f'<div class="tiles">{"".join(cells)}</div>')
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    head = "".join(f"<th>{escape(name)}</th>" for name in header)
+    body = "".join(f"<tr>{''.join(f'<td>{_marked(c)}</td>' for c in row)}</tr>" for row in rows)
+    _show(f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>')
+
+
+def code(line: str) -> None:
+    st.code(line, language=None, wrap_lines=True)
+
+
+def command(*lines: str) -> None:
+    heading("The same from the command line")
+    code("\n".join(lines))
+
+
+def chart(drawn: Any, height: int | None = 250, key: str | None = None) -> None:
+    """A chart of the report's, as wide as its column. `height` includes its axes and title."""
+    look = themed(drawn).configure_title(fontSize=14, anchor="start", offset=8)
+    spec = look.to_dict(validate=False)
+    spec["config"]["axis"] |= {"titlePadding": 6}
+    if height:
+        spec |= {"height": height, "autosize": {"type": "fit", "contains": "padding"}}
+    st.vega_lite_chart(spec=spec, width="stretch" if height else "content", key=key)
+
+
+def side_by_side(charts: Sequence[Any], height: int = 250, most: int = 3) -> None:
+    across = 2 if len(charts) == 4 else min(len(charts), most)
+    for start in range(0, len(charts), across or 1):
+        for column, drawn in zip(st.columns(across), charts[start : start + across], strict=False):
+            with column:
+                chart(drawn, height)

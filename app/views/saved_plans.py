@@ -1,0 +1,51 @@
+"""The plans that the command line and the Size page have saved."""
+
+import shlex
+
+import streamlit as st
+
+from app import plan, ui
+from planner.report import findings, saved
+from planner.store.store import open_store
+
+COLUMNS = ("Made", "Model", "Traffic", "Recommended", "Range", "Cost a month")
+
+
+def page() -> None:
+    plans = {found["name"]: found for found in saved.list_plans()}
+    ui.title("Saved plans", "As they were when saved. Nothing is replayed.")
+    if not plans:
+        ui.notice("info", "No plans are saved. The Size page and `servecast plan` save them.")
+        ui.command("servecast plans list")
+        return
+    overviews = {name: dict(findings.overview(found)) for name, found in plans.items()}
+    ui.table(("Name", *COLUMNS), [(n, *(o[c] for c in COLUMNS)) for n, o in overviews.items()])
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        chosen = st.multiselect(
+            "Open one, or compare several",
+            list(plans),
+            key="plans",
+            placeholder="Choose plans",
+            help="Two or more are shown side by side.",
+        )
+        with st.popover("Delete", disabled=not chosen):
+            ui.text(f"Delete {', '.join(chosen)} for everyone? This cannot be undone.")
+            ui.code("\n".join(_command("delete", name) for name in chosen))
+            confirmed = st.button("Delete for good", "delete", type="primary", disabled=not chosen)
+    if confirmed:
+        with open_store() as store:
+            for name in chosen:
+                store.delete_plan(name)
+        st.rerun()
+    if len(chosen) == 1:
+        plan.show(plans[chosen[0]])
+    elif chosen:
+        ui.table(("", *chosen), findings.comparison([plans[name] for name in chosen]))
+    ui.command(_command(("list", "show", "compare")[min(len(chosen), 2)], *chosen))
+
+
+def _command(*words: str) -> str:
+    return shlex.join(["servecast", "plans", *words])
+
+
+page()

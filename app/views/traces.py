@@ -1,0 +1,126 @@
+"""Upload a log, see what was understood of it, and choose a stretch."""
+
+import math
+import shlex
+from functools import partial
+
+import streamlit as st
+
+from app import controls, offered, session, ui
+from app.offered import Source
+from app.scenario import Traffic
+from app.settings import OF_THE_FILE, SHAPING
+from planner.cli.trace import facts
+from planner.errors import InputError
+from planner.report import charts
+from planner.report.findings import Json
+from planner.trace.formats import parse_columns
+from planner.trace.options import parse_duration
+
+FIELDS = {
+    "arrival": "Arrival time",
+    "prompt_tokens": "Prompt tokens",
+    "output_tokens": "Output tokens",
+}
+STRETCH = ("window", "busiest")
+
+
+def page() -> None:
+    visitor = session.current()
+    with st.sidebar:
+        controls.control("trace", "choose one")
+        st.file_uploader(
+            "Upload a request log",
+            key=_uploader(),
+            on_change=_take_upload,
+            help="CSV, JSON lines, Parquet or xlsx; plain, gzip or zstd. The format is detected.",
+        )
+        ui.text("", "An upload is held in memory for this browser tab alone.")
+        controls.more((n for n in OF_THE_FILE if n != "columns"), "More ways to read it")
+    controls.stop_at_problems()
+    settings = {name: value for name, value in visitor.settings.items() if name not in SHAPING}
+    traffic = Traffic.of(settings)
+    note = "As it was read, before any traffic multiple. What-if and Size use this trace."
+    ui.title(traffic.source.label, note)
+    if settings["trace"] == offered.SYNTHETIC:
+        ui.notice("info", "This trace is synthetic: no real traffic went into it. Upload your own.")
+    try:
+        whole = Traffic.of({k: v for k, v in settings.items() if k not in STRETCH}).describe()
+    except InputError as error:
+        ui.notice("error", str(error))
+        _columns(expanded=True)
+    else:
+        _window(whole["span_s"])
+        _show(traffic.describe())
+        _columns(expanded="columns" in settings)
+    seed = ["--seed", str(settings["seed"])] if "seed" in settings else []
+    ui.command(shlex.join(["servecast", "trace", "inspect", *traffic.words, *seed]))
+
+
+def _uploader() -> str:
+    return f"log {st.session_state.get('logs', 0)}"
+
+
+def _take_upload() -> None:
+    if file := st.session_state[_uploader()]:
+        session.current().upload(Source.of_upload(file.name, file.getvalue()))
+        # A new key empties the widget, which is then ready for the next file.
+        st.session_state.logs = st.session_state.get("logs", 0) + 1
+
+
+def _show(summary: Json) -> None:
+    drawn = [charts.arrivals] if summary["rate_series"] else []
+    ui.side_by_side([chart(summary) for chart in (*drawn, charts.lengths)], 260)
+    left, right = st.columns(2, gap="medium")
+    with left:
+        skipped = [] if summary["skipped"] else [("Skipped", "nothing")]
+        ui.facts([*facts(dict(summary)), *skipped])
+    with right:
+        rows = [
+            (name, *(f"{tokens:,.0f}" for tokens in summary[f"{name}_length"].values()))
+            for name in ("prompt", "output")
+        ]
+        ui.table(("Tokens", *summary["prompt_length"]), rows)
+    ui.warnings(summary["warnings"])
+
+
+def _window(span_s: float) -> None:
+    visitor, last = session.current(), math.floor(span_s) + 1
+    start, _, end = visitor.settings.get("window", ":").partition(":")
+    ends = (parse_duration(text, "--window") for text in (start or "0", end or f"{last}s"))
+
+    def store(window: tuple[int, int]) -> None:
+        visitor.set("window", None if window == (0, last) else f"{window[0]}s:{window[1]}s")
+
+    st.slider(
+        "Window, in seconds from the first arrival",
+        0,
+        last,
+        (0, last),
+        help="Keep only this stretch. `--busiest`, in the sidebar, finds the fullest one.",
+        **controls.bound("stretch", tuple(sorted(min(round(s), last) for s in ends)), store),
+    )
+
+
+def _columns(expanded: bool) -> None:
+    visitor = session.current()
+    try:
+        chosen = parse_columns(visitor.settings.get("columns"))
+    except InputError:  # which reading the trace has just shown
+        chosen = {}
+
+    def store(name: str, column: str) -> None:
+        named = (chosen | {name: column.strip()}).items()
+        visitor.set("columns", ",".join(f"{field}={text}" for field, text in named if text))
+
+    with st.expander("Map columns", expanded):
+        for place, (name, label) in zip(st.columns(3), FIELDS.items(), strict=True):
+            place.text_input(
+                label,
+                placeholder="detected",
+                help="The column's name in your file. Dots reach into nested JSON.",
+                **controls.bound(name, chosen.get(name, ""), partial(store, name)),
+            )
+
+
+page()

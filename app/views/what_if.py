@@ -1,0 +1,173 @@
+"""One fleet on one trace, replayed whenever a control moves."""
+
+from typing import Any
+
+import streamlit as st
+
+from app import controls, offered, session, ui, verdict
+from app.scenario import Scenario
+from app.settings import changes, pick
+from planner.engine.run import is_compiled
+from planner.errors import InputError
+from planner.replay.inputs import engine_build
+from planner.report import charts, findings, replay_charts, wording
+from planner.report.findings import Json
+from planner.slo import METRICS
+
+LENGTHS_S = (0.5, 1.0, 2.0, 5.0, 10.0)
+
+
+def page() -> None:
+    visitor = session.current()
+    controls.sidebar()
+    controls.stop_at_problems()
+    scenario = Scenario.of(visitor.settings)
+    top, notes = st.empty(), st.container()
+    if not is_compiled(engine_build(scenario.deployment)):
+        with top, st.spinner("Compiling the engine. This happens once, and takes some seconds."):
+            scenario.examine()
+    fleet = scenario.examine()
+    with notes:
+        pinned = _baseline()
+        ui.warnings(fleet["predicted"]["warnings"])
+    before = pinned and pinned.examine()
+    with top.container():
+        figures = _heading(scenario, fleet)
+    _verdict(figures, fleet, None, before, None)
+    _latency(scenario, fleet, before)
+    ui.heading("Load over time")
+    levels = [
+        name for name in replay_charts.LEVELS if any(fleet["series"][name]) or name == "queue"
+    ]
+    ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 230)
+    # The margins take a dozen replays, so the charts above go out first.
+    _verdict(figures, fleet, scenario.margins(), before, pinned and pinned.margins())
+    if fleet["attribution"]:
+        _tail(fleet["attribution"])
+        _steps(scenario, fleet["slowest"])
+    _details(fleet["predicted"])
+    ui.command(fleet["replay_command"])
+    ui.text("", "Start each replica with:")
+    ui.code(fleet["launch_command"])
+
+
+def _heading(scenario: Scenario, fleet: Json) -> Any:
+    """Returns the place for the verdict's figures."""
+    visitor, traffic = session.current(), scenario.traffic.describe()
+    outcome = "meets the SLO" if fleet["met"] else "misses the SLO"
+    name, rate = visitor.settings["trace"], traffic["requests_per_s"]["mean"]
+    trace = "Synthetic demo trace, not real traffic" if name == offered.SYNTHETIC else name
+    span = findings.duration(traffic["span_s"]) + (f", {rate:,.1f} a second" if rate else "")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        ui.title(
+            f"{findings.size(fleet)} {outcome}",
+            f"{findings.layout(fleet)}, {findings.limits(fleet)}. "
+            f"{trace}: {wording.count(traffic['requests'], 'request')} in {span}.",
+        )
+        st.button(
+            "Unpin baseline" if visitor.baseline else "Pin as baseline",
+            key="pin",
+            help="Show each later change against these settings.",
+            on_click=setattr,
+            args=(visitor, "baseline", None if visitor.baseline else visitor.settings),
+        )
+    return st.empty()
+
+
+def _baseline() -> Scenario | None:
+    """It is judged by today's SLO, so that the two can be compared."""
+    visitor = session.current()
+    if not visitor.baseline:
+        return None
+    kept = {name: value for name, value in visitor.baseline.items() if name != "slo_window"}
+    settings = kept | pick(visitor.settings, ("slo", "slo_window"))
+    try:
+        pinned = Scenario.of(settings)
+        pinned.examine()
+    except InputError as error:
+        ui.notice("warning", f"The baseline cannot be shown. {error}")
+        return None
+    changed = ", ".join(changes(visitor.settings, settings))
+    ui.notice("info", f"Against the baseline: {changed or 'nothing has changed yet'}.")
+    return pinned
+
+
+def _verdict(
+    place: Any, fleet: Json, room: Json | None, before: Json | None, had: Json | None
+) -> None:
+    with place.container():
+        ui.tiles(verdict.tiles(fleet, room, before, had))
+        ui.text(verdict.binding(fleet), verdict.basis(fleet, room))
+
+
+def _latency(scenario: Scenario, fleet: Json, before: Json | None) -> None:
+    objectives = scenario.question.objectives()
+    limited = {metric for objective in objectives for metric, _ in objective.limits_ms}
+    shown = [m for m in METRICS if (m != "itl" or m in limited) and fleet["distributions"][m]]
+    ui.side_by_side([replay_charts.distribution(m, fleet, before, objectives) for m in shown], 240)
+
+
+def _tail(causes: Json) -> None:
+    ui.heading("Where the tail comes from", "Mean time of the median and the slowest requests.")
+    for metric in ("ttft", "e2e"):
+        name = replay_charts.NAMES[metric]
+        ui.chart(charts.attribution(causes[metric], causes["labels"], name), 200)
+
+
+@st.fragment
+def _steps(scenario: Scenario, slowest: Json) -> None:
+    ui.heading(
+        "Steps of one replica",
+        "Each bar is a step, as wide as it lasted. Decoding requests wait out every prefill above "
+        "them. Drag to pan, pinch or Ctrl-scroll to zoom, and double-click to reset.",
+    )
+    fleet, (first, second, third) = scenario.deployment, st.columns(3)
+    start = first.number_input(
+        "From (s)",
+        0.0,
+        1e9,
+        None,
+        1.0,
+        "%g",
+        "steps_from",
+        "Counted from the first arrival.",
+        placeholder="the slowest first token",
+    )
+    length = second.selectbox(
+        "Length", LENGTHS_S, 2, findings.duration, "steps_for", "How much of the replay to draw."
+    )
+    replica = third.number_input(
+        "Replica",
+        0,
+        fleet.replicas + fleet.prefill_replicas - 1,
+        None,
+        help="Counted from 0. A prefill pool's come last.",
+        placeholder="that of the slowest first token",
+    )
+    if start is None:
+        start = max(0.0, round(slowest["first_token_s"] - 0.6 * length, 2))
+    window = (start, start + length)
+    timeline = scenario.steps(window, replica, slowest["request"])
+    if timeline["steps"]:
+        ui.chart(replay_charts.step_timeline(timeline, window), 280)
+    drawn = len(timeline["steps"])
+    cut = f" The first {drawn:,} are drawn." if drawn < timeline["count"] else ""
+    ui.text(
+        "",
+        f"Replica {timeline['replica']} starts {wording.count(timeline['count'], 'step')} in this "
+        f"stretch.{cut} The request that waited longest for its first token arrived at "
+        f"{slowest['arrival_s']:,.2f} s and got it at {slowest['first_token_s']:,.2f} s.",
+    )
+
+
+def _details(summary: Json) -> None:
+    ui.heading("All figures")
+    left, right = st.columns(2, gap="medium")
+    with left:
+        rows = [(m.upper(), *map(wording.ms, summary[f"{m}_ms"].values())) for m in METRICS]
+        ui.table(("Latency", *summary["ttft_ms"]), rows)
+    with right:
+        ui.facts(wording.facts(dict(summary)))
+
+
+page()

@@ -1,0 +1,117 @@
+"""Altair charts of one replay, each beside a baseline's if there is one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import altair as alt
+
+from planner.report.charts import _chart, _clock, _level, _panel
+from planner.report.findings import Json
+from planner.report.theme import COLOURS, GUIDE, LIMIT
+from planner.slo import Objective
+
+NAMES = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Gap between tokens",
+    "e2e": "End to end",
+}
+LEVELS = {
+    "queue": ("Queue", "Requests waiting, all replicas", "~s"),
+    "batch_size": ("Batch size", "Requests per busy replica", "~s"),
+    "kv_use": ("KV cache", "Share in use", "~%"),
+}
+PERCENTILES = {1: "min", 0.5: "p50", 0.1: "p90", 0.01: "p99", 0.001: "p99.9"}
+
+
+def _lines(now: Sequence[Json], before: Sequence[Json], title: str, x: Any, y: Any) -> Any:
+    rows = [{**row, "of": "baseline"} for row in before] + [{**row, "of": "now"} for row in now]
+    scale = alt.Scale(domain=["now", "baseline"], range=[COLOURS[0], GUIDE])
+    legend = alt.Legend(orient="top", title=None, offset=2) if before else None
+    colour = alt.Color("of:N", scale=scale, legend=legend)
+    return _panel(rows, title).mark_line(strokeWidth=2, strokeJoin="round").encode(x, y, colour)
+
+
+def distribution(
+    metric: str, fleet: Json, baseline: Json | None, objectives: Sequence[Objective]
+) -> Any:
+    """Latency by percentile. An objective is met if the curve passes under its diamond."""
+    now, before = (
+        [{"slower": p["slower"], "value": p["ms"]} for p in each["distributions"][metric]]
+        if each
+        else []
+        for each in (fleet, baseline)
+    )
+    axis = alt.Axis(values=list(PERCENTILES), labelExpr=_lookup(PERCENTILES), labelFlush=True)
+    scale = alt.Scale(type="log", domain=[1, min(PERCENTILES)], nice=False)
+    x = alt.X("slower:Q", title="Percentile of those served", axis=axis, scale=scale)
+    ticks = alt.Axis(format=",~f", tickCount=5)
+    y = alt.Y("value:Q", title=f"{metric.upper()} (ms)", axis=ticks)
+    chart = _lines(now, before, NAMES[metric], x, y)
+    for objective in objectives:
+        if limit := dict(objective.limits_ms).get(metric):
+            chart += _level(limit, "SLO")
+            # A mean, or a limit on part of the traffic, is no point of this curve.
+            if objective.percentile and not (objective.scope or objective.window_s):
+                slower = max(1 - objective.percentile / 100, min(PERCENTILES))
+                point = _chart([{"slower": slower, "value": limit}]).encode(x, y)
+                chart += point.mark_point(shape="diamond", filled=True, size=90, color=LIMIT)
+    return chart
+
+
+def _lookup(labels: dict[float, str]) -> str:
+    return "".join(f"datum.value == {key} ? '{text}' : " for key, text in labels.items()) + "''"
+
+
+def level_over_time(name: str, fleet: Json, baseline: Json | None) -> Any:
+    """One of `LEVELS`."""
+    both = [each["series"] if each else {"time_s": [], name: []} for each in (fleet, baseline)]
+    unit, x = _clock(max(time for series in both for time in series["time_s"]))
+    now, before = (
+        [{"time": time / unit, "value": v} for time, v in zip(s["time_s"], s[name], strict=True)]
+        for s in both
+    )
+    title, meaning, digits = LEVELS[name]
+    top = max([1, *(row["value"] or 0 for row in now + before)])
+    axis = alt.Axis(format=digits if top >= 1000 or "%" in digits else "~f", tickCount=5)
+    y = alt.Y("value:Q", title=meaning, axis=axis, scale=alt.Scale(domain=[0, top], nice=True))
+    return _lines(now, before, title, x, y)
+
+
+def step_timeline(timeline: Json, window_s: tuple[float, float]) -> Any:
+    """A bar for each step, as wide as it lasted. Drag to pan; pinch or Ctrl-scroll to zoom."""
+    rows = [
+        step | {"phase": phase, "low": low, "high": low + step[phase]}
+        for step in timeline["steps"]
+        for phase, low in (("decode", 0), ("prefill", step["decode"]))
+        if step[phase]
+    ]
+    ticks = alt.Axis(values=[0, *(10**power for power in range(1, 7))], format=",d")
+    phases = alt.Scale(domain=["decode", "prefill"], range=list(COLOURS[:2]))
+    zoom = alt.selection_interval(
+        "zoom", bind="scales", encodings=["x"], zoom="wheel![event.ctrlKey]"
+    )
+    return (
+        _panel(rows, "", height=200)
+        .transform_calculate(end_s="datum.start_s + 0.9 * datum.ms / 1000")  # leaves a seam
+        .mark_rect(clip=True)
+        .encode(
+            alt.X(
+                "start_s:Q",
+                title="Time from the first arrival (s)",
+                scale=alt.Scale(domain=list(window_s), nice=False),
+                axis=alt.Axis(tickCount=8, grid=False),
+            ),
+            alt.X2("end_s:Q"),
+            alt.Y("low:Q", title="Tokens in the step", scale=alt.Scale(type="symlog"), axis=ticks),
+            alt.Y2("high:Q"),
+            alt.Color("phase:N", scale=phases, legend=alt.Legend(orient="top", title=None)),
+            tooltip=[
+                alt.Tooltip("ms:Q", title="Step (ms)", format=",.1f"),
+                alt.Tooltip("prefill:Q", title="Prefill tokens"),
+                alt.Tooltip("decode:Q", title="Decode tokens"),
+                alt.Tooltip("preempted:Q", title="Requests preempted"),
+            ],
+        )
+        .add_params(zoom)
+    )

@@ -1,0 +1,90 @@
+"""One given fleet, examined: its verdict, how far that holds, and what its replay looked like."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from planner.cost.select import Costs
+from planner.metrics.attribution import PARTS, attribution
+from planner.metrics.samples import Samples, samples
+from planner.metrics.series import series
+from planner.replay import Replay
+from planner.sizing.fleets import Fleets
+from planner.sizing.question import Origin, Question
+from planner.sizing.search import Search
+from planner.sizing.space import design_of
+from planner.sizing.trial import Bench, Conditions, Trial
+from planner.slo import METRICS
+from planner.trace.trace import NS, Trace
+
+POINTS = 90
+LIGHTER_LOADS = (0.5, 0.25, 0.125, 0.0625)
+# The shares of samples that are slower than each point of a distribution.
+SLOWER = np.array(
+    [1, 0.99, 0.9, 0.8, 0.7, 0.6, *np.outer([1, 0.1, 0.01], (0.5, 0.3, 0.2, 0.1)).flat]
+)
+
+
+def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> dict[str, Any]:
+    """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size."""
+    trial, fleets = _trial(question, costs), Fleets(trace, question, origin)
+    fleet, result = fleets.describe(trial), fleets.replay(trial, explain=True)
+    totals, causes = result.measured.totals, attribution(result)
+    return fleet | {
+        "attribution": causes and causes | {"labels": PARTS},
+        "series": series(result, POINTS),
+        "distributions": {m: _distribution(samples(result, m).served()) for m in METRICS},
+        "slowest": _slowest(result),
+        "largest_step": {
+            "tokens": int(totals.peak_tokens),
+            "sequences": int(totals.peak_running),
+            "kv_tokens": int(totals.peak_blocks) * result.settings.block_size,
+        },
+    }
+
+
+def margins(trace: Trace, question: Question, costs: Costs) -> dict[str, Any]:
+    """The multiple of the traffic to which the fleet holds, and whether its verdict is safe.
+
+    `holds_to_load` is None if it misses even under the lightest load tried. `steady` is whether
+    the verdict is the same at the end of the error band that could overturn it.
+    """
+    trial, bench = _trial(question, costs), Bench(trace, question.objectives())
+    search = Search(bench, [trial.design], lambda trials: map(bench.run, trials))
+    met = search.outcome(trial).met
+    holds, breaks = search.breaking_load(trial) if met else (_lighter(search, trial), 1.0)
+    other_end = replace(trial, conditions=Conditions(side=1.0 if met else -1.0))
+    steady = search.outcome(other_end).met == met if trial.design.cost.band else None
+    return {"holds_to_load": holds, "breaks_at_load": breaks, "steady": steady}
+
+
+def _trial(question: Question, costs: Costs) -> Trial:
+    design = design_of(question.given(), question, costs)
+    return Trial(design, design.deployment.replicas)
+
+
+def _lighter(search: Search, trial: Trial) -> float | None:
+    for load in LIGHTER_LOADS:
+        if search.outcome(trial.loaded(load)).met:
+            holds = round(load * search.breaking_load(trial.loaded(load))[0], 2)
+            return holds if holds < 1 else load  # it may pass again above a load that it misses
+    return None
+
+
+def _distribution(pool: Samples) -> list[dict[str, float]]:
+    """As far into the tail as there are samples."""
+    count = int(pool.counts.sum())
+    slower = SLOWER[count * SLOWER >= 1]
+    values = pool.at((1 - slower) * (count - 1))
+    return [{"slower": s, "ms": ms} for s, ms in zip(slower.tolist(), values.tolist(), strict=True)]
+
+
+def _slowest(result: Replay) -> dict[str, Any] | None:
+    """The completed request that waited longest for its first token."""
+    if not result.completed.any():
+        return None
+    index = int(np.where(result.completed, result.latency_ms("ttft"), -1).argmax())
+    origin, row = int(result.trace.arrival_ns[0]), result.requests[index]
+    times = {f"{name}_s": (int(row[name]) - origin) / NS for name in ("arrival", "first_token")}
+    return {"request": index, **times}
