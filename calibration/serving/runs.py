@@ -24,7 +24,7 @@ METRICS = tuple(LABELS)
 ARRIVALS = ("even", "poisson", "closed")
 FEWEST_IN_PART = 20
 MOST_REQUESTS = 5_000_000
-AT_ONCE = 0.03  # a client's pause between requests, as a share of their latency
+AT_ONCE = 0.1  # a client's longest pause between requests, as a share of their latency
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,9 @@ def closed_loop_clients(trace: Trace) -> int | None:
     if clients < 1 or len(trace) < max(1.5 * clients, clients + 3):
         return None
     pauses, gaps = starts[clients:] - ends[:-clients], np.diff(starts)
-    at_once = np.percentile(pauses, 80) < AT_ONCE * np.median(trace.e2e_ms)
-    # At an even rate too, every request starts just after another has ended.
-    even = np.percentile(np.abs(gaps - gaps.mean()), 80) < 0.2 * gaps.mean()
+    # Random arrivals fall short of their peak by a share of about 2 / √clients.
+    at_once = np.percentile(pauses, 80) < min(AT_ONCE, 0.7 / clients**0.5) * np.median(trace.e2e_ms)
+    # At an even rate too, a request starts just after another has ended, but no burst comes first.
+    even = np.percentile(np.abs(gaps - gaps.mean()), 80) < 0.5 * gaps.mean()
+    even &= gaps[:clients].mean() > 0.8 * gaps.mean()
     return clients if at_once and (clients == 1 or not even) else None

@@ -170,7 +170,7 @@ def _latency(row: Record) -> float | None:
 
 def _check_totals(table: Table, result: Record, rows: int) -> None:
     total = str(_object(_object(result.get("metrics")).get("request_totals")).get("total"))
-    if total.isdecimal() and total != str(rows):
+    if total.isdecimal() and float(total) > rows:
         table.warnings.append(
             f"The report lists {rows:,} of its {total} requests, so the load is understated."
         )
