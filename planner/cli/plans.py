@@ -32,7 +32,7 @@ def show_plan(plan: dict[str, Any], reports: list[Path] | None, as_json: bool) -
 @app.command("list")
 def list_(db: DbOption = None, as_json: console.JsonFlag = False) -> None:
     """List saved plans, newest first."""
-    from planner.report.findings import overview
+    from planner.report.findings import gpus_range, made, size
     from planner.report.saved import list_plans
 
     plans = list_plans(db)
@@ -40,9 +40,8 @@ def list_(db: DbOption = None, as_json: console.JsonFlag = False) -> None:
         keys = ("name", "created", "minimum", "recommended", "gpus_range")
         console.print_json({"plans": [{key: plan[key] for key in keys} for plan in plans]})
     elif plans:
-        shown = ("Made", "Recommended", "Range")
-        rows = [(plan["name"], *map(dict(overview(plan)).__getitem__, shown)) for plan in plans]
-        console.print_table(("Name", *shown), rows, text=4)
+        rows = [(p["name"], made(p), size(p["recommended"]), gpus_range(p)) for p in plans]
+        console.print_table(("Name", "Made", "Recommended", "Range"), rows, text=4)
     else:
         console.out.print("No plans are saved. `servecast plan` saves each one that it makes.")
 

@@ -32,7 +32,7 @@ def growth_per_s(result: Replay) -> float:
         return 0.0
     first = int(np.searchsorted(trace.arrival_ns, start + span // 2))
     period = span - span // 2 + span // len(trace)
-    long_lap = period / NS > SETTLED * _longest_s(trace, result.cost.step)
+    long_lap = period / NS > SETTLED * longest_s(trace, result.cost.step)
     for laps in LAPS[:1] if long_lap else LAPS:
         longer = replay(_continued(trace, first, period, laps), result.deployment, result.cost)
         early, late = (_backlog(longer, start + span + period * (laps - k), period) for k in (2, 1))
@@ -43,10 +43,10 @@ def growth_per_s(result: Replay) -> float:
 
 def too_short(trace: Trace, cost: StepCost) -> bool:
     """Whether the trace is a burst: over before even an idle fleet would have filled up."""
-    return len(trace) < FEWEST_REQUESTS or trace.span_s < _longest_s(trace, cost)
+    return len(trace) < FEWEST_REQUESTS or trace.span_s < longest_s(trace, cost)
 
 
-def _longest_s(trace: Trace, cost: StepCost) -> float:
+def longest_s(trace: Trace, cost: StepCost) -> float:
     return float(np.percentile(alone_ms(trace, cost), 99)) / 1000
 
 

@@ -52,10 +52,12 @@ def worst(replay: Replay, cells: Cells) -> Check:
         return Check(cells.objective, 0.0, 0.0)
     found = figures(replay, cells)
     cell = int(found.use.argmax())
+    if cells.objective.attainment and found.value.min() < 1:
+        cell = int(found.value.argmin())
     return Check(
         cells.objective,
         float(found.value[cell]),
-        float(found.use[cell]),
+        float(found.use.max()),
         int(found.samples[cell]),
         float(cells.start_s[cell]),
         str(cells.member[cell]),

@@ -130,10 +130,11 @@ def frontier(candidates: list[Json]) -> Any:
         for fleet in candidates
     ]
     axis = alt.Axis(format="$,.0f" if priced else "d", tickMinStep=1, tickCount=8)
+    span = [0, 1.05 * max(row["expense"] for row in rows)]
     ticks = alt.Axis(format="~%", values=[0.01, 0.03, 0.1, 0.3, 1, 3, 10])
     x_title, y_title = "Cost a month" if priced else "GPUs", "Share of the tightest limit used"
     base = _panel(rows, "", WIDE - 130, 230).encode(
-        alt.X("expense:Q", title=x_title, axis=axis, scale=alt.Scale(zero=False, padding=40)),
+        alt.X("expense:Q", title=x_title, axis=axis, scale=alt.Scale(domain=span, nice=False)),
         alt.Y(
             "value:Q",
             title=y_title,

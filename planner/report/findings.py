@@ -63,6 +63,8 @@ def predicted(check: Json) -> str:
         return f"grows {check['growth_per_s']:.3g} requests/s"
     if "attained" in check:  # rounded down, so that a miss never reads as its target
         figure = f"{math.floor(round(check['attained'] * 1e4, 6)) / 100:g}%"
+    elif 1 < (check["use"] or 0) < 1.01:  # or a narrow miss would be rounded to its limit
+        figure = f"{check['value_ms']:,.6g} ms"
     else:
         figure = ms(check["value_ms"], "unserved")
     scope = next((name for name in ("tenant", "priority") if check["slo"].endswith(f"@{name}")), "")
@@ -96,7 +98,7 @@ def margins(plan: Json) -> str:
         f"{margin['headroom']:.0%} more traffic" if margin["headroom"] else "",
         f"{count(margin['spare'], 'replica')} out of service" if margin["spare"] else "",
     ]
-    held = " and ".join(filter(None, parts))
+    held = " and ".join(", ".join(filter(None, parts)).rsplit(", ", 1))
     return f"Meets the SLO with {held}." if held else "Meets the SLO, with no margin for error."
 
 
@@ -225,12 +227,16 @@ def fate(candidate: Json) -> str:
     }[candidate["role"]]
 
 
+def made(plan: Json) -> str:
+    return f"{plan['created'][:16].replace('T', ' ')} UTC"
+
+
 def overview(plan: Json) -> list[Fact]:
     """The figures by which plans are compared."""
     fleet, traffic = plan["recommended"], plan["traffic"]
     checks = fleet["predicted"]["slo"]
     return [
-        ("Made", plan["created"][:16].replace("T", " ") + " UTC"),
+        ("Made", made(plan)),
         ("Model", fleet["model"] or "–"),
         ("Traffic", f"{count(traffic['requests'], 'request')} in {duration(traffic['span_s'])}"),
         ("Recommended", size(fleet)),
@@ -242,8 +248,8 @@ def overview(plan: Json) -> list[Fact]:
         ("Price", price(fleet)),
         ("Per million tokens", money(fleet["cost_per_million_tokens"])),
         ("Holds to", f"{plan['holds_to_load']:g}× the traffic"),
-        *((check["slo"], predicted(check)) for check in checks),
         basis(plan),
+        *((check["slo"], predicted(check)) for check in checks),
     ]
 
 

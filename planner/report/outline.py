@@ -119,10 +119,13 @@ def _load(plan: Json) -> Iterator[Block]:
     names = [check["slo"] for check in curve[0]["slo"]]
     panels = [partial(charts.latency_against_load, curve, i) for i in range(len(names))]
     rows = [(f"{point['load']:g}×", *map(findings.predicted, point["slo"])) for point in curve]
+    behind = plan["breaks"] and plan["breaks"]["first"] == "backlog"
+    beyond = "; beyond that it falls behind, and a longer trace would miss" if behind else ""
     yield Block("heading", "Latency against load")
     yield Block(
         "text",
-        "The recommended fleet at the central step cost, with the trace played slower and faster.",
+        "The recommended fleet at the central step cost, with the trace played slower and faster. "
+        f"It holds up to {plan['holds_to_load']:g}×{beyond}.",
     )
     yield Block("charts", (panels[:MOST_PANELS], rows), ("Traffic", *names))
 
@@ -135,8 +138,8 @@ def _frontier(plan: Json) -> Iterator[Block]:
         "text",
         f"The search looked for the {goal} among {count(search['designs'], 'design')}, in "
         f"{count(search['replays'], 'replay')}. Among equals it took the one that can carry most "
-        "extra traffic. These are the nearest rivals, at the central step cost; the recommended "
-        "fleet is ringed.",
+        "extra traffic. Below are the nearest rivals at the central step cost, each sized with a "
+        "few likely limits. The recommended fleet is ringed.",
     )
     yield Block("charts", ([partial(charts.frontier, candidates)], []))
     rows = [

@@ -15,12 +15,14 @@ from planner.metrics.verdict import finite
 from planner.replay import Replay
 from planner.sizing.fleets import Fleets, brief
 from planner.sizing.search import Search
+from planner.sizing.space import LIMITS, Design
 from planner.sizing.trial import Conditions, Trial
 from planner.slo import Objective
 from planner.trace.summary import rate_over_time, summarize
 from planner.trace.trace import Trace
 
-MOST_FAMILIES = 12
+MOST_FAMILIES = 8
+RIVALRY = 4
 TIME_BINS = 60
 REQUESTS_PER_BIN = 100
 LENGTH_BINS = 24
@@ -29,16 +31,11 @@ LENGTH_BINS = 24
 def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[str, Any]]:
     """The chosen fleets, the engine's defaults, and the best that other families have to offer."""
     chosen = {recommended.whole(): "recommended", minimum.whole(): "minimum"}
-    trials = [*chosen]
-    rivals = _rivals(search, minimum)
     defaults = next(d for d in search.designs if d.family == minimum.design.family)
-    trials.append(Trial(defaults, minimum.replicas))
-    for rival in (minimum, *rivals):
-        sized = search.fewest(rival) if rival is not minimum else minimum
-        steps = (-1, 0, 1) if rival is minimum else (-1, 0)
-        sizes = [sized.replicas + step for step in steps] if sized else []
-        sizes_open = [size for size in sizes if size > 0 and search.replicas in (None, size)]
-        trials += [replace(rival, replicas=size) for size in sizes_open or [rival.replicas]]
+    trials = [*chosen, Trial(defaults, minimum.replicas)]
+    for fleet in (minimum, *_rivals(search, minimum)):
+        steps = (0,) if search.replicas else (-1, 0, 1) if fleet is minimum else (-1, 0)
+        trials += [Trial(fleet.design, fleet.replicas + n) for n in steps if fleet.replicas + n]
     outcomes = search.run(trial.whole() for trial in trials)
 
     def role(trial: Trial) -> str:
@@ -49,25 +46,34 @@ def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[
         equal = (search.expense(trial), trial.hourly) == (search.expense(minimum), minimum.hourly)
         return "less headroom" if equal else "costs more"
 
-    ranked = sorted(outcomes, key=lambda trial: (search.expense(trial), outcomes[trial].merit))
+    ranked = sorted(outcomes, key=lambda trial: (search.expense(trial), outcomes[trial].use))
     return [brief(trial, outcomes[trial]) | {"role": role(trial)} for trial in ranked]
 
 
 def _rivals(search: Search, minimum: Trial) -> list[Trial]:
-    """Each other family's most promising trial, at no more than the minimum's expense."""
-    tried = [
-        trial
-        for trial in search.tried
-        if trial.conditions == Conditions()
-        and trial.stop_early
-        and search.expense(trial) <= search.expense(minimum)
-    ]
-    tried.sort(key=lambda trial: (-trial.replicas, search.tried[trial].merit))
-    best: dict[int, Trial] = {}
-    for trial in [*tried, *(Trial(design, search.replicas or 1) for design in search.seeds())]:
-        if trial.design.family != minimum.design.family:
-            best.setdefault(trial.design.family, trial)
-    return list(best.values())[:MOST_FAMILIES]
+    """The cheapest other families, each sized with its likely limits and with the winner's."""
+
+    def limits(design: Design) -> list[int]:
+        return [getattr(design.deployment, name) for name in LIMITS]
+
+    likely: dict[int, list[Design]] = {}
+    for design in [
+        *search.seeds(),
+        *(d for d in search.designs if limits(d) == limits(minimum.design)),
+    ]:
+        likely.setdefault(design.family, []).append(design)
+    del likely[minimum.design.family]
+    sized, failed = [], []
+    for designs in likely.values():
+        family = replace(search, designs=designs, at_least=search.expense(minimum), lookback=1)
+        # A family that needs many times the expense is no rival, and may never pass.
+        if found := family.best_of(
+            family.within(designs, Conditions(), RIVALRY * search.expense(minimum))
+        ):
+            sized.append(family.cheapest(Conditions(), found) or found)
+        else:
+            failed.append(Trial(designs[0], family.sizes(designs[0], Conditions())[0]))
+    return [*sorted(sized, key=search.expense), *failed][:MOST_FAMILIES]
 
 
 def of_inputs(fleets: Fleets, recommended: Trial) -> dict[str, Any]:

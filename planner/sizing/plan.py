@@ -12,6 +12,7 @@ from planner import __version__
 from planner.catalog.gpus import GPUS, Gpu
 from planner.cost.select import Costs
 from planner.errors import InputError, unknown
+from planner.metrics import backlog
 from planner.metrics.cells import check_scope
 from planner.sizing import FORMAT, evidence, outlook
 from planner.sizing.current import assess_current
@@ -112,7 +113,8 @@ def make_plan(
         **evidence.of_inputs(fleets, recommended),
     }
     found_warnings = [*least["predicted"]["warnings"], *chosen["predicted"]["warnings"]]
-    plan["warnings"] = list(dict.fromkeys(found_warnings + _warnings(plan, question, space)))
+    found_warnings += _warnings(plan, question, space) + _too_brief(plan, trace, recommended)
+    plan["warnings"] = list(dict.fromkeys(found_warnings))
     bar.stage(1.0)
     return plan
 
@@ -196,8 +198,8 @@ def _warnings(plan: Plan, question: Question, space: Space) -> list[str]:
     margins, found = plan["margins"], []
     if not math.isclose(margins["slowdown"], margins["band"], abs_tol=1e-9):
         found.append(
-            f"No fleet meets the SLO if steps are {margins['band']:.0%} slower, the slow end of "
-            "the error band. The recommendation and the range cover only "
+            f"No candidate meets the SLO if steps are {margins['band']:.0%} slower, the slow end "
+            "of the error band. The recommendation and the range cover only "
             f"{margins['slowdown']:.0%}. Loosen the SLO, or narrow the band with "
             "`servecast calibrate`."
         )
@@ -217,3 +219,15 @@ def _warnings(plan: Plan, question: Question, space: Space) -> list[str]:
                 f"plan sets --max-model-len {length}. Longer requests will be refused."
             )
     return found
+
+
+def _too_brief(plan: Plan, trace: Trace, fleet: Trial) -> list[str]:
+    """More traffic plays the trace faster, until it is only a burst."""
+    grown = outlook.GROWTH[-1] * (1 + plan["margins"]["headroom"])
+    most = trace.span_s / backlog.longest_s(trace, fleet.design.cost.step)
+    if not 1 <= most < max(grown, plan["holds_to_load"]):
+        return []
+    return [
+        f"Played over {most:.2g}× as fast, the trace is shorter than its slowest requests, so "
+        "figures for that much traffic are optimistic. Use a longer trace, or --copies."
+    ]

@@ -107,8 +107,8 @@ class Search:
         while best and depth < self.lookback:
             budget = self.expense(best) - EPSILON
             # A likely design that passes saves trying all the others at this size.
-            better = self.best_of(self._within(self.seeds(), conditions, budget, depth))
-            better = better or self.best_of(self._within(self.designs, conditions, budget, depth))
+            better = self.best_of(self.within(self.seeds(), conditions, budget, depth))
+            better = better or self.best_of(self.within(self.designs, conditions, budget, depth))
             best, depth = (self.fewest(better), 0) if better else (best, depth + 1)
         return best
 
@@ -131,7 +131,7 @@ class Search:
         The lowest latency would be a worse guide: a tight sequence limit shaves a little off it,
         and falls off a cliff as soon as traffic grows.
         """
-        equals = self._within(self.designs, best.conditions, self.expense(best) + EPSILON)
+        equals = self.within(self.designs, best.conditions, self.expense(best) + EPSILON)
         equals = [trial for trial in equals if self.expense(trial) == self.expense(best)]
         best = self.best_of(t for t in equals if (t.hourly or 0) < (best.hourly or 0)) or best
         equals, likely = [trial for trial in equals if trial.hourly == best.hourly], self.seeds()
@@ -177,13 +177,13 @@ class Search:
         budget, found = min(ends), None
         while not found and budget < 2 * max(ends):
             found, budget = (
-                self.best_of(self._within(seeds, conditions, budget + EPSILON)),
+                self.best_of(self.within(seeds, conditions, budget + EPSILON)),
                 budget * 2,
             )
         found = found or self.best_of(self.utmost(conditions))
         return found and self.fewest(found)
 
-    def _within(
+    def within(
         self, designs: Iterable[Design], conditions: Conditions, budget: float, fewer: int = 0
     ) -> list[Trial]:
         """Each design at the largest size that the budget buys, less `fewer` replicas."""

@@ -64,7 +64,6 @@ class Trial:
 class Outcome:
     checks: tuple[Check, ...] = ()  # none if the replay was stopped
     growth_per_s: float = 0.0  # of the backlog; looked for only where every check is met
-    reached: float = 1.0  # the share of the trace that had arrived when it stopped
 
     @property
     def use(self) -> float:
@@ -73,11 +72,6 @@ class Outcome:
     @property
     def met(self) -> bool:
         return self.use <= 1 and not self.growth_per_s
-
-    @property
-    def merit(self) -> tuple[bool, float, float]:
-        """Lower is better: more headroom, or failing that a later failure."""
-        return not self.met, -self.reached, self.use
 
 
 class _Hopeless(Exception):
@@ -102,14 +96,14 @@ class Bench:
 
         def watch(requests: Array) -> None:
             if self.abandoned or (stoppable and any(a.spent(requests) for a in allowances)):
-                raise _Hopeless(len(requests) / len(trace))
+                raise _Hopeless
 
         cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
         groups = divided[0].groups() if divided else None
         try:
             result = replay(trace, trial.deployment, cost, groups=groups, watch=watch)
-        except _Hopeless as stop:
-            return Outcome(reached=stop.args[0])
+        except _Hopeless:
+            return Outcome()
         outcome = Outcome(tuple(worst(result, each) for each in cells))
         return (
             replace(outcome, growth_per_s=backlog.growth_per_s(result)) if outcome.met else outcome

@@ -186,4 +186,5 @@ def test_hopeless_fleets_are_pruned_or_stopped():
     bench = Bench(trace, question.objectives())
     # The prompts alone are over three replicas' worth of work.
     assert Search(bench, [design], list).sizes(design, Conditions())[0] >= 4
-    assert bench.run(Trial(design, 4)).reached < 0.25
+    assert not bench.run(Trial(design, 4)).checks
+    assert bench.run(Trial(design, 4).whole()).use > 1

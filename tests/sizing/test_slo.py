@@ -99,6 +99,13 @@ def test_attainment_counts_requests_that_meet_every_limit(busy):
         assert (found.value, found.met) == (pytest.approx(share), met)
 
 
+def test_an_attainments_worst_window_has_the_lowest_share(busy):
+    result, frame = busy
+    shares = (frame.ttft <= 60).groupby(frame.window).mean()
+    found = one(result, "99%:ttft=60ms", "2s")
+    assert (found.start_s, found.value) == (shares.idxmin(), pytest.approx(shares.min()))
+
+
 def test_unserved_requests_are_misses():
     frame = steady(200, 0.1, prompt=[1] * 196 + [5000] * 4, output=3)
     result = served(frame, max_model_len=1000)
