@@ -7,7 +7,7 @@ before them. With no entry before them they are as good as blank.
 
 import numpy as np
 
-from planner.engine.jit import Array, allocating, doubled, record_type, struct
+from planner.engine.jit import Array, allocating, doubled, record_type, struct, wide, zeros
 
 BLOCK_BITS = 28  # a key's low bits hold the block's position in its sequence
 
@@ -36,16 +36,16 @@ class PrefixCache:
 
     def find(self, key: int) -> int:
         """The earliest registered entry with this key, or 0."""
-        index = int(self.buckets[self.bucket(key)])
+        index = wide(self.buckets[self.bucket(key)])
         while index and self.entries[index].key != key:
-            index = int(self.entries[index].next)
+            index = wide(self.entries[index].next)
         return index
 
     def register(self, key: int) -> int:
         """Key a block that one request holds."""
         index = self.spare
         if index:
-            self.spare = int(self.entries[index].next)
+            self.spare = wide(self.entries[index].next)
         else:
             if self.used == len(self.entries):
                 self.grow()
@@ -82,11 +82,11 @@ class PrefixCache:
             self.idle += blocks
 
     def release_private(self, blocks: int) -> None:
-        self.trail(int(self.entries[0].older), blocks)
+        self.trail(wide(self.entries[0].older), blocks)
 
     def evict_down_to(self, blocks: int) -> None:
         while self.idle > blocks:
-            index = int(self.entries[0].newer)
+            index = wide(self.entries[0].newer)
             self.leave_ring(index)
             self.unchain(index)
             self.entries[index].next = self.spare
@@ -97,7 +97,7 @@ class PrefixCache:
         self.entries[entry.older].newer = entry.newer
         self.entries[entry.newer].older = entry.older
         self.idle -= 1 + entry.trailing
-        self.trail(int(entry.older), entry.trailing)
+        self.trail(wide(entry.older), entry.trailing)
 
     def chain(self, index: int) -> None:
         """Append to the bucket, so that duplicates stay in order of registration."""
@@ -127,15 +127,15 @@ class PrefixCache:
     def grow(self) -> None:
         old = self.buckets
         self.entries = doubled(self.entries)
-        self.buckets = np.zeros(2 * len(old), np.int32)
+        self.buckets = zeros(2 * len(old), np.int32)
         for bucket in range(len(old)):
-            index = int(old[bucket])
+            index = wide(old[bucket])
             while index:
-                following = int(self.entries[index].next)
+                following = wide(self.entries[index].next)
                 self.chain(index)
                 index = following
 
 
 @allocating
 def new_cache() -> PrefixCache:
-    return PrefixCache(np.zeros(16, ENTRY), np.zeros(64, np.int32), 1, 0, 0)
+    return PrefixCache(zeros(16, ENTRY), zeros(64, np.int32), 1, 0, 0)

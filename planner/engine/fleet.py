@@ -3,7 +3,7 @@
 import numpy as np
 
 from planner.engine.indices import Indices, no_indices
-from planner.engine.jit import Array, elective, record_type, struct
+from planner.engine.jit import Array, elective, record_type, struct, wide, zeros
 from planner.engine.ledger import BLOCKERS, Ledger
 from planner.engine.meter import STEP_ROW, Meter
 from planner.engine.replica import Replica, new_replica
@@ -73,7 +73,7 @@ class Fleet:
         self.now, index = self.mishaps[self.suffered].time, self.mishaps[self.suffered].request
         if index != NOBODY and self.requests[index].status >= COMPLETED:
             return True
-        number = self.live - 1 if index == NOBODY else int(self.homes[index])
+        number = self.live - 1 if index == NOBODY else wide(self.homes[index])
         if not self.advance(number, self.now):
             return False
         if index == NOBODY:
@@ -93,7 +93,7 @@ class Fleet:
             now = max(self.now, request.arrival)
             if not (by_load or self.settings.concurrency):
                 break
-            number = int(np.argmin(self.horizons))
+            number = wide(np.argmin(self.horizons))
             horizon = self.horizons[number]
             if horizon > now or horizon >= NEVER:
                 break
@@ -126,7 +126,7 @@ class Fleet:
         if self.settings.router == ROUND_ROBIN:
             return index // self.settings.samples % self.live
         if self.settings.router == LEAST_LOADED:
-            return int(np.argmin(self.loads))
+            return wide(np.argmin(self.loads))
         return _choose_otherwise(self, index, now)
 
     def advance(self, number: int, until: int) -> bool:
@@ -154,10 +154,10 @@ def _choose_otherwise(fleet: Fleet, index: int, now: int) -> int:
     if fleet.live == 1:
         return 0
     if fleet.settings.router == RANDOM:
-        return int(fleet.draws[2 * index]) % fleet.live
+        return wide(fleet.draws[2 * index]) % fleet.live
     if fleet.settings.router == POWER_OF_TWO:
-        first = int(fleet.draws[2 * index]) % fleet.live
-        second = (first + 1 + int(fleet.draws[2 * index + 1]) % (fleet.live - 1)) % fleet.live
+        first = wide(fleet.draws[2 * index]) % fleet.live
+        second = (first + 1 + wide(fleet.draws[2 * index + 1]) % (fleet.live - 1)) % fleet.live
         if not (fleet.advance(first, now) and fleet.advance(second, now)):
             return OUT_OF_FUEL
         return second if fleet.loads[second] < fleet.loads[first] else first
@@ -184,12 +184,12 @@ def new_fleet(
     settings, rates = boxes[0][0], boxes[1][0]
     requests, curve, prefix_ids, draws, mishaps = inputs
     gaps, totals, homes, bins, accounts, parts, first_parts = outputs
-    meter = Meter(rates, curve, settings.overlap, gaps, totals, np.zeros(16, STEP_ROW), 0, 0)
+    meter = Meter(rates, curve, settings.overlap, gaps, totals, zeros(16, STEP_ROW), 0, 0)
     timeline = Timeline(bins, requests[0].arrival, 1)
     replicas = []
     for number in range(settings.replicas):
         scheduler = new_scheduler(settings, requests, prefix_ids)
-        clocks = np.zeros(BLOCKERS, np.int64)
+        clocks = zeros(BLOCKERS, np.int64)
         ledger = Ledger(scheduler, meter, timeline, accounts, parts, first_parts, clocks, 0)
         replicas.append(new_replica(number, scheduler, meter, ledger))
     return Fleet(
@@ -199,8 +199,8 @@ def new_fleet(
         timeline,
         replicas,
         live=settings.replicas,
-        loads=np.zeros(settings.replicas, np.int64),
-        horizons=np.zeros(settings.replicas, np.int64),
+        loads=zeros(settings.replicas, np.int64),
+        horizons=zeros(settings.replicas, np.int64),
         draws=draws,
         homes=homes,
         mishaps=mishaps,

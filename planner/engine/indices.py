@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from planner.engine.jit import Array, allocating, doubled, struct
+from planner.engine.jit import Array, allocating, doubled, struct, zeros
 
 
 @struct
@@ -43,4 +43,4 @@ class Indices:
 
 @allocating
 def no_indices() -> Indices:
-    return Indices(np.zeros(8, np.int64), 0)
+    return Indices(zeros(8, np.int64), 0)

@@ -23,7 +23,7 @@ from numba.core.types.misc import unliteral
 from numba.experimental import structref
 from numba.extending import overload, overload_method, register_jitable
 
-from planner.engine.pipeline import Borrowing, LinkOnly, QuickCache
+from planner.engine.pipeline import Borrowing, LinkOnly, QuickCache, quick_zeros
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,6 +33,10 @@ Record: TypeAlias = Any  # one element of such an array, by reference
 
 OWNING: dict[str, Any] = {"error_model": "numpy", "pipeline_class": LinkOnly}
 BORROWING = OWNING | {"pipeline_class": Borrowing}
+
+# In compiled code `int` keeps a field's 32 bits, and whatever it is passed to compiles again.
+wide: Callable[[Any], int] = int if numba.config.DISABLE_JIT else cast(Any, np.int64)
+zeros: Callable[[int, Any], Array] = np.zeros if numba.config.DISABLE_JIT else quick_zeros
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.py"))
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
@@ -143,7 +147,7 @@ def boxed(values: NamedTuple, lean: bool = False) -> Array:
 
 @allocating
 def doubled(array: Array) -> Array:
-    larger = np.zeros(2 * len(array), array.dtype)
+    larger = zeros(2 * len(array), array.dtype)
     for i in range(len(array)):
         larger[i] = array[i]
     return larger

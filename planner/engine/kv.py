@@ -3,7 +3,17 @@
 import numpy as np
 
 from planner.engine.cache import BLOCK_BITS, PrefixCache, new_cache
-from planner.engine.jit import Array, Record, allocating, doubled, inlined, record_type, struct
+from planner.engine.jit import (
+    Array,
+    Record,
+    allocating,
+    doubled,
+    inlined,
+    record_type,
+    struct,
+    wide,
+    zeros,
+)
 from planner.engine.settings import Settings
 
 # A request's cache entries form a stack of holds, last block on top. Hold 0 is "none".
@@ -38,23 +48,23 @@ class BlockPool:
     def look_up(self, index: int) -> tuple[int, int]:
         """Count a waiting request's cached leading blocks, and those of them that others hold."""
         request = self.requests[index]
-        most = (int(request.known) - 1) // self.settings.block_size  # one token must be computed
+        most = (wide(request.known) - 1) // self.settings.block_size  # one token must be computed
         if not request.preemptions:
-            most = min(most, int(request.shareable))
+            most = min(most, wide(request.shareable))
         hits = held = 0
         for block in range(most):
             entry = self.cache.find(self.key(index, block))
             if not entry:
                 break
             hits += 1
-            held += int(self.cache.entries[entry].holders > 0)
+            held += wide(self.cache.entries[entry].holders > 0)
         return hits, held
 
     def claim(self, index: int, hits: int) -> None:
         request = self.requests[index]
         for block in range(hits):
             entry = self.cache.find(self.key(index, block))
-            self.free -= int(self.cache.claim(entry))
+            self.free -= wide(self.cache.claim(entry))
             self.hold(request, entry)
         request.blocks = hits
         request.keyed = hits * self.settings.block_size
@@ -67,11 +77,11 @@ class BlockPool:
             return False
         request.keyed = min(tokens, request.known)
         if request.registered < request.shareable:
-            self.register(index, request.shareable)
+            self.register(index, wide(request.shareable))
         return True
 
     def take(self, request: Record, tokens: int) -> bool:
-        blocks = self.blocks_for(tokens) - int(request.blocks)
+        blocks = self.blocks_for(tokens) - wide(request.blocks)
         if blocks > self.free:
             return False
         self.free -= blocks
@@ -83,20 +93,22 @@ class BlockPool:
         """Give back every block, last first. Its own blocks get entries only if it may return."""
         request = self.requests[index]
         if resumable:
-            self.register(index, request.blocks)
+            self.register(index, wide(request.blocks))
         self.cache.release_private(self.keyed_blocks(request) - request.registered)
-        self.free += int(request.blocks - request.registered)
+        self.free += wide(request.blocks - request.registered)
         while request.hold:
             hold = self.holds[request.hold]
-            self.free += int(self.cache.release(int(hold.entry)))
+            self.free += wide(self.cache.release(wide(hold.entry)))
             below = hold.below
             hold.below = self.spare_hold
-            self.spare_hold = int(request.hold)
+            self.spare_hold = wide(request.hold)
             request.hold = below
         request.blocks = request.registered = request.keyed = 0
 
     def keyed_blocks(self, request: Record) -> int:
-        return int(request.keyed) // self.settings.block_size if self.settings.prefix_caching else 0
+        return (
+            wide(request.keyed) // self.settings.block_size if self.settings.prefix_caching else 0
+        )
 
     def register(self, index: int, most: int) -> None:
         request = self.requests[index]
@@ -106,7 +118,7 @@ class BlockPool:
     def hold(self, request: Record, entry: int) -> None:
         top = self.spare_hold
         if top:
-            self.spare_hold = int(self.holds[top].below)
+            self.spare_hold = wide(self.holds[top].below)
         else:
             if self.holds_used == len(self.holds):
                 self.grow()
@@ -124,5 +136,5 @@ class BlockPool:
 
 @allocating
 def new_pool(settings: Settings, requests: Array, prefix_ids: Array) -> BlockPool:
-    holds = np.zeros(16, HOLD)
+    holds = zeros(16, HOLD)
     return BlockPool(settings, requests, prefix_ids, new_cache(), settings.blocks, holds, 1, 0)

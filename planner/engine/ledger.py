@@ -6,7 +6,7 @@ wait is how far those clocks moved between its arrival and its admission.
 
 import numpy as np
 
-from planner.engine.jit import Array, record_type, struct
+from planner.engine.jit import Array, record_type, struct, wide
 from planner.engine.meter import Meter
 from planner.engine.request import NEVER, prefilling, spent
 from planner.engine.scheduler import BATCHING, DECODES, PREFILLS, Scheduler
@@ -66,7 +66,7 @@ class Ledger:
                 continue
             self.end_wait(index, start)
             account.settled = end
-            tokens, before = int(request.scheduled), int(request.computed)
+            tokens, before = wide(request.scheduled), wide(request.computed)
             alone = min(time, meter.duration(chunk_shape(tokens, before, window)))
             if not tokens:
                 own, alone, others = DECODE, 0, prefill_time
@@ -99,10 +99,10 @@ class Ledger:
         """The same for a stretch of decode steps, once the requests have caught up with it."""
         meter, window, time = self.meter, self.meter.rates.window, end - self.settled
         for index in self.scheduler.running.all():
-            computed = int(self.scheduler.requests[index].computed)
+            computed = wide(self.scheduler.requests[index].computed)
             first = meter.duration(chunk_shape(1, computed - steps, window))
             last = meter.duration(chunk_shape(1, computed - 1, window))
-            alone = int(min(steps * ((first + last) / 2), time))
+            alone = wide(min(steps * ((first + last) / 2), time))
             self.parts[index, DECODE] += alone
             self.parts[index, BATCH_SIZE] += time - alone
             self.accounts[index].settled, self.accounts[index].reached = end, computed
@@ -122,5 +122,5 @@ class Ledger:
         share = min(1.0, kept / max(1, account.settled - request.arrival))
         account.admitted, account.settled = min(account.admitted, now), request.arrival
         for part in range(PARTS):
-            self.parts[index, part] = int(self.parts[index, part] * share)
+            self.parts[index, part] = wide(self.parts[index, part] * share)
             account.settled += self.parts[index, part]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from planner.engine.jit import Array, allocating, doubled, record_type, struct
+from planner.engine.jit import Array, allocating, doubled, record_type, struct, wide
 from planner.engine.settings import Rates
 from planner.engine.shape import Shape
 
@@ -68,7 +68,7 @@ class Meter:
             + rates.window_pair * shape.window_pairs
         )
         host = rates.host + rates.host_sequence * shape.sequences
-        return max(1, int(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
+        return max(1, wide(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
 
     def count_steps(self, steps: int, time: int, last: Shape, padding: Shape) -> None:
         rates, totals = self.rates, self.totals[0]

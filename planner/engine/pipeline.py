@@ -8,11 +8,31 @@ import pickle
 from contextlib import suppress
 from typing import Any
 
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.runtime import rtsys
 from numba.core.runtime.context import NRTContext
+from numba.core.types import intp
+from numba.core.types.npytypes import Array
+from numba.extending import intrinsic
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def quick_zeros(_: Any, count: Any, kind: Any) -> Any:
+    """`np.zeros` in one dimension. Numba's own compiles three functions for each dtype."""
+    from numba.core.typing.npydecl import parse_dtype
+    from numba.np.arrayobj import _empty_nd_impl
+
+    array = Array(parse_dtype(kind), 1, "C")
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        made = _empty_nd_impl(context, builder, array, arguments[:1])
+        cgutils.memset(builder, made.data, builder.mul(made.itemsize, made.nitems), 0)
+        return made._getvalue()
+
+    return array(intp, kind), generate
 
 
 class _Unoptimized(JITCodeLibrary):  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """Each engine's way of filling a step, from the moves of `Scheduler`."""
 
-from planner.engine.jit import elective, kernel
+from planner.engine.jit import elective, kernel, wide
 from planner.engine.request import NEVER, spent
 from planner.engine.scheduler import (
     BATCHING,
@@ -85,8 +85,8 @@ def _schedule_sglang(scheduler: Scheduler) -> None:
         outputs, limits = 0, 1
         for index in scheduler.running.all():
             request = scheduler.requests[index]
-            outputs += int(request.known - request.prompt) + RETRACTION_STEPS
-            limits += int(request.limit - request.prompt)
+            outputs += wide(request.known - request.prompt) + RETRACTION_STEPS
+            limits += wide(request.limit - request.prompt)
         scheduler.decodes, scheduler.ratio = 0, min(1.0, outputs / limits)
 
 
@@ -100,7 +100,7 @@ def _admit_with_room_for_output(scheduler: Scheduler) -> None:
     reserved = 0
     for index in scheduler.running.all():
         reserved += _output_to_come(scheduler, index)
-    reserved = int(reserved * ratio)
+    reserved = wide(reserved * ratio)
     while scheduler.has_room():
         reserved += _output_to_come(scheduler, scheduler.waiting.head())
         if not scheduler.admit(scheduler.pool.blocks_for(reserved + 1)):
@@ -110,7 +110,7 @@ def _admit_with_room_for_output(scheduler: Scheduler) -> None:
 @kernel
 def _output_to_come(scheduler: Scheduler, index: int) -> int:
     request = scheduler.requests[index]
-    return 0 if spent(request) else min(int(request.limit - request.known), MOST_RESERVED_OUTPUT)
+    return 0 if spent(request) else min(wide(request.limit - request.known), MOST_RESERVED_OUTPUT)
 
 
 @kernel
@@ -122,7 +122,7 @@ def _schedule_tgi(scheduler: Scheduler) -> None:
     if size and scheduler.joined and not scheduler.decodes:  # a decode follows each such pause
         scheduler.blocker = BATCHING
     elif scheduler.has_room() and (
-        overdue or _would_admit(scheduler, int(size * settings.waiting_served_ratio))
+        overdue or _would_admit(scheduler, wide(size * settings.waiting_served_ratio))
     ):
         scheduler.schedule_waiting()
     if scheduler.admitted:
@@ -142,8 +142,8 @@ def _would_admit(scheduler: Scheduler, count: int) -> bool:
     served_rank = waiting.served_rank
     while tried.size < count and tokens <= scheduler.budget and blocks <= pool.free:
         request = scheduler.requests[waiting.head()]
-        tokens += int(request.known)
-        blocks += pool.blocks_for(max(int(request.known), scheduler.reservation(request)))
+        tokens += wide(request.known)
+        blocks += pool.blocks_for(max(wide(request.known), scheduler.reservation(request)))
         tried.append(waiting.head())
         waiting.pop()
     for index in tried.all():

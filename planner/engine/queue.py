@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from planner.engine.jit import Array, allocating, struct
+from planner.engine.jit import Array, allocating, struct, wide, zeros
 from planner.engine.request import NOBODY, WAITING
 from planner.engine.settings import FAIR_SHARE, FCFS, Settings
 
@@ -46,13 +46,13 @@ class Queue:
     def head(self) -> int:
         while self.requests[self.root].status != WAITING:
             gone = self.requests[self.root]
-            self.root = self.merge(int(gone.left), int(gone.right))
+            self.root = self.merge(wide(gone.left), wide(gone.right))
         return self.root
 
     def pop(self) -> None:
         head = self.requests[self.head()]
         self.served_rank = max(self.served_rank, head.rank)
-        self.root = self.merge(int(head.left), int(head.right))
+        self.root = self.merge(wide(head.left), wide(head.right))
         self.size -= 1
 
     def discard(self) -> None:
@@ -68,7 +68,7 @@ class Queue:
         root = a
         while b != NOBODY:
             parent = requests[a]
-            a = int(parent.right)
+            a = wide(parent.right)
             if a == NOBODY or self.precedes(b, a):
                 a, b = b, a
             parent.right = parent.left
@@ -82,5 +82,5 @@ class Queue:
 
 @allocating
 def new_queue(settings: Settings, requests: Array) -> Queue:
-    tenant_ranks = np.zeros(settings.tenants, np.int64)
+    tenant_ranks = zeros(settings.tenants, np.int64)
     return Queue(requests, settings.order, NOBODY, 0, 0, 0, 0, tenant_ranks)

@@ -1,7 +1,7 @@
 """One engine process: the loop that schedules batches, runs them and delivers their tokens."""
 
 from planner.engine.indices import Indices, no_indices
-from planner.engine.jit import Array, Record, allocating, struct
+from planner.engine.jit import Array, Record, allocating, struct, wide
 from planner.engine.ledger import Ledger
 from planner.engine.meter import LONGEST_STEP, Meter, Step
 from planner.engine.policies import admits_nobody, schedule
@@ -85,7 +85,7 @@ class Replica:
         """Queue the scheduled batch on the GPU."""
         scheduler, meter = self.scheduler, self.meter
         start = max(self.now, self.newer_end)
-        swapping = int(min(scheduler.swapped * self.settings.swap, LONGEST_STEP))
+        swapping = wide(min(scheduler.swapped * self.settings.swap, LONGEST_STEP))
         end = start + swapping
         shape = scheduler.shape(EVERYONE, meter.rates.window)
         if shape.tokens:
@@ -108,14 +108,14 @@ class Replica:
                     batch.append(index)
             empty += self.empty_slots(request)
         meter.count_memory(end - start, scheduler.running.size, scheduler.pool.used(), 0, empty)
-        self.steps += int(shape.tokens > 0 or scheduler.victims.size > 0)
+        self.steps += wide(shape.tokens > 0 or scheduler.victims.size > 0)
         self.newer_end = end
         if not self.outstanding:
             self.older_end = end
         self.outstanding += 1
 
     def empty_slots(self, request: Record) -> int:
-        return int(request.blocks) * self.settings.block_size - int(request.computed)
+        return wide(request.blocks) * self.settings.block_size - wide(request.computed)
 
     def deliver(self) -> None:
         """End the older batch: each request that it sampled gets a token."""
@@ -150,7 +150,7 @@ class Replica:
         elif request.last_token == previous and not self.meter.grouped():
             return 1
         else:
-            self.meter.count_gaps(now - request.last_token, 1, request.group)
+            self.meter.count_gaps(now - request.last_token, 1, wide(request.group))
         return 0
 
     def decode_run(self) -> tuple[int, int, int, int]:
@@ -160,7 +160,7 @@ class Replica:
         number of requests whose window is still filling.
         """
         requests, scheduler, window = self.requests, self.scheduler, self.meter.rates.window
-        size, in_flight = scheduler.running.size, int(self.settings.overlap)
+        size, in_flight = scheduler.running.size, wide(self.settings.overlap)
         if not (
             self.settings.fast_forward
             and 0 < size <= self.settings.max_num_batched_tokens
@@ -175,10 +175,10 @@ class Replica:
         kv_tokens = window_kv_tokens = filling = 0
         for index in scheduler.running.all():
             request = requests[index]
-            before = int(request.computed)
+            before = wide(request.computed)
             if request.pending != in_flight or request.known + in_flight != before + 1:
                 return 0, 0, 0, 0
-            steps = min(steps, int(request.length - request.known) - 1)
+            steps = min(steps, wide(request.length - request.known) - 1)
             if not steps or before < request.prompt or request.registered < request.shareable:
                 return 0, 0, 0, 0
             kv_tokens += before
@@ -210,7 +210,7 @@ class Replica:
                 first = delivery
             elif meter.grouped():
                 for index in self.scheduler.running.all():
-                    meter.count_gaps(delivery - now, 1, self.requests[index].group)
+                    meter.count_gaps(delivery - now, 1, wide(self.requests[index].group))
             else:
                 meter.count_gaps(delivery - now, size, 0)
             now = delivery
@@ -239,7 +239,7 @@ class Replica:
             request.known += steps
             request.computed += steps
             request.last_token = last
-            pool.allocate(index, request.computed)
+            pool.allocate(index, wide(request.computed))
             request.keyed = request.known - 1
             empty += self.empty_slots(request)
         self.meter.count_gaps(first - previous, gaps, 0)
@@ -258,14 +258,14 @@ class Replica:
         for index in self.scheduler.running.all():
             request = self.requests[index]
             if request.scheduled:
-                self.meter.log(step, index, int(request.scheduled), int(request.computed))
+                self.meter.log(step, index, wide(request.scheduled), wide(request.computed))
         for index in self.scheduler.victims.all():
             self.meter.log(step, index, 0, 0)
 
     def log_decodes(self, step: Step) -> None:
         ahead = step[1] - self.steps
         for index in self.scheduler.running.all():
-            self.meter.log(step, index, 1, int(self.requests[index].computed) + ahead)
+            self.meter.log(step, index, 1, wide(self.requests[index].computed) + ahead)
 
     def evacuate(self, now: int, orphans: Indices) -> None:
         """Hand over every unfinished request, with the tokens that its client has and no KV."""

@@ -1,6 +1,8 @@
 """The engine's door: build a fleet from arrays, and run it to the end in slices."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -68,6 +70,18 @@ def is_kept() -> bool:
     return bool(_BUILDS["lean"][1].stats.cache_path)  # type: ignore[attr-defined]
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Garbage collection would take a tenth of the time to compile."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def run(
     job: Job,
     progress: Callable[[float], None] | None = None,
@@ -87,7 +101,9 @@ def run(
     # The fleet points into these until the run ends.
     boxes = boxed(settings, lean=build == "lean"), boxed(job.rates)
     inputs = requests, job.curve, job.prefix_ids, job.draws, job.mishaps
-    fleet = start(boxes, inputs, (gaps, totals, homes, bins, accounts, parts, first_parts))
+    with nullcontext() if is_cached(proceed) else _uncollected():
+        fleet = start(boxes, inputs, (gaps, totals, homes, bins, accounts, parts, first_parts))
+        proceed(fleet, 0)
     done, fuel = False, min(FIRST_SLICE_FUEL, SLICE_FUEL)
     while not done:
         done, arrived, ended, rows, width = proceed(fleet, fuel)

@@ -1,7 +1,7 @@
 """The moves that every policy is made of: continue running requests, preempt, and admit."""
 
 from planner.engine.indices import Indices, no_indices
-from planner.engine.jit import Array, Record, allocating, struct
+from planner.engine.jit import Array, Record, allocating, struct, wide
 from planner.engine.kv import BlockPool, new_pool
 from planner.engine.queue import Queue, new_queue
 from planner.engine.request import (
@@ -74,7 +74,7 @@ class Scheduler:
             index = running.items[position]
             request = requests[index]
             if not spent(request) and self.in_phase(request, phase):
-                owed = int(request.known + request.pending - request.computed)
+                owed = wide(request.known + request.pending - request.computed)
                 tokens = min(owed, self.chunk, self.budget)
                 if not pool.allocate(index, request.computed + tokens):
                     position = self.make_room(position, request.computed + tokens)
@@ -93,7 +93,7 @@ class Scheduler:
         while True:
             victim = self.choose_victim()
             own_turn = victim == position
-            position -= int(victim < position)
+            position -= wide(victim < position)
             self.preempt(victim)
             if own_turn or self.pool.allocate(index, tokens):
                 return position
@@ -104,9 +104,9 @@ class Scheduler:
         victim, worst = 0, (-NEVER, 0)
         for position in range(self.running.size):
             request = self.requests[self.running.items[position]]
-            standing = (int(request.tier), int(request.arrival))
+            standing = (wide(request.tier), wide(request.arrival))
             if self.settings.policy == SGLANG:  # fewest outputs, then longest prompt
-                standing = (int(request.prompt - request.known), int(request.prompt))
+                standing = (wide(request.prompt - request.known), wide(request.prompt))
             if standing > worst:
                 victim, worst = position, standing
         return victim
@@ -115,15 +115,15 @@ class Scheduler:
         index = self.running.pop(position)
         request = self.requests[index]
         self.pool.release(index, True)
-        self.budget += int(request.scheduled)
+        self.budget += wide(request.scheduled)
         request.scheduled = request.pending = 0
         if not self.settings.swap:
             request.computed = 0
-        self.swapped += int(request.computed)
+        self.swapped += wide(request.computed)
         request.preemptions += 1
         self.victims.append(index)
         self.blocker = KV_CACHE
-        self.futile += int(position == 0)
+        self.futile += wide(position == 0)
         if self.futile > MAX_FUTILE_PREEMPTIONS:
             request.status = LIVELOCKED
             self.futile = 0
@@ -150,8 +150,8 @@ class Scheduler:
         request = self.requests[index]
         hits, held = pool.look_up(index)
         cached = hits * settings.block_size
-        before = max(cached, int(request.computed))
-        tokens = min(int(request.known) - before, self.chunk)
+        before = max(cached, wide(request.computed))
+        tokens = min(wide(request.known) - before, self.chunk)
         if settings.chunked_prefill:
             tokens = min(tokens, self.budget)
         elif settings.policy == SGLANG:  # its first prompt may be of any length
@@ -165,7 +165,7 @@ class Scheduler:
             return False
 
         claimed = max(before + tokens, self.reservation(request))
-        need = pool.blocks_for(max(claimed, int(request.known) * settings.reserve_full_isl)) - held
+        need = pool.blocks_for(max(claimed, wide(request.known) * settings.reserve_full_isl)) - held
         if need + (settings.watermark_blocks + spoken_for if self.running.size else 0) > pool.free:
             # Decoding only takes blocks away. But evictions can shrink a lone chunk's need.
             self.stalled = settings.reserve_full_isl or settings.allocation != CHUNK
@@ -188,8 +188,8 @@ class Scheduler:
     def reservation(self, request: Record) -> int:
         """Tokens that a request gets blocks for on admission, however few it computes."""
         if self.settings.allocation == LIMIT:
-            return int(request.limit) - 1  # the last token is never computed
-        return int(request.known) if self.settings.allocation == PROMPT else 0
+            return wide(request.limit) - 1  # the last token is never computed
+        return wide(request.known) if self.settings.allocation == PROMPT else 0
 
     def shape(self, phase: int, window: int) -> Shape:
         """The work of the planned step, or of its decodes or prefills alone."""
@@ -197,7 +197,7 @@ class Scheduler:
         for index in self.running.all():
             request = self.requests[index]
             if request.scheduled and self.in_phase(request, phase):
-                chunk = chunk_shape(int(request.scheduled), int(request.computed), window)
+                chunk = chunk_shape(wide(request.scheduled), wide(request.computed), window)
                 total = plus(total, chunk)
         return total
 

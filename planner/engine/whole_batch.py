@@ -1,6 +1,6 @@
 """Static and dynamic batching: a batch runs to its end before the next one starts."""
 
-from planner.engine.jit import elective, kernel
+from planner.engine.jit import elective, kernel, wide
 from planner.engine.request import NEVER, RUNNING, WAITING, spent
 from planner.engine.scheduler import BATCHING, EVERYONE, TOKEN_BUDGET, Scheduler
 from planner.engine.settings import WHOLE_BATCH
@@ -20,8 +20,8 @@ def held_until(scheduler: Scheduler) -> int:
     while scheduler.oldest < arrivals.size:
         request = scheduler.requests[arrivals.items[scheduler.oldest]]
         if request.status == WAITING:
-            window = min(settings.batch_window, NEVER - int(request.arrival))
-            return min(int(request.arrival) + window, settings.last_arrival)
+            window = min(settings.batch_window, NEVER - wide(request.arrival))
+            return min(wide(request.arrival) + window, settings.last_arrival)
         scheduler.oldest += 1
     return 0  # only preempted requests wait
 
@@ -33,7 +33,7 @@ def schedule_whole_batch(scheduler: Scheduler) -> None:
         return
     longest = prompts = 0
     while scheduler.has_room():
-        prompt = int(scheduler.requests[scheduler.waiting.head()].known)
+        prompt = wide(scheduler.requests[scheduler.waiting.head()].known)
         longest, prompts = max(longest, prompt), prompts + prompt
         pad = ((scheduler.admitted + 1) * longest - prompts) * scheduler.settings.pad_prompts
         if pad and pad + prompt > scheduler.budget:
@@ -54,13 +54,13 @@ def padding(scheduler: Scheduler, window: int) -> Shape:
     total, longest = NOTHING, 0
     if scheduler.settings.pad_prompts:
         for index in scheduler.members.all():
-            longest = max(longest, int(scheduler.requests[index].prompt))
+            longest = max(longest, wide(scheduler.requests[index].prompt))
     for index in scheduler.members.all():
         request = scheduler.requests[index]
-        prompt = int(request.prompt)
+        prompt = wide(request.prompt)
         pad = max(0, longest - prompt)
         if request.status != RUNNING or spent(request):
-            extra = chunk_shape(1, int(request.known + request.pending) + pad, window)
+            extra = chunk_shape(1, wide(request.known + request.pending) + pad, window)
         elif request.computed:
             extra = Shape(0, 0, pad, 0.0, min(pad, max(0, window - prompt)), 0.0)
         else:
