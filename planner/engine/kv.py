@@ -27,6 +27,7 @@ class BlockPool:
     prefix_ids: Array
     cache: PrefixCache
     free: int  # idle cached blocks included
+    held: int  # by requests, a shared block once for each
     holds: Array
     holds_used: int
     spare_hold: int
@@ -67,6 +68,7 @@ class BlockPool:
             self.free -= wide(self.cache.claim(entry))
             self.hold(request, entry)
         request.blocks = hits
+        self.held += hits
         request.keyed = hits * self.settings.block_size
 
     @inlined
@@ -85,6 +87,7 @@ class BlockPool:
         if blocks > self.free:
             return False
         self.free -= blocks
+        self.held += blocks
         request.blocks += blocks
         self.cache.evict_down_to(self.free)
         return True
@@ -103,6 +106,7 @@ class BlockPool:
             hold.below = self.spare_hold
             self.spare_hold = wide(request.hold)
             request.hold = below
+        self.held -= request.blocks
         request.blocks = request.registered = request.keyed = 0
 
     def keyed_blocks(self, request: Record) -> int:
@@ -137,4 +141,4 @@ class BlockPool:
 @allocating
 def new_pool(settings: Settings, requests: Array, prefix_ids: Array) -> BlockPool:
     holds = zeros(16, HOLD)
-    return BlockPool(settings, requests, prefix_ids, new_cache(), settings.blocks, holds, 1, 0)
+    return BlockPool(settings, requests, prefix_ids, new_cache(), settings.blocks, 0, holds, 1, 0)

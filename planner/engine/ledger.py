@@ -121,6 +121,7 @@ class Ledger:
         kept = max(0, request.last_token - request.arrival)
         share = min(1.0, kept / max(1, account.settled - request.arrival))
         account.admitted, account.settled = min(account.admitted, now), request.arrival
+        account.reached = min(account.reached, request.known - 1)
         for part in range(PARTS):
             self.parts[index, part] = wide(self.parts[index, part] * share)
             account.settled += self.parts[index, part]

@@ -57,8 +57,8 @@ def admits_nobody(scheduler: Scheduler) -> bool:
     if scheduler.running.size >= settings.max_num_seqs:
         scheduler.blocker = SEQUENCE_LIMIT
         return True
-    # SGLang's reservations shrink with every step.
-    return scheduler.stalled and settings.policy != SGLANG
+    # SGLang and TGI grow more willing to admit with every step.
+    return scheduler.stalled and settings.policy != SGLANG and settings.policy != TGI
 
 
 @kernel
@@ -119,12 +119,11 @@ def _schedule_tgi(scheduler: Scheduler) -> None:
     settings, size = scheduler.settings, scheduler.running.size
     scheduler.schedule_running(PREFILLS)
     overdue = scheduler.decodes + 1 >= settings.max_waiting_tokens
-    if size and scheduler.joined and not scheduler.decodes:  # a decode follows each such pause
-        scheduler.blocker = BATCHING
-    elif scheduler.has_room() and (
-        overdue or _would_admit(scheduler, wide(size * settings.waiting_served_ratio))
-    ):
-        scheduler.schedule_waiting()
+    if scheduler.has_room():
+        if size and scheduler.joined and not scheduler.decodes:  # a decode follows each pause
+            scheduler.blocker = BATCHING
+        elif overdue or _would_admit(scheduler, wide(size * settings.waiting_served_ratio)):
+            scheduler.schedule_waiting()
     if scheduler.admitted:
         scheduler.decodes, scheduler.joined = 0, size > 0
     elif scheduler.budget == settings.max_num_batched_tokens:

@@ -8,7 +8,7 @@ from planner.engine.policies import admits_nobody, schedule
 from planner.engine.request import COMPLETED, NEVER, RUNNING
 from planner.engine.scheduler import EVERYONE, Scheduler
 from planner.engine.settings import LIMIT, Settings
-from planner.engine.shape import Shape, plus
+from planner.engine.shape import NOTHING, Shape, chunk_shape, plus
 from planner.engine.whole_batch import held_until, padding
 
 LONGEST_RUN = 1 << 16  # steps fast-forwarded at once, so that Ctrl-C is heard
@@ -75,38 +75,37 @@ class Replica:
                     return True
                 else:
                     self.now = opening
-            elif not self.fast_forward(until):
-                schedule(self.scheduler)
-                self.launch()
-                self.delivering = self.outstanding == depth
+            else:
+                self.fast_forward(until)
+                if self.now < until:
+                    schedule(self.scheduler)
+                    self.launch()
+                    self.delivering = self.outstanding == depth
         return False
 
     def launch(self) -> None:
         """Queue the scheduled batch on the GPU."""
-        scheduler, meter = self.scheduler, self.meter
-        start = max(self.now, self.newer_end)
-        swapping = wide(min(scheduler.swapped * self.settings.swap, LONGEST_STEP))
-        end = start + swapping
-        shape = scheduler.shape(EVERYONE, meter.rates.window)
-        if shape.tokens:
-            wasted = padding(scheduler, meter.rates.window)
-            end += meter.duration(plus(shape, wasted))
-            meter.count_steps(1, end - start, shape, wasted)
-        if self.logs(start):
-            self.log_batch((self.number, self.steps, start, end))
-        if self.settings.explain:
-            self.ledger.charge_step(start, end, swapping)
-
-        batch, empty = self.newer if self.outstanding else self.older, 0
+        requests, scheduler, meter = self.requests, self.scheduler, self.meter
+        start, window = max(self.now, self.newer_end), meter.rates.window
+        wasted = padding(scheduler, window)
+        if self.settings.explain or self.logs(start):
+            self.observe(start, wasted)
+        batch, shape, stored = self.newer if self.outstanding else self.older, NOTHING, 0
         for index in scheduler.running.all():
-            request = self.requests[index]
-            if request.scheduled:
-                request.computed += request.scheduled
-                request.scheduled = 0
-                if request.computed == request.known + request.pending:
+            request = requests[index]
+            tokens, before = wide(request.scheduled), wide(request.computed)
+            stored += before + tokens
+            if tokens:
+                shape = plus(shape, chunk_shape(tokens, before, window))
+                request.scheduled, request.computed = 0, before + tokens
+                if before + tokens == request.known + request.pending:
                     request.pending += 1
                     batch.append(index)
-            empty += self.empty_slots(request)
+        end = start + self.swapping()
+        if shape.tokens:
+            end += meter.duration(plus(shape, wasted))
+            meter.count_steps(1, end - start, shape, wasted)
+        empty = scheduler.pool.held * self.settings.block_size - stored
         meter.count_memory(end - start, scheduler.running.size, scheduler.pool.used(), 0, empty)
         self.steps += wide(shape.tokens > 0 or scheduler.victims.size > 0)
         self.newer_end = end
@@ -114,8 +113,18 @@ class Replica:
             self.older_end = end
         self.outstanding += 1
 
-    def empty_slots(self, request: Record) -> int:
-        return wide(request.blocks) * self.settings.block_size - wide(request.computed)
+    def swapping(self) -> int:
+        return wide(min(self.scheduler.swapped * self.settings.swap, LONGEST_STEP))
+
+    def observe(self, start: int, wasted: Shape) -> None:
+        """Show the planned step to the log and the ledger, before it changes the requests."""
+        shape = self.scheduler.shape(EVERYONE, self.meter.rates.window)
+        computing = self.meter.duration(plus(shape, wasted)) if shape.tokens else 0
+        end = start + self.swapping() + computing
+        if self.logs(start):
+            self.log_batch((self.number, self.steps, start, end))
+        if self.settings.explain:
+            self.ledger.charge_step(start, end, self.swapping())
 
     def deliver(self) -> None:
         """End the older batch: each request that it sampled gets a token."""
@@ -188,15 +197,15 @@ class Replica:
                 filling += 1
         return min(steps, LONGEST_RUN), kv_tokens, window_kv_tokens, filling
 
-    def fast_forward(self, until: int) -> bool:
-        """Run a stretch of decode steps without touching each request; false if there is none."""
+    def fast_forward(self, until: int) -> None:
+        """Run a stretch of decode steps, if one comes next, without touching each request."""
         most, kv_tokens, window_kv_tokens, filling = self.decode_run()
         if not most:
-            return False
+            return
         meter, size, overlap = self.meter, self.scheduler.running.size, self.settings.overlap
         wasted = padding(self.scheduler, meter.rates.window)
         start = gpu_free = max(self.now, self.newer_end)
-        now, first, steps = self.now, 0, 0
+        now, first, steps, logging = self.now, 0, 0, start < self.settings.log_until
         while steps < most and now < until:
             shape = Shape(size, size, kv_tokens, 0.0, window_kv_tokens, 0.0)
             duration = meter.duration(plus(shape, wasted))
@@ -204,7 +213,7 @@ class Replica:
             if delivery > until:
                 self.quiet_until = now + min(most - steps, (NEVER - now) // duration) * duration
                 break
-            if self.logs(gpu_free):
+            if logging and self.logs(gpu_free):
                 self.log_decodes((self.number, self.steps + steps, gpu_free, gpu_free + duration))
             if not steps:
                 first = delivery
@@ -219,37 +228,37 @@ class Replica:
             window_kv_tokens += filling
             steps += 1
         if not steps:
-            return False
+            return
         last = Shape(size, size, kv_tokens - size, 0.0, 0, 0.0)
         meter.count_steps(steps, gpu_free - start, last, wasted)
-        self.catch_up(steps, first, now, start, gpu_free)
+        pool = self.scheduler.pool
+        held = pool.held
+        self.catch_up(steps, first, now)
+        # Memory is taken as it stood halfway through the stretch.
+        grown, stored = pool.held - held, kv_tokens - size * (steps - 1) // 2
+        empty = max(0, (2 * held + grown) * self.settings.block_size // 2 - stored)
+        meter.count_memory(gpu_free - start, size, pool.used(), grown, empty)
+        if self.settings.explain:
+            self.ledger.charge_decodes(steps, gpu_free, pool.used() - grown // 2)
         self.steps += steps
         self.now = now
         self.older_end = self.newer_end = gpu_free
-        return True
 
-    def catch_up(self, steps: int, first: int, last: int, start: int, end: int) -> None:
+    def catch_up(self, steps: int, first: int, last: int) -> None:
         """Bring the running requests up to date with deliveries from `first` to `last`."""
         scheduler, pool, previous = self.scheduler, self.scheduler.pool, self.now
-        gaps, empty, free = 0, 0, pool.free
+        gaps = 0
         for index in scheduler.running.all():
             request = self.requests[index]
             gaps += self.emit(request, first, previous)
-            empty += self.empty_slots(request)
             request.known += steps
             request.computed += steps
             request.last_token = last
             pool.allocate(index, wide(request.computed))
             request.keyed = request.known - 1
-            empty += self.empty_slots(request)
         self.meter.count_gaps(first - previous, gaps, 0)
         scheduler.futile = 0
         scheduler.decodes += steps
-        # Memory is taken as the mean of the stretch's two ends.
-        grown = free - pool.free
-        self.meter.count_memory(end - start, scheduler.running.size, pool.used(), grown, empty // 2)
-        if self.settings.explain:
-            self.ledger.charge_decodes(steps, end, pool.used() - grown // 2)
 
     def logs(self, start: int) -> bool:
         return self.settings.log_from <= start < self.settings.log_until

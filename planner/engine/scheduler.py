@@ -1,7 +1,7 @@
 """The moves that every policy is made of: continue running requests, preempt, and admit."""
 
 from planner.engine.indices import Indices, no_indices
-from planner.engine.jit import Array, Record, allocating, struct, wide
+from planner.engine.jit import Array, Record, allocating, inlined, struct, wide
 from planner.engine.kv import BlockPool, new_pool
 from planner.engine.queue import Queue, new_queue
 from planner.engine.request import (
@@ -84,6 +84,7 @@ class Scheduler:
                 self.budget -= tokens
             position += 1
 
+    @inlined
     def in_phase(self, request: Record, phase: int) -> bool:
         return phase == EVERYONE or prefilling(request) == (phase == PREFILLS)
 

@@ -60,7 +60,7 @@ def padding(scheduler: Scheduler, window: int) -> Shape:
         prompt = wide(request.prompt)
         pad = max(0, longest - prompt)
         if request.status != RUNNING or spent(request):
-            extra = chunk_shape(1, wide(request.known + request.pending) + pad, window)
+            extra = chunk_shape(1, wide(request.known + request.pending) - 1 + pad, window)
         elif request.computed:
             extra = Shape(0, 0, pad, 0.0, min(pad, max(0, window - prompt)), 0.0)
         else:
