@@ -119,7 +119,7 @@ def _aliases() -> dict[str, dict[str, str]]:
     for scheduler, dialect in DIALECTS.items():
         for name, own in dialect.flags.items():
             found.setdefault(_key(own), {})[scheduler] = name
-    return found
+    return found | {"max_prefill_tokens": {"sglang": "max_num_batched_tokens"}}
 
 
 ALIASES = _aliases()  # for each alias, the setting that it stands for under each scheduler
@@ -145,4 +145,9 @@ def translate(settings: Mapping[str, Any]) -> dict[str, Any]:
             value = ours.get(_key(value), value)
         if given.setdefault(name, value) != value:
             raise InputError(f"{flag(alias)} and {flag(name)} are one setting. Give only one.")
+    if "max_prefill_tokens" in settings and given.get("enable_chunked_prefill") is not False:
+        raise InputError(
+            "--max-prefill-tokens is modelled only with --chunked-prefill-size -1. With chunking "
+            "the chunk size is the limit, so leave it out."
+        )
     return given

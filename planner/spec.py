@@ -21,6 +21,7 @@ WHOLE_BATCHES = ("static", "dynamic")
 ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", "prefix-aware")
 POLICIES = ("fcfs", "priority", "shortest-prompt", "fair-share")
 ALLOCATIONS = ("paged", "max-tokens", "max-model-len")
+NAMED = ("model", "gpu", "prefill_gpu")  # settings that are given by name, and looked up
 MAX_REPLICAS = 100_000
 MAX_COUNT = NO_BUDGET
 MAX_SECONDS = 10**9
@@ -237,9 +238,9 @@ _OF_THE_PREFILL_POOL = ("prefill_tp", "prefill_gpu", "kv_link_gb_s")
 def resolve_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Drop unset settings, undo aliases, and replace names of models and GPUs by what they name."""
     given = translate({name: value for name, value in settings.items() if value is not None})
-    for name, find in (("model", find_model), ("gpu", find_gpu), ("prefill_gpu", find_gpu)):
+    for name in NAMED:
         if isinstance(given.get(name), str):
-            given[name] = find(given[name])
+            given[name] = (find_model if name == "model" else find_gpu)(given[name])
     return given
 
 

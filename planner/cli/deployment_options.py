@@ -8,7 +8,7 @@ from typer import Option
 from planner.cli.console import warn
 from planner.cli.db import DbOption
 from planner.dialects import ALIASES, translate
-from planner.spec import Deployment, flag
+from planner.spec import NAMED, Deployment, flag
 from planner.vllm_config import read_vllm
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ FromVllm = Annotated[
 
 def _option(setting: Any) -> tuple[str, Any, Any]:
     notes = setting.metadata
-    kind = str if setting.name in ("model", "gpu", "prefill_gpu") else setting.type
+    kind = str if setting.name in NAMED else setting.type
     names = [flag(name) for name in (setting.name, *notes["aliases"])]
     if kind is bool:
         names = [f"{name}/--no-{name[2:]}" for name in names]

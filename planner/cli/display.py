@@ -1,14 +1,20 @@
 """Results as terminal tables."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from planner.cli.console import err, out, print_facts, print_table
+from planner.cli.console import err, out, print_facts, print_table, warn
 from planner.engine.run import is_compiled, is_kept
+from planner.metrics.attribution import PARTS
 from planner.replay.inputs import engine_build
-from planner.report import wording
+from planner.report import findings, wording
 from planner.slo import METRICS
 from planner.spec import Deployment
 from planner.trace.trace import Trace
+
+GROUPS_SHOWN = 10
+COLUMNS_SHOWN = 5  # side by side, in 80 characters
 
 
 def announce(trace: Trace, *deployments: Deployment) -> None:
@@ -21,19 +27,72 @@ def announce(trace: Trace, *deployments: Deployment) -> None:
 
 def show_replay(deployment: Deployment, summary: dict[str, Any]) -> None:
     out.print(wording.fleet(deployment), style="bold")
-    show_figures(summary)
-
-
-def show_figures(summary: dict[str, Any]) -> None:
-    out.print()
     rows = [(m.upper(), *map(wording.ms, summary[f"{m}_ms"].values())) for m in METRICS]
-    print_table(("Latency", *summary["ttft_ms"]), rows)
-    if summary["slo"]:
-        out.print()
-        rows = [
-            (check["slo"], wording.ms(check["value_ms"], "unserved"), wording.verdict(check["met"]))
-            for check in summary["slo"]
-        ]
-        print_table(("SLO", "predicted", ""), rows)
+    _section(("Latency", *summary["ttft_ms"]), rows)
+    _section(findings.SLO_HEADER, findings.slo_rows(summary["slo"]), text=4)
+    _show_groups("Tenant", summary["tenants"])
+    _show_groups("Priority", summary["priorities"])
+    if summary["attribution"]:
+        _show_attribution(summary["attribution"])
     out.print()
     print_facts(wording.facts(summary))
+    out.print(f"\n{summary['launch_command']}")
+
+
+def _section(header: Sequence[str], rows: Sequence[Sequence[str]], text: int = 1) -> None:
+    if rows:
+        out.print()
+        print_table(header, rows, text)
+
+
+def _show_groups(title: str, groups: dict[str, Any]) -> None:
+    if len(groups) < 2:
+        return
+    largest = sorted(groups, key=lambda name: -groups[name]["requests"]["offered"])[:GROUPS_SHOWN]
+    rows = [
+        (
+            name,
+            *(f"{group['requests'][fate]:,}" for fate in ("offered", "rejected")),
+            *(wording.ms(group[f"{metric}_ms"]["p99"]) for metric in ("ttft", "tpot", "e2e")),
+            wording.ms(group["longest_wait_ms"]),
+        )
+        for name, group in groups.items()
+        if name in largest
+    ]
+    _section(
+        (title, "offered", "rejected", "TTFT p99", "TPOT p99", "E2E p99", "longest wait"), rows
+    )
+    if len(groups) > len(rows):
+        out.print(f"{len(groups) - len(rows):,} smaller ones are in --json.", style="dim")
+
+
+def _show_attribution(found: dict[str, Any]) -> None:
+    columns = [found[metric][who] for metric in ("ttft", "e2e") for who in ("median", "slowest")]
+    rows = [
+        (label, *(wording.ms(column[part] or None) for column in columns))
+        for part, label in PARTS.items()
+        if any(column[part] for column in columns)
+    ]
+    _section(("Time spent", "TTFT median", "slowest 1%", "E2E median", "slowest 1%"), rows)
+    out.print(found["sentence"], style="bold")
+
+
+def warn_of_each(summaries: dict[str, dict[str, Any]]) -> None:
+    """Each warning once, with the names of the configurations unless it is about them all."""
+    for text in dict.fromkeys(text for each in summaries.values() for text in each["warnings"]):
+        names = [name for name, each in summaries.items() if text in each["warnings"]]
+        warn([text if len(names) == len(summaries) else f"{', '.join(names)}: {text}"])
+
+
+def show_comparison(description: str, summaries: dict[str, dict[str, Any]]) -> None:
+    if description:
+        out.print(description, style="bold")
+    names = list(summaries)
+    width = math.ceil(len(names) / math.ceil(len(names) / COLUMNS_SHOWN))
+    for start in range(0, len(names), width):
+        shown = names[start : start + width]
+        columns = [wording.figures(summaries[name]) for name in shown]
+        labels = dict.fromkeys(label for column in columns for label in column)
+        _section(("", *shown), [(label, *(c.get(label, "–") for c in columns)) for label in labels])
+    causes = {name: each["attribution"] for name, each in summaries.items()}
+    _section(("", ""), [(name, cause["sentence"]) for name, cause in causes.items() if cause], 2)

@@ -10,13 +10,14 @@ import typer
 from calibration import cli as calibrate
 from calibration.cli.serving import validate
 from planner import __version__
-from planner.cli import dashboard, db, plan, plans, replay, trace
+from planner.cli import compare, dashboard, db, plan, plans, replay, trace
 from planner.cli.console import err
 from planner.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(plan.plan)
 app.command()(replay.replay)
+app.command()(compare.compare)
 app.command()(validate)
 app.command()(dashboard.dashboard)
 app.add_typer(plans.app, name="plans")

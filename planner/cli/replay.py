@@ -22,26 +22,53 @@ def replay(
     slo: SloOptions,
     requests_out: Annotated[Path | None, Option(help="Write each request's times as CSV.")] = None,
     steps_out: Annotated[Path | None, Option(help="Write every step's batch as CSV.")] = None,
+    series_out: Annotated[
+        Path | None, Option(help="Write queue, batch size, KV use and latency over time as CSV.")
+    ] = None,
+    perfetto_out: Annotated[
+        Path | None, Option(help="Write a window of steps for ui.perfetto.dev.")
+    ] = None,
+    perfetto_window: Annotated[
+        str | None, Option(metavar="START:END", help="That window. Default: 0:10s.")
+    ] = None,
+    explain: Annotated[
+        bool | None, Option(help="Attribute latency. Default: up to 100,000 requests.")
+    ] = None,
     as_json: console.JsonFlag = False,
 ) -> None:
     """Predict the latency and throughput of one deployment. Exits with 3 if it misses an SLO."""
     objectives = slo.parse()
-    deployment = Deployment.of(vars(settings))
+    if perfetto_window and not perfetto_out:
+        raise InputError("--perfetto-window needs --perfetto-out FILE.json.")
+    if series_out and explain is False:
+        raise InputError("--series-out needs what --no-explain leaves out. Give only one.")
+    deployment = Deployment.of(vars(settings) | {"seed": source.seed})
     cost = costs.load().of(deployment)
     trace = source.load()
 
     from planner.cli import display
     from planner.metrics.summary import summarize
+    from planner.replay import explains_quickly
     from planner.replay import replay as run_replay
-    from planner.report.tables import write_requests, write_steps
+    from planner.report import perfetto, tables
 
-    display.announce(trace)
+    window = perfetto.parse_window(perfetto_window or "0:10s", trace)
+    steps = True if steps_out else window if perfetto_out else False
+    if explain is None:
+        explain = bool(series_out) or explains_quickly(trace, deployment)
+    display.announce(trace, deployment)
     with console.progress("Replaying") as advance:
-        result = run_replay(trace, deployment, cost, keep_steps=bool(steps_out), progress=advance)
+        result = run_replay(
+            trace, deployment, cost, keep_steps=steps, explain=explain, progress=advance
+        )
     if requests_out:
-        write_requests(result, requests_out)
+        tables.write_requests(result, requests_out)
     if steps_out:
-        write_steps(result, steps_out)
+        tables.write_steps(result, steps_out)
+    if series_out:
+        tables.write_series(result, series_out)
+    if perfetto_out:
+        perfetto.write_perfetto(result, window, perfetto_out)
     summary = summarize(result, objectives)
     console.warn(summary["warnings"])
     if as_json:

@@ -64,17 +64,12 @@ def _split(replay: Replay, metric: str) -> dict[str, Any]:
     shares = {name: ms / sum(slowest.values()) for name, ms in slowest.items()}
     cause = max((name for name in PARTS if name not in UNAVOIDABLE), key=shares.__getitem__)
     binding = cause if shares[cause] >= NOTABLE else None
-    latency = "time to first token" if metric == "ttft" else "end-to-end time"
-    sentence = (
-        f"{_limit(replay, cause)}: the slowest 1% lose {shares[cause]:.0%} of their {latency} to "
-        f"{PARTS[cause]}."
-    )
-    if not binding:
+    whose = f"of the slowest 1%'s {'TTFT' if metric == 'ttft' else 'end-to-end time'}"
+    if binding:
+        sentence = f"{_limit(replay, cause)}: {shares[cause]:.0%} {whose} goes to {PARTS[cause]}."
+    else:
         own = sum(shares[name] for name in UNAVOIDABLE)
-        sentence = (
-            f"No limit binds: an idle replica would take {own:.0%} of the {latency} of the "
-            "slowest 1%."
-        )
+        sentence = f"No limit binds: even an idle replica would take {own:.0%} {whose}."
     return {"median": mean(*MEDIAN), "slowest": slowest, "binding": binding, "sentence": sentence}
 
 

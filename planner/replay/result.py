@@ -18,6 +18,8 @@ from planner.replay import disaggregated, inputs, sampling
 from planner.spec import Deployment
 from planner.trace.trace import Trace
 
+MOST_EXPLAINED = 100_000  # requests; explaining doubles a replay's time and triples its memory
+
 
 @dataclass(frozen=True)
 class Replay:
@@ -48,6 +50,10 @@ class Replay:
         else:
             ns = {"ttft": first, "e2e": last}[metric] - arrival
         return np.where(self.completed, ns / inputs.NS_PER_MS, np.inf)
+
+
+def explains_quickly(trace: Trace, deployment: Deployment) -> bool:
+    return len(trace) * deployment.parallel_samples <= MOST_EXPLAINED
 
 
 def replay(

@@ -1,4 +1,4 @@
-"""A replay as CSV files: one row per request, and one per request in each step."""
+"""A replay as CSV files: a row per request, per request in each step, or per stretch of time."""
 
 import csv
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ import numpy as np
 from planner.engine.jit import Array
 from planner.engine.request import STATUS_NAMES
 from planner.files import replacing
+from planner.metrics.series import series
 from planner.replay import Replay
 from planner.trace.trace import NS
 
@@ -54,6 +55,11 @@ def write_steps(replay: Replay, path: Path) -> None:
         )
     )
     _write(path, header, rows)
+
+
+def write_series(replay: Replay, path: Path) -> None:
+    columns = series(replay)
+    _write(path, ",".join(columns), zip(*columns.values(), strict=True))
 
 
 def seconds(ns: int) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from planner.slo import METRICS
 from planner.spec import Deployment
 from planner.trace.trace import Trace
 
@@ -34,13 +35,19 @@ def traffic(trace: Trace) -> str:
 
 
 def fleet(deployment: Deployment) -> str:
-    gpu = deployment.gpu.label if deployment.gpu else "GPU"
-    text = f"{deployment.gpus:,} × {gpu}: {count(deployment.replicas, 'replica')}"
+    text = _pool(deployment)
     if model := deployment.model:
         weights = "16-bit" if model.quantization == "none" else model.quantization
         cache = ", fp8 KV cache" if model.kv_cache_dtype == "fp8" else ""
         text += f" of {model.name} ({weights}{cache})"
-    return f"{text} at TP {deployment.tp}, {deployment.router}"
+    text += f" at TP {deployment.tp}, {deployment.scheduler}, {deployment.router}"
+    pool = deployment.prefill_pool
+    return f"{text}; prefill on {_pool(pool)} at TP {pool.tp}" if pool else text
+
+
+def _pool(deployment: Deployment) -> str:
+    gpu, replicas = deployment.gpu.label if deployment.gpu else "GPU", deployment.replicas
+    return f"{replicas * deployment.tp:,} × {gpu}: {count(replicas, 'replica')}"
 
 
 def step_costs(profile: dict[str, Any]) -> str:
@@ -60,6 +67,22 @@ def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
             f"{summary['kv_capacity_tokens']:,} tokens per replica; "
             f"{use['mean']:.0%} used on average, {use['peak']:.0%} at peak"
         )
+    memory += f"; {summary['kv_wasted_share']:.0%} of what is allocated is empty"
+    batch = f"{summary['mean_batch_size']:,.1f} requests on average"
+    batch += f"; slot use {summary['slot_use']:.1%}"
+    if summary["padding_share"]:
+        batch += f"; {summary['padding_share']:.1%} of computed tokens are padding"
+    longest = f"stall between tokens {ms(summary['longest_stall_ms'])}"
+    if summary["longest_wait_ms"] is not None:
+        longest += f"; wait for admission {ms(summary['longest_wait_ms'])}"
+    occasional = []
+    if pool := summary["prefill_pool"]:
+        busy = f"{pool['busy_share']:.0%} busy; its KV links {pool['link_use']:.0%} busy"
+        occasional.append(("Prefill pool", busy))
+    if summary["retries"]:
+        occasional.append(
+            ("Retried", f"{count(summary['retries'], 'request')} of the lost replica")
+        )
     return [
         ("Requests", ", ".join(f"{number:,} {fate}" for fate, number in requests.items())),
         (
@@ -68,9 +91,37 @@ def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
             f"{summary['output_tokens_per_s']:,.0f} output tokens/s",
         ),
         ("Goodput", f"{summary['goodput_per_s']:,.2f} requests/s {within}"),
-        ("Batch", f"{summary['mean_batch_size']:,.1f} requests on average"),
+        ("Longest", longest),
+        ("Batch", batch),
         ("KV cache", memory),
         ("Prefix hits", f"{summary['prefix_hit_rate']:.1%} of prompt tokens"),
         ("Preemptions", f"{summary['preemptions']:,}"),
+        *occasional,
         ("Step costs", step_costs(summary["profile"])),
     ]
+
+
+def figures(summary: dict[str, Any]) -> dict[str, str]:
+    """One configuration's column in a comparison."""
+    use = summary["kv_use"]
+    return {
+        "GPUs": f"{summary['gpus']:,}",
+        "Completed": f"{summary['requests']['completed']:,}",
+        "Rejected": f"{summary['requests']['rejected']:,}",
+        **{
+            f"{metric.upper()} {place}": ms(summary[f"{metric}_ms"][place])
+            for metric in METRICS
+            for place in ("p50", "p99")
+        },
+        "Longest stall": ms(summary["longest_stall_ms"]),
+        "Longest wait": ms(summary["longest_wait_ms"]),
+        "Output tokens/s": f"{summary['output_tokens_per_s']:,.0f}",
+        "Mean batch": f"{summary['mean_batch_size']:,.1f}",
+        "Slot use": f"{summary['slot_use']:.1%}",
+        "Padding": f"{summary['padding_share']:.1%}",
+        "Mean KV use": f"{use['mean']:.1%}" if use else "–",
+        "KV wasted": f"{summary['kv_wasted_share']:.1%}",
+        "Prefix hits": f"{summary['prefix_hit_rate']:.1%}",
+        "Preemptions": f"{summary['preemptions']:,}",
+        **{check["slo"]: verdict(check["met"]) for check in summary["slo"]},
+    }
