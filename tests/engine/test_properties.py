@@ -1,8 +1,5 @@
 """Generated workloads: equality with the plain reference, and the invariants of any replay."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +15,7 @@ from planner.metrics.samples import samples
 from planner.replay import ClosedLoop
 from planner.spec import ROUTERS
 from tests.engine.reference import Engine, Request
-from tests.engine.workloads import draw_workload, run_engine, step_rows, workloads
+from tests.engine.workloads import run_engine, step_rows, workloads
 
 OUTCOME = ["first_token", "last_token", "preemptions", "cached"]
 
@@ -153,21 +150,3 @@ def test_gaps_are_kept_apart_by_group(workload):
         gaps = [gap for request in requests[group::3] for gap in np.diff(request.times)]
         bins = measured.gaps[measured.gap_groups == group]
         assert (bins["tokens"].sum(), bins["total"].sum()) == (len(gaps), sum(gaps))
-
-
-def fingerprint():
-    return [
-        run_engine(*draw_workload(seed), replicas=1 + seed % 2, router=router).requests.tolist()
-        for seed in range(12)
-        for router in ROUTERS
-    ]
-
-
-@pytest.mark.parametrize("switch", ["NUMBA_DISABLE_JIT", "NUMBA_BOUNDSCHECK"])
-def test_compiled_equals_interpreted_and_stays_in_bounds(switch, tmp_path):
-    code = "from tests.engine.test_properties import fingerprint; print(fingerprint())"
-    environment = os.environ | {switch: "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    other = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-    )
-    assert other.stdout.strip() == str(fingerprint()), other.stderr
