@@ -14,7 +14,7 @@ from planner.dialects import ALIASES
 from planner.engine.request import STATUS_NAMES
 from planner.errors import InputError, unknown
 from planner.metrics.summary import summarize
-from planner.replay import replay
+from planner.replay import explains_quickly, replay
 from planner.report import document, findings, saved
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import SETTINGS, Origin, Question, as_flags, read_setting
@@ -151,7 +151,8 @@ def predict(
     settings, options = _split(options)
     objectives, deployment = parse_slo(_pairs(slo), slo_window), Deployment.of(settings)
     requests, costs = _load(trace, options)
-    result = replay(requests, deployment, costs.of(deployment))
+    explain = explains_quickly(requests, deployment)
+    result = replay(requests, deployment, costs.of(deployment), explain=explain)
     latencies = {f"{m}_ms": result.latency_ms(m) for m in ("ttft", "tpot", "e2e")}
     columns = {
         "request_id": requests.ids(),

@@ -11,6 +11,7 @@ Json = Mapping[str, Any]
 Fact = tuple[str, str]
 
 SIZE_AND_LIMITS = ("gpu", "tp", "replicas", "max_num_seqs", "max_num_batched_tokens")
+UNKNOWN_ERROR = "the error of these step costs is not known"
 SLO_HEADER = ("SLO", "Predicted", "Verdict", "Worst window")
 
 
@@ -84,10 +85,13 @@ def slo_rows(checks: list[Json]) -> list[tuple[str, ...]]:
 
 
 def misses(checks: list[Json]) -> str:
-    missed = (check for check in checks if not check["met"])
-    return "; ".join(
-        f"{c['slo']}{'' if 'growth_per_s' in c else ' at'} {predicted(c)}" for c in missed
-    )
+    def phrase(check: Json) -> str:
+        if "growth_per_s" in check:
+            return f"backlog {predicted(check)}"
+        unserved = check["value_ms"] is None and "attained" not in check
+        return f"{check['slo']} {'by unserved requests' if unserved else f'at {predicted(check)}'}"
+
+    return "; ".join(phrase(check) for check in checks if not check["met"])
 
 
 def margins(plan: Json) -> str:
@@ -131,7 +135,7 @@ def decision(plan: Json) -> list[Fact]:
         )
     return [
         ("Minimum", minimum),
-        ("Range", spread if band else "none: the error of these step costs is not known"),
+        ("Range", spread if band else f"none: {UNKNOWN_ERROR}"),
         ("Cost", cost),
     ]
 
@@ -164,7 +168,10 @@ def _loss(plan: Json) -> str:
         return "stops the service, since there is only one. --spare 1 adds another."
     when = f"at the peak ({clock(round(loss['at_s']))})"
     if loss["met"]:
-        return f"{when} leaves the SLO met."
+        worst = misses([check["worst_window"] for check in loss["slo"]])
+        return (
+            f"{when} leaves the SLO met{worst and f', though its worst window misses ({worst})'}."
+        )
     return f"{when} misses the SLO ({misses(loss['slo'])}). --spare adds replicas for that."
 
 

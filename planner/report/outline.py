@@ -47,10 +47,9 @@ def _decision(plan: Json) -> Iterator[Block]:
         f"Run {findings.layout(fleet)} behind a {fleet['router']} router. {findings.margins(plan)} "
         "Every latency here is predicted by replaying the trace in a simulator.",
     )
-    doubt = (
-        f"over the ±{band:.0%} error of step costs" if band else "step costs have no known error"
-    )
+    doubt = f"over the ±{band:.0%} error of step costs" if band else findings.UNKNOWN_ERROR
     output = f"in and out; {money(fleet['cost_per_million_output_tokens'])} per million output"
+    output = output if fleet["cost_per_month"] else "no price"
     yield Block(
         "tiles",
         [

@@ -6,7 +6,7 @@ from typing import Any
 from planner.launch import launch_command
 from planner.metrics.summary import summarize
 from planner.metrics.verdict import backlog_row, finite
-from planner.replay import Replay, replay
+from planner.replay import Replay, explains_quickly, replay
 from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.space import pool_gpus
 from planner.sizing.trial import Outcome, Trial
@@ -18,12 +18,11 @@ HOURS_PER_MONTH = 730
 def shape(trial: Trial) -> dict[str, Any]:
     deployment = trial.deployment
     gpu = deployment.gpu
+    labels = list(dict.fromkeys(each.label if each else "GPU" for each in pool_gpus(deployment)))
     return {
         "gpus": trial.gpus,
         "gpu": gpu and gpu.name,
-        "gpu_label": " + ".join(
-            dict.fromkeys(g.label if g else "GPU" for g in pool_gpus(deployment))
-        ),
+        "gpu_label": labels[0] if len(labels) == 1 else f"mixed {' and '.join(labels)}",
         "scheduler": deployment.scheduler,
         "replicas": deployment.replicas,
         "tp": deployment.tp,
@@ -63,10 +62,11 @@ class Fleets:
         return self._described[trial]
 
     def _describe(self, trial: Trial) -> dict[str, Any]:
-        question, deployment, result = self.question, trial.deployment, self.replay(trial)
+        question, deployment = self.question, trial.deployment
+        result = self.replay(trial, explain=explains_quickly(self.trace, deployment))
         predicted, fleet = summarize(result, question.objectives()), shape(trial)
         flags = fleet["settings"] | {"slo": question.slo, "slo_window": question.slo_window}
-        output = int(result.generated[result.completed].sum())
+        output = int(result.generated[result.completed].sum()) * deployment.parallel_samples
         tokens = output + int(self.trace.prompt_tokens[result.completed].sum())
         # The fleet is paid for while traffic arrives; it does not stop to drain between traces.
         hours = (self.trace.span_s or predicted["duration_s"]) / 3600

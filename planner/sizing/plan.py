@@ -205,8 +205,8 @@ def _warnings(plan: Plan, question: Question, space: Space) -> list[str]:
         )
     if not plan["recommended"]["met"]:
         found.append("The recommended fleet misses the SLO at the central step cost.")
-    gpus = _gpus(space)
-    if len(gpus) > 1 and any(question.price_of(gpu)[1] for gpu in gpus):
+    compared = any(len(question.choices().get(name, ())) > 1 for name in ("gpu", "prefill_gpu"))
+    if compared and any(question.price_of(gpu)[1] for gpu in _gpus(space)):
         found.append("GPU types were compared at example prices. Give your own with --price.")
     for fleet in (plan["minimum"], plan["recommended"]):
         if (
