@@ -18,7 +18,7 @@ from planner.replay import disaggregated, inputs, sampling
 from planner.spec import Deployment
 from planner.trace.trace import Trace
 
-MOST_EXPLAINED = 100_000  # requests; explaining doubles a replay's time and triples its memory
+MOST_EXPLAINED = 100_000  # requests; explaining about triples a replay's time and memory
 
 
 @dataclass(frozen=True)
