@@ -6,7 +6,7 @@ from typing import Any
 
 import streamlit as st
 
-from app import profiles, session, ui
+from app import offered, profiles, session, ui
 from app.settings import ALL, OF_THE_FILE, as_text
 from planner.catalog.gpus import GPUS
 from planner.errors import InputError
@@ -29,6 +29,7 @@ def control(name: str, unset: str = "default", step: float | None = None) -> Non
     """`unset` is what shows in the place of no value."""
     visitor, setting = session.current(), ALL[name]
     value, store = visitor.settings.get(name), partial(visitor.set, name)
+    needed = name in offered.defaults()
     common: dict[str, Any] = {"label": setting.label, "help": setting.help, "placeholder": unset}
     choices: Sequence[Any] | None = setting.choices() if setting.choices else None
     labels = {key: gpu.label for key, gpu in GPUS.items()} if name.endswith("gpu") else {}
@@ -40,8 +41,7 @@ def control(name: str, unset: str = "default", step: float | None = None) -> Non
     if choices is not None:
         st.selectbox(
             options=choices,
-            index=None,
-            required=name in ("trace", "model", "gpu"),
+            index=0 if needed and value in choices else None,  # None lets it be cleared
             format_func=lambda choice: labels.get(choice, as_text(choice)),
             **common,
             **bound(name, value if value in choices else None, store),
@@ -53,9 +53,8 @@ def control(name: str, unset: str = "default", step: float | None = None) -> Non
         st.number_input(
             min_value=low,
             max_value=high,
-            value=None,
+            value="min" if needed else None,
             step=step,
-            required=name in ("replicas", "tp", "rate_scale"),
             format="%g" if setting.kind is float else None,
             **common,
             **bound(name, value, store),

@@ -68,7 +68,7 @@ def defaults() -> dict[str, object]:
         "trace": next(iter(traces())),
         "model": next(iter(_added("model")), "llama-3.1-8b"),
         "gpu": gpus()[0],
-        "replicas": 2,
+        "replicas": 3,
         "tp": 1,
         "rate_scale": 1.0,
         "slo": ["ttft.p99=500ms", "tpot.p99=50ms"],

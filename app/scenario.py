@@ -3,10 +3,15 @@
 Visitors share the caches, but a key holds the digest of an upload, so only its owner can ask.
 """
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from threading import Event
 from typing import Any, Self
 
 import streamlit as st
+from streamlit.runtime.scriptrunner import add_script_run_ctx, get_script_run_ctx
 
 from app import profiles, session
 from app.offered import Source
@@ -95,8 +100,29 @@ class Scenario:
     def examine(self) -> Json:
         return _examine(self.key, self)
 
-    def margins(self) -> Json:
-        return _margins(self.key, self)
+    @contextmanager
+    def margins(self) -> Iterator[Callable[[], Json]]:
+        """Yield the function that waits for them. Their dozen replays run while the page draws."""
+        pool, left = (
+            ThreadPoolExecutor(1, "", add_script_run_ctx, (None, get_script_run_ctx())),
+            Event(),
+        )
+
+        def tick() -> None:
+            if left.is_set():
+                raise CancelledError
+
+        def result() -> Json:
+            while not wait([job], 0.1).done:
+                session.current()  # where Streamlit ends a run that the visitor has moved on from
+            return job.result()
+
+        job = pool.submit(_margins, self.key, self, self.traffic.load(), tick)
+        try:
+            yield result
+        finally:
+            left.set()
+            pool.shutdown(wait=False)
 
     def steps(self, window_s: tuple[float, float], replica: int | None, request: int) -> Json:
         return _steps(self.key, self, window_s, replica, request)
@@ -108,8 +134,8 @@ def _examine(key: str, _of: Scenario) -> Json:
 
 
 @_keep_result
-def _margins(key: str, _of: Scenario) -> Json:
-    return whatif.margins(_of.traffic.load(), _of.question, _of.costs)
+def _margins(key: str, _of: Scenario, _trace: Trace, _tick: Callable[[], None]) -> Json:
+    return whatif.margins(_trace, _of.question, _of.costs, _tick)
 
 
 @_keep_result

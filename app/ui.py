@@ -1,6 +1,7 @@
 """The pieces that pages are made of. All text is escaped, since Markdown would act on a file's."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from html import escape
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import altair
 import streamlit as st
 
-from planner.report.theme import themed
+from planner.report.theme import chart_spec
 from planner.report.wording import verdict
 
 _MARKS = {verdict(True): "met", "Recommended": "met", verdict(False): "missed"}
@@ -95,14 +96,23 @@ def command(*lines: str) -> None:
     code("\n".join(lines))
 
 
-def chart(drawn: Any, height: int | None = 250, key: str | None = None) -> None:
-    """A chart of the report's, as wide as its column. `height` includes its axes and title."""
-    look = themed(drawn).configure_title(fontSize=14, anchor="start", offset=8)
-    spec = look.to_dict(validate=False)
-    spec["config"]["axis"] |= {"titlePadding": 6}
-    if height:
-        spec |= {"height": height, "autosize": {"type": "fit", "contains": "padding"}}
-    st.vega_lite_chart(spec=spec, width="stretch" if height else "content", key=key)
+@cache
+def _look() -> dict[str, Any]:
+    """The report's, set tighter. Streamlit adds the colours of text in its light or dark theme."""
+    look: dict[str, Any] = chart_spec(altair.Chart().mark_point())["config"]
+    look["axis"] |= {"labelPadding": 4, "titlePadding": 6, "titleFontSize": 12, "labelFontSize": 11}
+    return look | {
+        "title": {"fontSize": 14, "anchor": "start", "offset": 8},
+        "legend": {"labelFontSize": 12, "offset": 6, "padding": 0, "labelLimit": 260},
+        "padding": {"bottom": 2, "top": 2, "right": 6},
+    }
+
+
+def chart(drawn: Any, height: int = 250) -> None:
+    """As wide as its column. `height` includes its axes, title and legend."""
+    fitted = {"height": height, "autosize": {"type": "fit", "contains": "padding"}}
+    spec = drawn.to_dict(validate=False) | fitted | {"config": _look()}
+    st.vega_lite_chart(spec=spec, width="stretch")
 
 
 def side_by_side(charts: Sequence[Any], height: int = 250, most: int = 3) -> None:

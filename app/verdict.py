@@ -14,9 +14,9 @@ def tiles(fleet: Json, room: Json | None, before: Json | None, had: Json | None)
 
 
 def _check(check: Json, before: Json | None) -> Tile:
-    window = findings.worst_window(check)
-    note = f"worst window: {window}" if window else "the fleet does not keep up"
-    change = ""
+    if growth := check.get("growth_per_s"):
+        return Tile("Backlog", f"+{growth:.3g} / s", "requests pile up without end", met=False)
+    note, change = f"worst window: {findings.worst_window(check)}", ""
     if before:
         change = _change(check["value_ms"], before["value_ms"], findings.predicted(before))
     return Tile(check["slo"], findings.predicted(check), note, change, check["met"])

@@ -96,7 +96,6 @@ def _window(span_s: float) -> None:
         "Window, in seconds from the first arrival",
         0,
         last,
-        (0, last),
         help="Keep only this stretch. `--busiest`, in the sidebar, finds the fullest one.",
         **controls.bound("stretch", tuple(sorted(min(round(s), last) for s in ends)), store),
     )

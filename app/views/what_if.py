@@ -22,26 +22,27 @@ def page() -> None:
     controls.sidebar()
     controls.stop_at_problems()
     scenario = Scenario.of(visitor.settings)
-    top, notes = st.empty(), st.container()
+    top, notes = st.container(), st.container()
     if not is_compiled(engine_build(scenario.deployment)):
-        with top, st.spinner("Compiling the engine. This happens once, and takes some seconds."):
+        with notes, st.spinner("Compiling the engine. This happens once, and takes some seconds."):
             scenario.examine()
-    fleet = scenario.examine()
-    with notes:
-        pinned = _baseline()
-        ui.warnings(fleet["predicted"]["warnings"])
-    before = pinned and pinned.examine()
-    with top.container():
-        figures = _heading(scenario, fleet)
-    _verdict(figures, fleet, None, before, None)
+    with scenario.margins() as margins:
+        fleet = scenario.examine()
+        with notes:
+            before, had = _baseline()
+            ui.warnings(fleet["predicted"]["warnings"])
+        with top:
+            figures = _heading(scenario, fleet)
+        _verdict(figures, fleet, None, before, had)
+        _evidence(scenario, fleet, before)
+        _verdict(figures, fleet, margins(), before, had)
+
+
+def _evidence(scenario: Scenario, fleet: Json, before: Json | None) -> None:
     _latency(scenario, fleet, before)
     ui.heading("Load over time")
-    levels = [
-        name for name in replay_charts.LEVELS if any(fleet["series"][name]) or name == "queue"
-    ]
-    ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 230)
-    # The margins take a dozen replays, so the charts above go out first.
-    _verdict(figures, fleet, scenario.margins(), before, pinned and pinned.margins())
+    levels = [n for n in replay_charts.LEVELS if n != "kv_use" or fleet["predicted"]["kv_use"]]
+    ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 210)
     if fleet["attribution"]:
         _tail(fleet["attribution"])
         _steps(scenario, fleet["slowest"])
@@ -74,22 +75,23 @@ def _heading(scenario: Scenario, fleet: Json) -> Any:
     return st.empty()
 
 
-def _baseline() -> Scenario | None:
-    """It is judged by today's SLO, so that the two can be compared."""
+def _baseline() -> tuple[Json | None, Json | None]:
+    """Its figures and margins. It is judged by today's SLO, so that the two can be compared."""
     visitor = session.current()
     if not visitor.baseline:
-        return None
+        return None, None
     kept = {name: value for name, value in visitor.baseline.items() if name != "slo_window"}
     settings = kept | pick(visitor.settings, ("slo", "slo_window"))
     try:
         pinned = Scenario.of(settings)
-        pinned.examine()
+        with pinned.margins() as margins:
+            found = pinned.examine(), margins()
     except InputError as error:
         ui.notice("warning", f"The baseline cannot be shown. {error}")
-        return None
+        return None, None
     changed = ", ".join(changes(visitor.settings, settings))
     ui.notice("info", f"Against the baseline: {changed or 'nothing has changed yet'}.")
-    return pinned
+    return found
 
 
 def _verdict(
@@ -104,14 +106,14 @@ def _latency(scenario: Scenario, fleet: Json, before: Json | None) -> None:
     objectives = scenario.question.objectives()
     limited = {metric for objective in objectives for metric, _ in objective.limits_ms}
     shown = [m for m in METRICS if (m != "itl" or m in limited) and fleet["distributions"][m]]
-    ui.side_by_side([replay_charts.distribution(m, fleet, before, objectives) for m in shown], 240)
+    ui.side_by_side([replay_charts.distribution(m, fleet, before, objectives) for m in shown], 220)
 
 
 def _tail(causes: Json) -> None:
     ui.heading("Where the tail comes from", "Mean time of the median and the slowest requests.")
     for metric in ("ttft", "e2e"):
         name = replay_charts.NAMES[metric]
-        ui.chart(charts.attribution(causes[metric], causes["labels"], name), 200)
+        ui.chart(charts.attribution(causes[metric], causes["labels"], name), 165)
 
 
 @st.fragment

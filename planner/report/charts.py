@@ -14,15 +14,15 @@ CEILING = 3  # latencies are drawn up to this many times their limit
 MOST_USE = 20
 
 
-def _chart(rows: Iterable[Json], **properties: Any) -> Any:
-    return alt.Chart({"values": list(rows)}, **properties)
+def chart_of(rows: Iterable[Json], **properties: Any) -> Any:
+    return alt.Chart({"values": tuple(rows)}, **properties)  # a list is copied at every step
 
 
-def _panel(rows: Iterable[Json], title: str, width: int = WIDTH, height: int = HEIGHT) -> Any:
-    return _chart(rows, title=title, width=width, height=height)
+def panel(rows: Iterable[Json], title: str, width: int = WIDTH, height: int = HEIGHT) -> Any:
+    return chart_of(rows, title=title, width=width, height=height)
 
 
-def _clock(span_s: float) -> tuple[float, Any]:
+def time_axis(span_s: float) -> tuple[float, Any]:
     """Seconds in the unit that suits a span, and an axis over it."""
     unit, name = (3600, "h") if span_s > 10_800 else (60, "min") if span_s > 180 else (1, "s")
     scale = alt.Scale(domain=[0, span_s / unit or 1], nice=False)
@@ -30,20 +30,21 @@ def _clock(span_s: float) -> tuple[float, Any]:
     return unit, alt.X("time:Q", axis=axis, scale=scale)
 
 
-def _level(value: float, label: str, colour: str = LIMIT) -> Any:
+def level(value: float, label: str, colour: str = LIMIT) -> Any:
     """A dashed line across a chart, with its name."""
-    line = _chart([{"value": value, "label": label}]).encode(y="value:Q")
+    # Channels are objects, since Altair takes milliseconds to convert each string.
+    line = chart_of([{"value": value, "label": label}]).encode(alt.Y("value:Q"))
     name = line.mark_text(align="left", baseline="bottom", dx=4, dy=-3, color=colour)
     rule = line.mark_rule(color=colour, strokeDash=[5, 3])
-    return rule + name.encode(x=alt.value(0), text="label:N")
+    return rule + name.encode(alt.XValue(0), alt.Text("label:N"))
 
 
 def arrivals(traffic: Json) -> Any:
-    rates, (unit, x) = traffic["rate_series"], _clock(traffic["span_s"])
+    rates, (unit, x) = traffic["rate_series"], time_axis(traffic["span_s"])
     step = traffic["span_s"] / unit / max(len(rates), 1)
     rows = [{"time": i * step, "rate": rate} for i, rate in enumerate(rates + rates[-1:])]
     return (
-        _panel(rows, "Arrivals")
+        panel(rows, "Arrivals")
         .mark_area(color=COLOURS[0], opacity=0.6, interpolate="step-after")
         .encode(x, alt.Y("rate:Q", title="Requests per second"))
     )
@@ -60,7 +61,7 @@ def lengths(traffic: Json) -> Any:
     decades = alt.Axis(values=[10**power for power in range(9)], format=",d")
     legend = alt.Legend(orient="top-left", title=None)
     return (
-        _panel(rows, "Lengths")
+        panel(rows, "Lengths")
         .mark_line(interpolate="step-after")
         .encode(
             alt.X(
@@ -88,11 +89,11 @@ def _against_limit(slo: str, rows: Sequence[Json], x: Any) -> Any:
         drawn.append({**row, "value": value, "off": value != row["value"]})
     scale = alt.Scale(domain=[low, high], nice=False)
     y = alt.Y("value:Q", title=title, scale=scale, axis=alt.Axis(format=digits, tickCount=5))
-    base = _panel(drawn, slo).encode(x, y)
+    base = panel(drawn, slo).encode(x, y)
     edge = "triangle-down" if objective.attainment else "triangle-up"
     line = base.mark_line(color=COLOURS[0], point=alt.OverlayMarkDef(size=14, color=COLOURS[0]))
     off = base.mark_point(shape=edge, filled=True, color=LIMIT, size=70, opacity=1)
-    return line + off.transform_filter("datum.off") + _level(limit, "SLO")
+    return line + off.transform_filter("datum.off") + level(limit, "SLO")
 
 
 def latency_against_load(load_curve: Sequence[Json], index: int) -> Any:
@@ -100,12 +101,12 @@ def latency_against_load(load_curve: Sequence[Json], index: int) -> Any:
     checks = [(point["load"], point["slo"][index]) for point in load_curve]
     rows = [{"load": load, "value": c.get("attained", c["value_ms"])} for load, c in checks]
     x = alt.X("load:Q", title="Traffic, as a multiple of the trace", axis=alt.Axis(tickCount=6))
-    now = _chart([{"load": 1}]).mark_rule(color=GUIDE).encode(x)
+    now = chart_of([{"load": 1}]).mark_rule(color=GUIDE).encode(x)
     return _against_limit(checks[0][1]["slo"], rows, x) + now
 
 
 def latency_over_time(timeline: Json, span_s: float) -> Any:
-    (unit, x), width = _clock(span_s), timeline["window_s"]
+    (unit, x), width = time_axis(span_s), timeline["window_s"]
     rows = [
         {"time": (start + min(start + width, span_s)) / 2 / unit, "value": value}
         for start, value in zip(timeline["start_s"], timeline["value"], strict=True)
@@ -133,7 +134,7 @@ def frontier(candidates: list[Json]) -> Any:
     span = [0, 1.05 * max(row["expense"] for row in rows)]
     ticks = alt.Axis(format="~%", values=[0.01, 0.03, 0.1, 0.3, 1, 3, 10])
     x_title, y_title = "Cost a month" if priced else "GPUs", "Share of the tightest limit used"
-    base = _panel(rows, "", WIDE - 130, 230).encode(
+    base = panel(rows, "", WIDE - 130, 230).encode(
         alt.X("expense:Q", title=x_title, axis=axis, scale=alt.Scale(domain=span, nice=False)),
         alt.Y(
             "value:Q",
@@ -152,23 +153,23 @@ def frontier(candidates: list[Json]) -> Any:
     best: list[Json] = []
     for row in sorted(rows, key=lambda row: (row["expense"], row["value"])):
         best += [row] if not best or row["value"] < best[-1]["value"] else []
-    line = _chart(best).mark_line(color=GUIDE, strokeWidth=1).encode(x="expense:Q", y="value:Q")
-    return ring + line + points + _level(1, "SLO")
+    line = chart_of(best).mark_line(color=GUIDE, strokeWidth=1).encode(x="expense:Q", y="value:Q")
+    return ring + line + points + level(1, "SLO")
 
 
 def schedule(plan: Json) -> Any:
     periods, fixed = plan["schedule"]["periods"], plan["recommended"]["replicas"]
-    unit, x = _clock(periods[-1]["end_s"])
+    unit, x = time_axis(periods[-1]["end_s"])
     rows = [{"time": p["start_s"] / unit, "value": p["replicas"]} for p in periods]
     rows.append({"time": periods[-1]["end_s"] / unit, "value": periods[-1]["replicas"]})
     top = 1.2 * max(fixed, *(period["replicas"] or 0 for period in periods))
     axis, scale = alt.Axis(tickMinStep=1, format="d"), alt.Scale(domain=[0, top], nice=False)
     needed = (
-        _panel(rows, f"Replicas needed in each {duration(plan['schedule']['period_s'])}", WIDE, 130)
+        panel(rows, f"Replicas needed in each {duration(plan['schedule']['period_s'])}", WIDE, 130)
         .mark_area(color=COLOURS[0], opacity=0.6, interpolate="step-after")
         .encode(x, alt.Y("value:Q", title="Replicas", axis=axis, scale=scale))
     )
-    return needed + _level(fixed, "fixed fleet")
+    return needed + level(fixed, "fixed fleet")
 
 
 def attribution(split: Json, labels: Mapping[str, str], title: str) -> Any:
@@ -184,7 +185,7 @@ def attribution(split: Json, labels: Mapping[str, str], title: str) -> Any:
     colours = dict(zip(labels, MANY_COLOURS[::-1] * 2, strict=False))
     scale = alt.Scale(domain=[labels[part] for part in shown], range=[colours[p] for p in shown])
     return (
-        _panel(rows, title, WIDE - 40, 60)
+        panel(rows, title, WIDE - 40, 60)
         .mark_bar()
         .encode(
             alt.X("ms:Q", title="Milliseconds", axis=alt.Axis(tickCount=8)),
@@ -192,7 +193,7 @@ def attribution(split: Json, labels: Mapping[str, str], title: str) -> Any:
             alt.Color(
                 "part:N", scale=scale, legend=alt.Legend(orient="bottom", columns=4, title=None)
             ),
-            order="order:Q",
-            tooltip=["part:N", alt.Tooltip("ms:Q", format=",.1f")],
+            alt.Order("order:Q"),
+            tooltip=[alt.Tooltip("part:N"), alt.Tooltip("ms:Q", format=",.1f")],
         )
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import altair as alt
 
-from planner.report.charts import _chart, _clock, _level, _panel
+from planner.report.charts import chart_of, level, panel, time_axis
 from planner.report.findings import Json
 from planner.report.theme import COLOURS, GUIDE, LIMIT
 from planner.slo import Objective
@@ -17,11 +17,11 @@ NAMES = {
     "e2e": "End to end",
 }
 LEVELS = {
-    "queue": ("Queue", "Requests waiting, all replicas", "~s"),
-    "batch_size": ("Batch size", "Requests per busy replica", "~s"),
+    "queue": ("Queue, over all replicas", "Requests waiting", "~s"),
+    "batch_size": ("Batch of a busy replica", "Requests running", "~s"),
     "kv_use": ("KV cache", "Share in use", "~%"),
 }
-PERCENTILES = {1: "min", 0.5: "p50", 0.1: "p90", 0.01: "p99", 0.001: "p99.9"}
+PERCENTILES = {0.5: "p50", 0.1: "p90", 0.01: "p99", 0.001: "p99.9"}
 
 
 def _lines(now: Sequence[Json], before: Sequence[Json], title: str, x: Any, y: Any) -> Any:
@@ -29,7 +29,7 @@ def _lines(now: Sequence[Json], before: Sequence[Json], title: str, x: Any, y: A
     scale = alt.Scale(domain=["now", "baseline"], range=[COLOURS[0], GUIDE])
     legend = alt.Legend(orient="top", title=None, offset=2) if before else None
     colour = alt.Color("of:N", scale=scale, legend=legend)
-    return _panel(rows, title).mark_line(strokeWidth=2, strokeJoin="round").encode(x, y, colour)
+    return panel(rows, title).mark_line(strokeWidth=2, strokeJoin="round").encode(x, y, colour)
 
 
 def distribution(
@@ -42,21 +42,21 @@ def distribution(
         else []
         for each in (fleet, baseline)
     )
-    axis = alt.Axis(values=list(PERCENTILES), labelExpr=_lookup(PERCENTILES), labelFlush=True)
+    axis = alt.Axis(values=list(PERCENTILES), labelExpr=_lookup(PERCENTILES), labelOverlap=False)
     scale = alt.Scale(type="log", domain=[1, min(PERCENTILES)], nice=False)
     x = alt.X("slower:Q", title="Percentile of those served", axis=axis, scale=scale)
     ticks = alt.Axis(format=",~f", tickCount=5)
     y = alt.Y("value:Q", title=f"{metric.upper()} (ms)", axis=ticks)
-    chart = _lines(now, before, NAMES[metric], x, y)
+    layers = [_lines(now, before, NAMES[metric], x, y)]
     for objective in objectives:
         if limit := dict(objective.limits_ms).get(metric):
-            chart += _level(limit, "SLO")
+            layers.append(level(limit, "SLO"))
             # A mean, or a limit on part of the traffic, is no point of this curve.
             if objective.percentile and not (objective.scope or objective.window_s):
                 slower = max(1 - objective.percentile / 100, min(PERCENTILES))
-                point = _chart([{"slower": slower, "value": limit}]).encode(x, y)
-                chart += point.mark_point(shape="diamond", filled=True, size=90, color=LIMIT)
-    return chart
+                point = chart_of([{"slower": slower, "value": limit}]).encode(x, y)
+                layers.append(point.mark_point(shape="diamond", filled=True, size=90, color=LIMIT))
+    return alt.layer(*layers)
 
 
 def _lookup(labels: dict[float, str]) -> str:
@@ -66,7 +66,7 @@ def _lookup(labels: dict[float, str]) -> str:
 def level_over_time(name: str, fleet: Json, baseline: Json | None) -> Any:
     """One of `LEVELS`."""
     both = [each["series"] if each else {"time_s": [], name: []} for each in (fleet, baseline)]
-    unit, x = _clock(max(time for series in both for time in series["time_s"]))
+    unit, x = time_axis(max(time for series in both for time in series["time_s"]))
     now, before = (
         [{"time": time / unit, "value": v} for time, v in zip(s["time_s"], s[name], strict=True)]
         for s in both
@@ -92,7 +92,7 @@ def step_timeline(timeline: Json, window_s: tuple[float, float]) -> Any:
         "zoom", bind="scales", encodings=["x"], zoom="wheel![event.ctrlKey]"
     )
     return (
-        _panel(rows, "", height=200)
+        panel(rows, "", height=200)
         .transform_calculate(end_s="datum.start_s + 0.9 * datum.ms / 1000")  # leaves a seam
         .mark_rect(clip=True)
         .encode(

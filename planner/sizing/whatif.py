@@ -1,5 +1,6 @@
 """One given fleet, examined: its verdict, how far that holds, and what its replay looked like."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -44,14 +45,17 @@ def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> d
     }
 
 
-def margins(trace: Trace, question: Question, costs: Costs) -> dict[str, Any]:
+def margins(
+    trace: Trace, question: Question, costs: Costs, tick: Callable[[], None]
+) -> dict[str, Any]:
     """The multiple of the traffic to which the fleet holds, and whether its verdict is safe.
 
     `holds_to_load` is None if it misses even under the lightest load tried. `steady` is whether
-    the verdict is the same at the end of the error band that could overturn it.
+    the verdict is the same at the end of the error band that could overturn it. `tick` is called
+    after each replay, and may raise to stop them.
     """
     trial, bench = _trial(question, costs), Bench(trace, question.objectives())
-    search = Search(bench, [trial.design], lambda trials: map(bench.run, trials))
+    search = Search(bench, [trial.design], lambda trials: map(bench.run, trials), tick=tick)
     met = search.outcome(trial).met
     holds, breaks = search.breaking_load(trial) if met else (_lighter(search, trial), 1.0)
     other_end = replace(trial, conditions=Conditions(side=1.0 if met else -1.0))
