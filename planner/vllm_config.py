@@ -76,6 +76,8 @@ def read_vllm(source: str | Path, given: Mapping[str, Any] | None = None) -> Vll
     found = {name: value for name, value in found.items() if value is not None}
     if found.pop("pipeline_parallel_size", 1) > 1:
         raise InputError("vLLM ran with pipeline parallelism, which is not modelled. Use --tp.")
+    if found.get("replicas") == 1:  # one server says nothing of how many there are
+        del found["replicas"]
     if stated.get("device_config") == "cpu":
         found["async_scheduling"] = False
     elif (overlap := async_default(stated.get("version", ""))) is not None:

@@ -5,7 +5,7 @@ A prompt sent meanwhile is computed in the steps that end with its first token.
 """
 
 import asyncio
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,6 +47,7 @@ class Batch:
     def __init__(self, client: Client, tasks: asyncio.TaskGroup, output_tokens: int) -> None:
         self.client, self.tasks, self.output_tokens = client, tasks, output_tokens
         self.decodes: list[Stream] = []
+        self.leads: list[int] = []  # each one's cached tokens, less the clock's output
         self.decode_s = 0.0  # a step of these decodes alone, as last timed
 
     @property
@@ -55,13 +56,19 @@ class Batch:
 
     @property
     def kv_tokens(self) -> int:
-        return sum(stream.prompt_tokens + stream.generated for stream in self.decodes)
+        return sum(lead + self.clock.generated for lead in self.leads)
 
     async def grow(self, size: int, context: int, chunk: int) -> None:
-        added = [self._send(context, self.output_tokens) for _ in range(size - len(self.decodes))]
+        """Of those added, only the last is followed: the first that the engine would preempt.
+
+        Reading every stream of a large batch would take longer than a GPU's step.
+        """
+        numbers = range(len(self.decodes) + 1, size + 1)
+        added = [self._send(Stream(context, self.output_tokens, n == size)) for n in numbers]
         self.decodes += added
         await self._started(added, chunk)
         await self._tick()
+        self.leads += [s.prompt_tokens - round(self.clock.counts[self._gap_of(s)]) for s in added]
 
     async def decode(self) -> Step:
         """The mean of several steps, which evens out the jitter of their delivery."""
@@ -76,8 +83,8 @@ class Batch:
         steps = counts[-1] - counts[0]
         low, median, high = np.percentile(np.diff(times) / np.diff(counts), [25, 50, 75])
         self.decode_s, spread = float(median), float((high - low) / max(median, 1e-9))
-        middle = times[len(times) // 2]
-        abreast = all(stream.times[-1] >= middle for stream in self.decodes)
+        middle = first + len(times) // 2
+        abreast = all(s.times[-1] >= clock.times[middle] for s in self.decodes if s.followed)
         mean = float((times[-1] - times[0]) / steps)
         even = abreast and spread <= WIDEST_SPREAD and mean <= MOST_SKEW * median
         return Step(self._shape(middle), OK if even else UNEVEN, 1e3 * mean, spread, round(steps))
@@ -103,9 +110,7 @@ class Batch:
             fits &= len(gaps) == 1 or self._tokens(last) == 1
             fits &= gaps[0] - 1 in by_gap or not self._continues(gaps[0])
             steps += [
-                Step(
-                    self._shape(self.clock.times[gap], piece), OK if fits else MISFIT, self._ms(gap)
-                )
+                Step(self._shape(gap, piece), OK if fits else MISFIT, self._ms(gap))
                 for gap, piece in zip(gaps, pieces, strict=False)
             ]
         return steps
@@ -121,13 +126,12 @@ class Batch:
             )
         return self._continues(gap)
 
-    def _send(self, prompt_tokens: int, output_tokens: int) -> Stream:
-        stream = Stream(prompt_tokens, output_tokens)
+    def _send(self, stream: Stream) -> Stream:
         self.tasks.create_task(self.client.complete(stream))
         return stream
 
     async def _injected(self, prompts: Sequence[int], chunk: int) -> list[Stream]:
-        streams = [self._send(tokens, 1) for tokens in prompts]
+        streams = [self._send(Stream(tokens, 1)) for tokens in prompts]
         await self._started(streams, chunk)
         await self._until(lambda: all(stream.done for stream in streams))
         return streams
@@ -178,14 +182,7 @@ class Batch:
         before, own = (self._ms(g) - 1e3 * self.decode_s for g in (gap - 1, gap))
         return self._slow(gap - 1) and before > own / 2
 
-    def _shape(self, end: float, prefills: Sequence[Requests] = ()) -> Shape:
-        """Of the step that ends then. A decode's newest token is not yet in the cache."""
-        start = end - self.decode_s / 2
-        contexts = Counter(
-            stream.prompt_tokens
-            + round(stream.counts[max(0, bisect_right(stream.times, start) - 1)])
-            - 1
-            for stream in self.decodes
-        )
+    def _shape(self, gap: int, prefills: Sequence[Requests] = ()) -> Shape:
+        contexts = Counter(lead + round(self.clock.counts[gap - 1]) for lead in self.leads)
         decodes = (Requests(number, 1, context) for context, number in sorted(contexts.items()))
         return Shape((*decodes, *prefills))

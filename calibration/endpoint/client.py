@@ -45,6 +45,7 @@ def token_ids(count: int, seed: Sequence[int] | None = None) -> list[int]:
 class Stream:
     prompt_tokens: int  # by the server's count, once it has given one
     output_tokens: int  # asked for
+    followed: bool = True  # or else left open and unread after its first token
     sent: float = 0.0
     times: list[float] = field(default_factory=list)  # of each chunk
     counts: list[float] = field(default_factory=list)  # output tokens up to each chunk
@@ -119,6 +120,8 @@ class Client:
                 if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
                     finish, counted = self._take(stream, data)
                     reason, total = finish or reason, counted or total
+                if stream.times and not stream.followed:
+                    await asyncio.Future()
         if reason in (None, "abort", "error"):
             raise self._cut()
         if total is None:

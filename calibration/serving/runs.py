@@ -112,7 +112,7 @@ def runs_of_trace(
     runs, clients = [], None if on_time else closed_loop_clients(trace)
     # The requests that a benchmark cut off are not replayed, so its last ones would run too free.
     before_the_end = timed[trace.arrival_ns[timed] + 1e6 * e2e[timed] <= trace.arrival_ns[-1]]
-    if CANCELLED in trace.skipped and len(before_the_end) > len(timed) / 2:
+    if CANCELLED in trace.skipped and not on_time and len(before_the_end) > len(timed) / 2:
         timed = before_the_end
     for counted in np.array_split(timed, min(parts, math.ceil(len(timed) / FEWEST_IN_PART))):
         name = f"requests {counted[0] + 1:,} to {counted[-1] + 1:,}"

@@ -19,16 +19,25 @@ DOUBTS = {
     MISFIT: "prompts did not join the decodes where expected. Check --max-num-batched-tokens, and "
     "that the URL leads to one engine, which has no other traffic and mixes prefills with decodes.",
 }
+ELSEWHERE = (
+    "Much of a prompt's time did not show in the decodes beside it, so prefills will look too "
+    "cheap. Check that the URL leads to one engine, and not to a router or a separate prefill pool."
+)
 TOLERATED = {DISTURBED: 0.0, UNEVEN: 0.05, MISFIT: 0.1}  # share of the samples
 
 
-def doubts(samples: pd.DataFrame) -> list[str]:
-    counts = samples.status.value_counts()
-    return [
+def doubts(samples: pd.DataFrame, cost: StepCost | None = None) -> list[str]:
+    counts, lone = samples.status.value_counts(), samples[samples.status == FIRST_TOKEN]
+    found = [
         f"{counts[status]:,} of {len(samples):,} samples were left out because {reason}"
         for status, reason in DOUBTS.items()
         if counts.get(status, 0) > TOLERATED[status] * len(samples)
     ]
+    if cost and len(lone):
+        longest = lone.nlargest(FOLDS, "prefill_tokens")
+        if cost.frontend_token_ms * longest.prefill_tokens.sum() > predict(cost, longest).sum() / 2:
+            found.append(ELSEWHERE)
+    return found
 
 
 def with_front_end(cost: StepCost, samples: pd.DataFrame) -> tuple[StepCost, float | None]:

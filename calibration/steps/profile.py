@@ -75,10 +75,10 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
         )
     lasting, passing = _doubts(fit, lent=composed is not None)
     samples = store.steps(run)
-    caveats += lasting + doubts(samples)
+    cost, ttft_error = with_front_end(cost, samples)
+    caveats += lasting + doubts(samples, cost)
 
     errors = fit.errors().set_index("phase")["mean"]
-    cost, ttft_error = with_front_end(cost, samples)
     if ttft_error is not None:
         errors["idle TTFT"] = ttft_error
     target: dict[str, Any] = {

@@ -46,6 +46,7 @@ class FakeVllm:
     tokens_per_chunk: int = 1
     strict: bool = False  # knows nothing of vLLM's own fields and pages, and adds a first token
     engines: int = 1
+    remote_prefill_ms: float = 0.0  # per token, spent outside the engine
     key: str | None = None
     fault: str | int | None = None
     healthy_requests: int = 0  # before the fault sets in
@@ -180,7 +181,7 @@ class FakeVllm:
         last = min(3, body["max_tokens"]) if fault == "eos" else body["max_tokens"]
         writer.write(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n")
         writer.write(b"transfer-encoding: chunked\r\n\r\n")
-        await asyncio.sleep(FRONTEND_MS / 1e3)
+        await asyncio.sleep((FRONTEND_MS + self.remote_prefill_ms * len(prompt)) / 1e3)
         request, count = self.add(prompt, last), 0
         closed = asyncio.create_task(reader.read(1))
         closed.add_done_callback(lambda _: request.abort())

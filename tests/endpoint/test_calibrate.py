@@ -53,7 +53,7 @@ def test_the_step_cost_is_recovered(overlap, serve, calibrate, servecast):
     assert profile.step.kv_token_ms == pytest.approx(0.002, rel=0.05)
     assert profile.step.pair_ms == pytest.approx(2e-4, rel=0.05)
     assert profile.step.frontend_ms == pytest.approx(FRONTEND_MS, abs=1)
-    assert "left out" not in outcome.err
+    assert not [caveat for caveat in profile.caveats if "CPU" not in caveat]
 
     # Each sample is a step that the server really took.
     timed = samples(servecast).query("status == 'ok'")
@@ -88,6 +88,11 @@ def test_chunks_may_hold_several_tokens(strict, serve, calibrate, servecast):
 def test_a_wrong_token_budget_is_noticed(serve, calibrate):
     outcome = calibrate(serve(max_num_batched_tokens=128), "--max-num-batched-tokens", 512)
     assert "Check --max-num-batched-tokens" in outcome.err
+
+
+def test_prompts_that_are_computed_elsewhere_are_noticed(serve, calibrate):
+    server = serve(cost=lambda batch: 20 + len(batch), remote_prefill_ms=0.3)
+    assert "not to a router" in calibrate(server, *BUDGET, budget="30s").err
 
 
 def test_the_printed_command_replays_the_server(serve, calibrate, servecast, tmp_path):

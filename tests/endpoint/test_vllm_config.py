@@ -11,7 +11,7 @@ LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
 GPU_LOG = f"""\
 INFO [utils.py:1] non-default args: {{'model': '{LLAMA}', 'api_key': ['sk-secret'], 'tensor_parallel_size': 2, 'speculative_config': {{'model': 'draft'}}}}
 INFO [scheduler.py:1] Chunked prefill is enabled with max_num_batched_tokens=8192.
-INFO [core.py:1] Initializing a V1 LLM engine (v0.11.0) with config: model='{LLAMA}', speculative_config=SpeculativeConfig(method='eagle', model='draft'), max_seq_len=32768, tensor_parallel_size=2, quantization=None, kv_cache_dtype=fp8, device_config=cuda, chunked_prefill_enabled=True
+INFO [core.py:1] Initializing a V1 LLM engine (v0.11.0) with config: model='{LLAMA}', speculative_config=SpeculativeConfig(method='eagle', model='draft'), max_seq_len=32768, data_parallel_size=1, tensor_parallel_size=2, quantization=None, kv_cache_dtype=fp8, device_config=cuda, chunked_prefill_enabled=True
 INFO [kv_cache_utils.py:1] GPU KV cache size: 1,900,000 tokens
 """  # noqa: E501
 
