@@ -27,6 +27,7 @@ class Limits:
     kv_tokens: int
     tokens: int | None = None  # the engine's budget for a step
     chunk_cap: int | None = None  # --long-prefill-token-threshold
+    queued_at: int | None = None  # the batch size at which the server last admitted no more
 
     @property
     def output_tokens(self) -> int:
@@ -108,7 +109,10 @@ async def run_round(
                     if now() > deadline:
                         break
         except Queued:
-            limits.sequences = max(2, sum(bool(stream.times) for stream in batch.decodes))
+            running = max(2, sum(bool(stream.times) for stream in batch.decodes))
+            if running == limits.queued_at:  # once may have been a hiccup
+                limits.sequences = running
+            limits.queued_at = running
 
 
 def _between(low: int, high: int, share: float) -> int:

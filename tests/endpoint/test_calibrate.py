@@ -45,7 +45,7 @@ def errors(cost, batches=UNSEEN, truth=step_ms):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_step_cost_is_recovered(overlap, serve, calibrate, servecast):
     server = serve(overlap=overlap)
-    outcome = calibrate(server, budget="90s")
+    outcome = calibrate(server, budget="70s")
     assert "steps take 256 tokens" in outcome.err
     profile = fitted(servecast)
     assert (profile.source, profile.engine) == ("measured", "vLLM 0.0.1")
@@ -65,7 +65,7 @@ def test_the_step_cost_is_recovered(overlap, serve, calibrate, servecast):
     assert len({tuple(prompt[:4]) for prompt in server.prompts}) == len(server.prompts)
     assert server.most_at_once == 16
     assert server.most_kv_tokens < 0.85 * 16 * server.blocks
-    assert 85 < server.busy_until <= 90
+    assert 65 < server.busy_until <= 70
 
 
 def test_noise_an_odd_budget_and_few_seats_are_coped_with(serve, calibrate, servecast):
@@ -119,5 +119,5 @@ def test_on_the_real_clock(serve, calibrate, servecast):
     def slow(batch):
         return 30 + 0.25 * sum(n for n, _ in batch)
 
-    calibrate(serve(loop=asyncio.new_event_loop, cost=slow), *BUDGET, budget="12s")
+    calibrate(serve(loop=asyncio.new_event_loop, cost=slow), *BUDGET, budget="10s")
     assert np.median(errors(fitted(servecast).step, truth=slow)) < 0.25
