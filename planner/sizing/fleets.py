@@ -58,12 +58,12 @@ class Fleets:
     def describe(self, trial: Trial) -> dict[str, Any]:
         """`predicted` is what `servecast replay --json` prints for `replay_command`."""
         if trial not in self._described:
-            self._described[trial] = self._describe(trial)
+            result = self.replay(trial, explain=explains_quickly(self.trace, trial.deployment))
+            self._described[trial] = self.describe_replay(trial, result)
         return self._described[trial]
 
-    def _describe(self, trial: Trial) -> dict[str, Any]:
+    def describe_replay(self, trial: Trial, result: Replay) -> dict[str, Any]:
         question, deployment = self.question, trial.deployment
-        result = self.replay(trial, explain=explains_quickly(self.trace, deployment))
         predicted, fleet = summarize(result, question.objectives()), shape(trial)
         flags = fleet["settings"] | {"slo": question.slo, "slo_window": question.slo_window}
         output = int(result.generated[result.completed].sum()) * deployment.parallel_samples

@@ -30,9 +30,9 @@ SLOWER = np.array(
 def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> dict[str, Any]:
     """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size."""
     trial, fleets = _trial(question, costs), Fleets(trace, question, origin)
-    fleet, result = fleets.describe(trial), fleets.replay(trial, explain=True)
+    result = fleets.replay(trial, explain=True)
     totals, causes = result.measured.totals, attribution(result)
-    return fleet | {
+    return fleets.describe_replay(trial, result) | {
         "attribution": causes and causes | {"labels": PARTS},
         "series": series(result, POINTS),
         "distributions": {m: _distribution(samples(result, m).served()) for m in METRICS},
