@@ -57,6 +57,9 @@ class Deployment:
     )
     quantization: str | None = setting(None, "Weight precision: fp8, awq, gptq, mxfp4…")
     kv_cache_dtype: str = setting("auto", "KV cache precision: auto or fp8.")
+    top_p_sampling: bool | None = setting(
+        None, "Whether requests use top-p or top-k; by default as the model's own config."
+    )
     enable_expert_parallel: bool = setting(False, "Deal whole experts to the GPUs of a replica.")
     gpu_memory_utilization: float = setting(0.92, "Share of memory to use.", within=(0.01, 1))
     kv_cache_tokens: int | None = setting(
@@ -189,6 +192,7 @@ class Deployment:
         given = resolve_names(settings)
         if model := given.get("model"):
             precision = given.get("quantization"), given.get("kv_cache_dtype")
+            model = replace(model, top_p=given.get("top_p_sampling", model.top_p))
             given["model"] = with_precision(model, *precision)
         return cls(**_defaults(given) | given)
 

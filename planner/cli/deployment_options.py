@@ -30,7 +30,7 @@ def _option(setting: Any) -> tuple[str, Any, Any]:
     notes = setting.metadata
     kind = str if setting.name in NAMED else setting.type
     names = [flag(name) for name in (setting.name, *notes["aliases"])]
-    if kind is bool:
+    if kind in (bool, bool | None):
         names = [f"{name}/--no-{name[2:]}" for name in names]
     choices = f" One of {', '.join(notes['choices'])}." if notes["choices"] else ""
     option = Option(*names, help=notes["help"] + choices, show_default=False)

@@ -11,6 +11,7 @@ from planner.engine.request import COMPLETED, NEVER, NO_REPLICA, NOBODY, SHED, T
 from planner.engine.scheduler import new_scheduler
 from planner.engine.settings import LEAST_LOADED, POWER_OF_TWO, RANDOM, ROUND_ROBIN, Settings
 from planner.engine.timeline import Timeline
+from planner.engine.tournament import Tournament, all_zero
 
 # A request's client gives up at this time; for NOBODY, the last replica is lost.
 MISHAP = record_type(time=np.int64, request=np.int64)
@@ -29,8 +30,8 @@ class Fleet:
     timeline: Timeline
     replicas: list[Replica]
     live: int
-    loads: Array  # unfinished requests of each replica, true until its horizon
-    horizons: Array
+    loads: Tournament  # unfinished requests of each replica, true until its horizon
+    horizons: Tournament
     draws: Array  # two random numbers for each request, if the router needs them
     homes: Array  # each request's replica, if anything needs to know
     mishaps: Array  # in order of time
@@ -79,7 +80,7 @@ class Fleet:
         if index == NOBODY:
             self.replicas[number].evacuate(self.now, self.orphans)
             self.meter.totals[0].retries = self.orphans.size
-            self.loads[number] = self.horizons[number] = NEVER
+            self.note(number, NEVER, NEVER)
             self.live -= 1
         elif self.requests[index].status < COMPLETED:
             self.replicas[number].abort(index, TIMED_OUT)
@@ -93,8 +94,8 @@ class Fleet:
             now = max(self.now, request.arrival)
             if not (by_load or self.settings.concurrency):
                 break
-            number = wide(np.argmin(self.horizons))
-            horizon = self.horizons[number]
+            number = self.horizons.least()
+            horizon = self.horizons.values[number]
             if horizon > now or horizon >= NEVER:
                 break
             if not self.advance(number, horizon if self.settings.concurrency else now):
@@ -110,7 +111,7 @@ class Fleet:
         self.chosen, replica = number, self.replicas[number]
         if (
             replica.scheduler.waiting.size >= self.settings.max_queued
-            or self.loads[number] >= self.settings.max_concurrent
+            or self.loads.values[number] >= self.settings.max_concurrent
         ):
             request.status = SHED
             self.end(1, now)
@@ -118,15 +119,14 @@ class Fleet:
         if len(self.homes):
             self.homes[index] = number
         replica.add(index, now)
-        self.loads[number] += 1
-        self.horizons[number] = replica.horizon()
+        self.note(number, self.loads.values[number] + 1, replica.horizon())
         return True
 
     def choose(self, index: int, now: int) -> int:
         if self.settings.router == ROUND_ROBIN:
             return index // self.settings.samples % self.live
         if self.settings.router == LEAST_LOADED:
-            return wide(np.argmin(self.loads))
+            return self.loads.least()
         return _choose_otherwise(self, index, now)
 
     def advance(self, number: int, until: int) -> bool:
@@ -137,9 +137,12 @@ class Fleet:
     def take_stock(self, number: int, done: bool) -> None:
         replica = self.replicas[number]
         load = replica.scheduler.unfinished()
-        self.end(self.loads[number] - load, replica.now)
-        self.loads[number] = load
-        self.horizons[number] = replica.horizon() if done else replica.now
+        self.end(self.loads.values[number] - load, replica.now)
+        self.note(number, load, replica.horizon() if done else replica.now)
+
+    def note(self, number: int, load: int, horizon: int) -> None:
+        self.loads.set(number, load)
+        self.horizons.set(number, horizon)
 
     def end(self, count: int, now: int) -> None:
         if self.settings.concurrency:
@@ -160,19 +163,19 @@ def _choose_otherwise(fleet: Fleet, index: int, now: int) -> int:
         second = (first + 1 + wide(fleet.draws[2 * index + 1]) % (fleet.live - 1)) % fleet.live
         if not (fleet.advance(first, now) and fleet.advance(second, now)):
             return OUT_OF_FUEL
-        return second if fleet.loads[second] < fleet.loads[first] else first
+        return second if fleet.loads.values[second] < fleet.loads.values[first] else first
 
     # Prefix-aware: the longest cached prefix among replicas that are not far busier than others.
     for number in range(fleet.live):
         if not fleet.advance(number, now):
             return OUT_OF_FUEL
-    most = fleet.loads[np.argmin(fleet.loads)] * IMBALANCE_FACTOR + IMBALANCE_SLACK
+    most = fleet.loads.values[fleet.loads.least()] * IMBALANCE_FACTOR + IMBALANCE_SLACK
     chosen, best = 0, (-1, 0)
     for number in range(fleet.live):
-        if fleet.loads[number] <= most:
+        if fleet.loads.values[number] <= most:
             hits, _ = fleet.replicas[number].scheduler.pool.look_up(index)
-            if (hits, -fleet.loads[number]) > best:
-                chosen, best = number, (hits, -fleet.loads[number])
+            if (hits, -fleet.loads.values[number]) > best:
+                chosen, best = number, (hits, -fleet.loads.values[number])
     return chosen
 
 
@@ -199,8 +202,8 @@ def new_fleet(
         timeline,
         replicas,
         live=settings.replicas,
-        loads=zeros(settings.replicas, np.int64),
-        horizons=zeros(settings.replicas, np.int64),
+        loads=all_zero(settings.replicas),
+        horizons=all_zero(settings.replicas),
         draws=draws,
         homes=homes,
         mishaps=mishaps,

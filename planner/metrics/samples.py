@@ -20,13 +20,13 @@ class Samples:
         if not len(self.values):
             return None
         if percentile is None:
-            return float(np.average(self.values, weights=self.counts))
+            return float((self.values * self.counts).sum() / self.counts.sum())
         return float(self.at(percentile / 100 * (self.counts.sum(keepdims=True) - 1))[0])
 
     def at(self, ranks: Array) -> Array:
         """The samples at these ranks from 0, interpolated where a rank is not whole."""
         ends, ranks = np.cumsum(self.counts), np.round(ranks, 6)
-        around = np.searchsorted(ends, (np.floor(ranks), np.ceil(ranks)), side="right")
+        around = np.searchsorted(ends, np.array((ranks, np.ceil(ranks)), int), side="right")
         low, high = self.values[around]
         with np.errstate(invalid="ignore"):
             return np.where(np.isinf(high), high, low + (high - low) * (ranks % 1))
@@ -39,7 +39,8 @@ class Samples:
 def samples(replay: Replay, metric: str) -> Samples:
     if metric != "itl":
         values = replay.latency_ms(metric)
-        values = np.sort(values[~np.isnan(values)])
+        values.sort()  # which puts NaN last
+        values = values[: np.searchsorted(values, np.nan)]
         return Samples(values, np.ones(len(values), np.int8))
     values, counts, _ = gaps(replay)
     order = np.argsort(values)

@@ -9,7 +9,7 @@ from planner.metrics.cells import on_time
 from planner.metrics.groups import by_group, counts, statistics, waits_ms
 from planner.metrics.samples import samples
 from planner.metrics.verdict import judge
-from planner.metrics.warnings import uncovered_share, warnings
+from planner.metrics.warnings import warnings
 from planner.replay import Replay
 from planner.slo import METRICS, Objective
 from planner.trace.trace import NS
@@ -24,15 +24,14 @@ def summarize(replay: Replay, objectives: Sequence[Objective] = ()) -> dict[str,
     for objective in objectives:
         good &= on_time(replay, objective)
     checks, doubts = judge(replay, objectives)
-    pools = {metric: samples(replay, metric).served() for metric in METRICS}
     groups, notes = _groups(replay)
     settings = replay.settings
     blocks, slots = max(1, settings.blocks), max(1, int(totals.steps)) * settings.max_num_seqs
     kv_use = {"mean": totals.block_time / replica_ns / blocks, "peak": totals.peak_blocks / blocks}
     return {
         "requests": counts(done),
-        **{f"{metric}_ms": statistics(pool) for metric, pool in pools.items()},
-        "longest_stall_ms": pools["itl"].statistic(100),
+        **{f"{metric}_ms": statistics(samples(replay, metric).served()) for metric in METRICS},
+        "longest_stall_ms": samples(replay, "itl").served().statistic(100),
         "longest_wait_ms": float(waits_ms(replay).max()) if settings.explain else None,
         "duration_s": seconds,
         "requests_per_s": int(done.sum()) / seconds,
@@ -81,6 +80,6 @@ def provenance(replay: Replay) -> dict[str, Any]:
         "source": profile.source,
         "name": profile.name,
         "engine": profile.engine,
-        "band": replay.cost.band,
-        "time_outside_range": uncovered_share(replay),
+        "band": replay.band,
+        "time_outside_range": replay.uncovered_share,
     }

@@ -6,18 +6,12 @@ from planner.engine.jit import Array
 from planner.replay import Replay
 
 
-def uncovered_share(replay: Replay) -> float:
-    pools = [replay.measured.totals, *([replay.prefill.measured.totals] if replay.prefill else ())]
-    uncovered, busy = (sum(pool[key] for pool in pools) for key in ("uncovered_time", "busy_time"))
-    return float(uncovered / max(1.0, busy))
-
-
 def warnings(replay: Replay) -> list[str]:
     """Everything that the figures rest on, or leave out, and that the user did not ask for."""
     model, engine = replay.deployment.model, DIALECTS[replay.deployment.scheduler].label
     found = [*replay.trace.warnings, *_unserved(replay), *_idle_flags(replay), *_assumed(replay)]
     found += [f"{engine} would refuse to start: {why}." for why in replay.capacity.refusals]
-    if (share := uncovered_share(replay)) > 0.01:
+    if (share := replay.uncovered_share) > 0.01:
         found.append(
             f"{share:.0%} of simulated time was in steps larger than any that the profile "
             "measured; their cost is extrapolated."

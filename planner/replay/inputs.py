@@ -178,23 +178,23 @@ def _window_saving(trace: Trace, deployment: Deployment) -> float:
 def frontend_ns(cost: StepCost, prompt_tokens: Array, crowd: Array) -> Array:
     delay = cost.frontend_ms + cost.frontend_token_ms * prompt_tokens
     delay += cost.frontend_sequence_ms * crowd
-    return np.minimum(delay * NS_PER_MS, UNLIMITED).astype(np.int64)
+    delay *= NS_PER_MS
+    return np.minimum(delay, UNLIMITED, out=delay).astype(np.int64)
 
 
 def _requests(trace: Trace, deployment: Deployment, settings: Settings) -> Array:
     """One row per request. Those that could never be served already have their final status."""
     requests = np.zeros(len(trace), state.REQUEST)
-    prompt, limit = trace.prompt_tokens, deployment.length_limit or UNLIMITED
-    length = np.minimum(prompt.astype(np.int64) + trace.output_tokens, limit)
+    # Lengths stay 32-bit: a week of requests leaves little memory for copies.
+    prompt, limit = trace.prompt_tokens, min(deployment.length_limit or UNLIMITED, 2 * MAX_TOKENS)
+    length = np.minimum(prompt + trace.output_tokens, limit)
     requests["arrival"] = trace.arrival_ns
     if settings.concurrency:
         requests["arrival"][settings.concurrency :] = state.NEVER
     requests["prompt"] = requests["known"] = prompt
     requests["length"] = length
-    room = min(settings.blocks * settings.block_size, UNLIMITED)
-    longest = np.minimum(
-        prompt + _output_limits(trace, deployment), min(limit, room + 1, 2**31 - 1)
-    )
+    room = min(settings.blocks * settings.block_size, limit)
+    longest = np.minimum(prompt + _output_limits(trace, deployment), min(limit, room + 1))
     requests["limit"] = np.maximum(longest, length)
     _rank(requests, trace, settings.order)
     if trace.prefixes and settings.prefix_caching:
@@ -214,11 +214,11 @@ def _requests(trace: Trace, deployment: Deployment, settings: Settings) -> Array
 def _output_limits(trace: Trace, deployment: Deployment) -> Array:
     """Each client's `max_tokens`. A trace with no such column is taken to have known the length."""
     if deployment.kv_allocation == "max-model-len":
-        return np.int64(MAX_TOKENS)
+        return np.int32(MAX_TOKENS)
     if trace.max_tokens is None:
-        return np.int64(deployment.max_tokens or 0)
+        return np.int32(deployment.max_tokens or 0)
     unset = trace.max_tokens >= MAX_TOKENS
-    return np.where(unset, np.int64(deployment.max_tokens or MAX_TOKENS), trace.max_tokens)
+    return np.where(unset, np.int32(deployment.max_tokens or MAX_TOKENS), trace.max_tokens)
 
 
 def _rank(requests: Array, trace: Trace, order: int) -> None:

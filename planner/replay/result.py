@@ -1,5 +1,6 @@
 """One replay, and the fate of each request in it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,8 @@ from planner.spec import Deployment
 from planner.trace.trace import Trace
 
 MOST_EXPLAINED = 100_000  # requests; explaining about triples a replay's time and memory
+
+EXTRAPOLATION_BAND = 0.3
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,27 @@ class Replay:
     def latency_ms(self, metric: str) -> Array:
         """Each request's ttft, tpot or e2e: infinite if it was not served, NaN if it has none."""
         arrival, first, last = (self.requests[k] for k in ("arrival", "first_token", "last_token"))
+        since, until = {"ttft": (arrival, first), "tpot": (first, last), "e2e": (arrival, last)}[
+            metric
+        ]
+        times = (until - since).astype(float)
         if metric == "tpot":
-            ns = (last - first) / np.where(self.generated > 1, self.generated - 1, np.nan)
-        else:
-            ns = {"ttft": first, "e2e": last}[metric] - arrival
-        return np.where(self.completed, ns / inputs.NS_PER_MS, np.inf)
+            with np.errstate(divide="ignore", invalid="ignore"):  # one token: 0 / 0 is NaN
+                times /= self.generated - 1
+        times /= inputs.NS_PER_MS
+        times[~self.completed] = np.inf
+        return times
+
+    @property
+    def uncovered_share(self) -> float:
+        """The share of GPU time spent in steps larger than any that the profile measured."""
+        totals = self.measured.totals
+        return float(totals.uncovered_time / max(1.0, totals.busy_time))
+
+    @property
+    def band(self) -> float:
+        """The step cost's error band, wider the more of it was extrapolated."""
+        return math.hypot(self.cost.band, EXTRAPOLATION_BAND * self.uncovered_share)
 
 
 def explains_quickly(trace: Trace, deployment: Deployment) -> bool:

@@ -74,8 +74,11 @@ def make_plan(
             raise Unattainable.of(search, Conditions(), fleets, space.left_out)
         minimum = search.roomiest(found)
         bar.stage(0.75)
-        span = _gpus_range(search, minimum)
-        robust = _robust(search, minimum, question.load())
+        # Steps beyond what the profile measured widen its band.
+        band = minimum.design.cost.band
+        edge = fleets.describe(minimum)["predicted"]["profile"]["band"] / band if band else 1.0
+        span = _gpus_range(search, minimum, edge)
+        robust = _robust(search, minimum, question.load(), edge)
         if not robust:
             raise Unattainable.of(search, Conditions(question.load()), fleets, space.left_out)
         recommended = _with_spares(search, robust, question.spare)
@@ -96,7 +99,7 @@ def make_plan(
         "gpus_range": span,
         "margins": {
             "slowdown": robust.conditions.slowdown(robust.design) - 1,
-            "band": robust.design.cost.band,
+            "band": robust.design.cost.band * edge,
             "headroom": round(question.load() - 1, 9),
             "spare": question.spare,
         },
@@ -147,30 +150,30 @@ def _by_cost(question: Question, space: Space) -> bool:
     return by_cost
 
 
-def _gpus_range(search: Search, minimum: Trial) -> list[int]:
+def _gpus_range(search: Search, minimum: Trial, edge: float) -> list[int]:
     """The fewest GPUs of the minimum's type at each end of the error band."""
     if not any(design.cost.band for design in search.designs):
         return [minimum.gpus, minimum.gpus]
     gpu = minimum.design.deployment.gpu
     search = replace(search, designs=[d for d in search.designs if d.deployment.gpu == gpu])
-    fast = replace(search, lookback=1).cheapest(Conditions(side=-1.0), minimum) or minimum
-    slow = _slowest(search, minimum, 1.0) or minimum
+    fast = replace(search, lookback=1).cheapest(Conditions(side=-edge), minimum) or minimum
+    slow = _slowest(search, minimum, 1.0, edge) or minimum
     return [min(fast.gpus, minimum.gpus), slow.gpus]
 
 
-def _slowest(search: Search, minimum: Trial, load: float) -> Trial | None:
+def _slowest(search: Search, minimum: Trial, load: float, edge: float) -> Trial | None:
     """The cheapest fleet at the slowest step cost at which any can pass."""
     search = replace(search, at_least=search.expense(minimum))
     for side in SLOW_SIDES if any(design.cost.band for design in search.designs) else (0.0,):
-        if (conditions := Conditions(load, side)) == minimum.conditions:
+        if (conditions := Conditions(load, side * edge)) == minimum.conditions:
             return minimum
         if found := search.cheapest(conditions, minimum):
             return found
     return None
 
 
-def _robust(search: Search, minimum: Trial, load: float) -> Trial | None:
-    found = _slowest(search, minimum, load)
+def _robust(search: Search, minimum: Trial, load: float, edge: float) -> Trial | None:
+    found = _slowest(search, minimum, load, edge)
     if found and (found.design, found.replicas) != (minimum.design, minimum.replicas):
         return search.roomiest(found)
     return found

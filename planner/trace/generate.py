@@ -79,7 +79,7 @@ def _arrivals(random: RandomState, kind: str, count: int, duration_s: float) -> 
 def _conversations(
     random: RandomState, preset: Preset, count: int, rate: float
 ) -> tuple[NDArray[np.int32], NDArray[np.int32], Prefixes]:
-    """Deal the arrivals in turn to users, as many as make each one wait `think_s`.
+    """Deal the arrivals to users in rounds, as many users as make each wait `think_s` on average.
 
     Users start some turns before the trace does, so that it opens in the middle of conversations.
     """
@@ -100,7 +100,9 @@ def _conversations(
     prompt = preset.system_tokens + said - said[opens][conversation] + new
     system = random.randint(preset.system_prompts, size=opens.sum())
 
-    rows = np.arange(size).reshape(users, rounds).T[earlier:].ravel()[:count]
+    # In a fixed order, round-robin routing would send each user back to the same replica.
+    order = random.random_sample((rounds - earlier, users)).argsort()
+    rows = (order * rounds + np.arange(earlier, rounds)[:, None]).ravel()[:count]
     prompt, output, conversation = prompt[rows], output[rows], conversation[rows]
     counts = prompt // TOKENS_PER_HASH
     check_hashes(int(counts.sum()), 12 * MAX_GENERATED)

@@ -9,7 +9,8 @@ import pytest
 from planner.catalog.gpus import GPUS
 from planner.cost import kernels
 from planner.cost.bundled import bundled_profile
-from planner.cost.profile import Profile
+from planner.cost.profile import Coverage, Profile
+from planner.cost.step import StepCost
 
 LLAMA = ("--model", "llama-3.1-8b", "--gpu", "h100")
 SHEET = {"memory_gib": 48, "bandwidth_tb_s": 1, "bf16_tflops": 165, "link_gb_s": 32}
@@ -92,3 +93,25 @@ def test_a_folder_without_kernel_tables_is_refused(servecast, tmp_path):
     pd.DataFrame({"a": [1]}).to_parquet(tmp_path / "tables" / "gemm_perf.parquet")
     refusal = servecast("calibrate", "import", tmp_path / "tables", status=2)
     assert "not a table of kernel times" in refusal.err
+
+
+def test_extrapolation_is_reported_and_widens_the_band(servecast, alone, tmp_path):
+    path, step = tmp_path / "small.json", StepCost((1, 100), (10, 20))
+    small = Profile("small", "measured", "h100", "", 0.1, Coverage(100, 1, 10**6), step=step)
+    path.write_text(small.to_json())
+    inside = servecast("replay", alone(100, 9), "--profile", path, "--json").json
+    assert (inside["profile"]["band"], inside["warnings"]) == (0.1, [])
+    # One step of 1,090 tokens takes 120 ms, and twelve decodes as long again.
+    beyond = servecast("replay", alone(1090, 13), "--profile", path, "--json").json
+    assert beyond["profile"]["time_outside_range"] == pytest.approx(0.5)
+    assert beyond["profile"]["band"] == pytest.approx(np.hypot(0.1, 0.15))
+    assert "extrapolated" in beyond["warnings"][0]
+    plan = servecast("plan", alone(1090, 13), "--profile", path, "--slo", "e2e.max=9s", "--json")
+    assert plan.json["margins"]["slowdown"] > 0.1
+
+
+def test_top_p_sampling_follows_the_model_unless_told(servecast, alone):
+    def tpot(*flags):
+        return servecast("replay", alone(9, 9), *LLAMA, *flags, "--json").json["tpot_ms"]["mean"]
+
+    assert tpot("--no-top-p-sampling") < tpot() == tpot("--top-p-sampling")
