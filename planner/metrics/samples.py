@@ -20,16 +20,21 @@ class Samples:
         if not len(self.values):
             return None
         if percentile is None:
-            return float((self.values * self.counts).sum() / self.counts.sum())
+            return float(np.average(self.values, weights=self.counts if self._binned() else None))
         return float(self.at(percentile / 100 * (self.counts.sum(keepdims=True) - 1))[0])
 
     def at(self, ranks: Array) -> Array:
         """The samples at these ranks from 0, interpolated where a rank is not whole."""
-        ends, ranks = np.cumsum(self.counts), np.round(ranks, 6)
-        around = np.searchsorted(ends, np.array((ranks, np.ceil(ranks)), int), side="right")
+        ranks = np.round(ranks, 6)
+        around = np.array((ranks, np.ceil(ranks)), int)
+        if self._binned():
+            around = np.searchsorted(np.cumsum(self.counts), around, side="right")
         low, high = self.values[around]
         with np.errstate(invalid="ignore"):
             return np.where(np.isinf(high), high, low + (high - low) * (ranks % 1))
+
+    def _binned(self) -> bool:
+        return bool((self.counts != 1).any())
 
     def served(self) -> "Samples":
         finite = np.searchsorted(self.values, np.inf)
@@ -41,7 +46,7 @@ def samples(replay: Replay, metric: str) -> Samples:
         values = replay.latency_ms(metric)
         values.sort()  # which puts NaN last
         values = values[: np.searchsorted(values, np.nan)]
-        return Samples(values, np.ones(len(values), np.int8))
+        return Samples(values, np.broadcast_to(1, len(values)))
     values, counts, _ = gaps(replay)
     order = np.argsort(values)
     return Samples(values[order], counts[order])

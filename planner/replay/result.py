@@ -51,7 +51,7 @@ class Replay:
         since, until = {"ttft": (arrival, first), "tpot": (first, last), "e2e": (arrival, last)}[
             metric
         ]
-        times = (until - since).astype(float)
+        times = np.subtract(until, since, out=np.empty(len(arrival)))
         if metric == "tpot":
             with np.errstate(divide="ignore", invalid="ignore"):  # one token: 0 / 0 is NaN
                 times /= self.generated - 1

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+import pyarrow as pa
+
 from planner.errors import InputError
 from planner.trace import grids, records
 from planner.trace.filters import account, choose, skip_outer_spans
@@ -45,6 +47,8 @@ def read_trace(
     skipped, report = account(logs)
     logs = [log for log in logs if log.table.keep.any()]
     trace = merge(logs, options)
+    del logs
+    pa.default_memory_pool().release_unused()  # or a replay would sit on top of the text
     return replace(trace, skipped=skipped, warnings=(*report, *warnings, *trace.warnings))
 
 

@@ -34,7 +34,8 @@ def test_the_random_router_is_uniform_and_follows_the_seed():
 
 
 def test_power_of_two_takes_the_lighter_of_two_different_replicas():
-    _, homes, loads = routed("power-of-two")
+    _, homes, loads = zip(*(routed("power-of-two", seed=seed) for seed in range(5)), strict=True)
+    homes, loads = np.concatenate(homes), np.concatenate(loads)
     distinct = np.array([len(set(row)) == 4 for row in loads])
     place = (loads < loads[np.arange(len(homes)), homes, None]).sum(axis=1)[distinct]
     # Of the six pairs, the lightest replica wins three, the next two, and the heaviest none.
