@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
 from planner.dialects import DIALECTS, translate
@@ -151,7 +151,7 @@ def read_setting(name: str, text: str) -> Any:
     value = int(text) if int in kinds else _number(text, flag(name)) if float in kinds else text
     notes = SETTINGS[name].metadata
     if notes["within"]:
-        check_range(flag(name), float(value), *notes["within"])
+        check_range(flag(name), cast(float, value), *notes["within"])
     if notes["choices"] and value not in notes["choices"]:
         raise unknown(flag(name), text, notes["choices"])
     if Gpu in kinds:
