@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import streamlit as st
 
 from app import offered, session, ui
+from planner.metrics.verdict import BACKLOG
 from planner.report import document, outline
 from planner.report.findings import Json
 from planner.report.outline import Block
@@ -44,6 +46,8 @@ def show(plan: Json) -> None:
     for block in sections.pop(frontier):
         if block.kind == "table":
             _candidates(plan["candidates"], block)
+            trace = session.current().settings["trace"]
+            ui.text("", f"What-if replays a fleet on the trace that is chosen now, {trace}.")
         else:
             _draw(block, 340)
     ui.heading("The rest of the report")
@@ -76,9 +80,15 @@ def _candidates(candidates: Sequence[Json], table: Block) -> None:
             for column, cell in zip(columns, cells, strict=True):
                 with column:
                     ui.text(cell)
-            kind = "primary" if fleet["role"] == "recommended" else "secondary"
-            tip = "Replay this fleet on the trace that is chosen now."
-            if last.button("What-if", f"candidate {index}", tip, type=kind, width="stretch"):  # type: ignore[arg-type]
-                slo = [check["slo"] for check in fleet["slo"] if "growth_per_s" not in check]
-                session.current().adopt(fleet["settings"] | {"slo": slo})
-                st.switch_page("views/what_if.py")
+            kind: Any = "primary" if fleet["role"] == "recommended" else "secondary"
+            if last.button("What-if", f"candidate {index}", type=kind, width="stretch"):
+                _open(fleet)
+
+
+def _open(fleet: Json) -> None:
+    visitor = session.current()
+    checks = [check for check in fleet["slo"] if check["slo"] != BACKLOG]
+    window = checks[0].get("window_s")
+    visitor.set("slo_window", window and f"{window:.15g}s")
+    visitor.adopt(fleet["settings"] | {"slo": [check["slo"] for check in checks]})
+    st.switch_page("views/what_if.py")

@@ -15,7 +15,6 @@ from planner.errors import InputError
 from planner.sizing.question import as_flags
 from planner.store.costs import BUNDLED, load_costs
 from planner.store.store import Store, open_store
-from planner.store.tables import Run
 
 if TYPE_CHECKING:
     from calibration.steps.profile import Calibration
@@ -74,7 +73,7 @@ def _fit(store: Store, name: str, content: bytes) -> "Calibration":
     from calibration.steps.profile import fit_run
 
     with _on_disk(name, content) as path:
-        run: Run = import_harness(store, path)[0][0]
+        [(run, _)] = import_harness(store, path)
     return fit_run(store, run)
 
 

@@ -18,6 +18,7 @@ from app.offered import Source
 from app.settings import OF_THE_FILE, SHAPING, Settings, deployment, pick
 from planner.cost.profile import Cost
 from planner.cost.select import Costs
+from planner.errors import InputError
 from planner.metrics.steps import steps_between
 from planner.sizing import evidence, whatif
 from planner.sizing.question import Origin, Question, as_flags
@@ -59,7 +60,10 @@ class Traffic:
 
 @st.cache_resource(max_entries=KEPT_TRACES, ttl=KEPT_FOR, show_spinner="Reading the trace")
 def _read(version: str, reading: str, _traffic: Traffic) -> Trace:
-    return read_trace(_traffic.source.content, _traffic.reading)
+    try:
+        return read_trace(_traffic.source.content, _traffic.reading)
+    except InputError as error:  # the reader knows no name for an upload
+        raise InputError(str(error).replace("The log:", f"{_traffic.source.path}:", 1)) from error
 
 
 @_keep_result
@@ -68,7 +72,9 @@ def _describe(key: str, _traffic: Traffic) -> Json:
 
 
 def origin(settings: Settings) -> Origin:
-    return Origin([*Traffic.of(settings).words, *profiles.words(settings)])
+    traffic = Traffic.of(settings)
+    on_disk = [] if isinstance(traffic.source.content, bytes) else [traffic.source.path]
+    return Origin([*traffic.words, *profiles.words(settings)], on_disk)
 
 
 def question(settings: Settings, **asked: Any) -> Question:

@@ -9,7 +9,7 @@ import streamlit as st
 
 from app import offered
 from app.offered import Source
-from app.settings import NONE, OF_THE_FILE, Settings, from_query, pick, to_query
+from app.settings import ALL, NONE, OF_THE_FILE, Settings, as_text, from_query, pick, to_query
 from planner.errors import InputError
 from planner.sizing.question import SETTINGS
 
@@ -36,14 +36,20 @@ class Session:
     url: Query | None = None  # as last written
 
     def set(self, name: str, value: Any) -> None:
-        """None unsets it."""
+        """None unsets it. A browser can send what it likes, so choices are checked again."""
+        self.problems = []
+        if value is not None and name in ALL and ALL[name].choices:
+            try:
+                ALL[name].read(as_text(value))
+            except InputError as error:
+                self.problems = [str(error)]
+                return
         if name == "trace":
             self.readings[self.settings[name]] = pick(self.settings, OF_THE_FILE)
             kept = {k: v for k, v in self.settings.items() if k not in OF_THE_FILE}
             self.settings = kept | self.readings.pop(value, {})
         changed = self.settings | {name: value}
         self.settings = {k: v for k, v in changed.items() if v not in (None, "")}
-        self.problems = []
 
     def adopt(self, flags: Mapping[str, Any]) -> None:
         """Take a fleet's flags in place of the deployment's. They are checked as a link's are."""

@@ -133,6 +133,7 @@ def to_query(settings: Settings) -> dict[str, list[str]]:
     return {
         parameter(name): list(map(as_text, value if isinstance(value, list) else [value]))
         for name, value in settings.items()
+        if value != []
     }
 
 

@@ -1,5 +1,6 @@
 """The pieces that pages are made of. All text is escaped, since Markdown would act on a file's."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from html import escape
@@ -12,6 +13,7 @@ import streamlit as st
 from planner.report.theme import chart_spec
 from planner.report.wording import verdict
 
+LINE = 100  # characters of a command that fit a laptop's screen
 _MARKS = {verdict(True): "met", "Recommended": "met", verdict(False): "missed"}
 
 # Checking every chart against Vega-Lite's schema would take most of a redraw.
@@ -87,8 +89,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _show(f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>')
 
 
-def code(line: str) -> None:
-    st.code(line, language=None, wrap_lines=True)
+def code(lines: str) -> None:
+    st.code("\n".join(map(_folded, lines.splitlines())), language=None, wrap_lines=True)
+
+
+def _folded(line: str) -> str:
+    """Continued before a flag, since a browser would break the line at a flag's own hyphens."""
+    rows = [""]
+    for part in re.findall(r"(?:'[^']*'|\"[^\"]*\"|#.*|(?! --).)+| ", line):
+        if len(rows[-1] + part) > LINE and part.startswith("--"):
+            rows[-1] += "\\"
+            rows.append("  ")
+        rows[-1] += part
+    return "\n".join(rows)
 
 
 def command(*lines: str) -> None:
@@ -104,13 +117,16 @@ def _look() -> dict[str, Any]:
     return look | {
         "title": {"fontSize": 14, "anchor": "start", "offset": 8},
         "legend": {"labelFontSize": 12, "offset": 6, "padding": 0, "labelLimit": 260},
-        "padding": {"bottom": 2, "top": 2, "right": 6},
     }
 
 
 def chart(drawn: Any, height: int = 250) -> None:
     """As wide as its column. `height` includes its axes, title and legend."""
-    fitted = {"height": height, "autosize": {"type": "fit", "contains": "padding"}}
+    fitted = {
+        "height": height,
+        "padding": dict.fromkeys(("left", "right", "top", "bottom"), 3),
+        "autosize": {"type": "fit", "contains": "padding"},
+    }
     spec = drawn.to_dict(validate=False) | fitted | {"config": _look()}
     st.vega_lite_chart(spec=spec, width="stretch")
 

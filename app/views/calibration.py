@@ -51,11 +51,15 @@ def page() -> None:
         with open_store() as store:
             run = store.run(run_id)
         _fit(_refit(f"{run.digest} {run.updated_at}", run))
+    else:
+        ui.text(
+            "", "It holds no timed steps to plot. Import a harness file to see a fit's residuals."
+        )
     _coverage(profile)
     if kind == BUNDLED:
         _validation()
     ui.heading("Provenance")
-    ui.items([*profile.provenance, *(serving().provenance if kind == BUNDLED else ())])
+    ui.items(dict.fromkeys(profile.provenance + (serving().provenance if kind == BUNDLED else ())))
     _commands(kind, name)
 
 
@@ -176,6 +180,11 @@ def _validation() -> None:
         if name.endswith("/all")
     ]
     ui.table(("Data", "Runs", *(LABELS[metric] for metric in VALIDATED)), rows)
+    ui.text(
+        "",
+        "Past saturation a small error in step cost moves latency far more than throughput. The "
+        "closed loops' TTFT is dominated by start-up bursts that their data does not describe.",
+    )
 
 
 def _commands(kind: str, name: str) -> None:
@@ -186,7 +195,7 @@ def _commands(kind: str, name: str) -> None:
         lines = [["calibrate", "show", name] if kind == SAVED else ["calibrate", "list"]]
     lines.append(["validate", "RUNS.csv", "--profile", BUNDLED if kind == BUNDLED else name])
     ui.command(*(shlex.join(["servecast", *words]) for words in lines))
-    ui.text("", "`validate` scores the profile on your own served runs.")
+    ui.text("", "The last line scores the profile on your own served runs.")
 
 
 page()

@@ -24,6 +24,7 @@ def page() -> None:
         chosen = st.multiselect(
             "Open one, or compare several",
             list(plans),
+            list(plans)[:1],
             key="plans",
             placeholder="Choose plans",
             help="Two or more are shown side by side.",

@@ -71,7 +71,7 @@ def _ask(settings: Settings) -> tuple[bool, Question]:
     with st.expander("Other GPUs, prices and today's fleet"):
         asked, fixed = _further(settings)
     free = {k: v for k, v in settings.items() if k not in controls.SEARCHED or k in fixed}
-    asked["search"] = [*also, *asked.get("search", ())]
+    asked["search"] = [*(word for word in ALSO if word in also), *asked.get("search", ())]
     return start, scenario.question(
         free, headroom=headroom and f"{headroom}%", spare=spare, **asked
     )
@@ -85,7 +85,7 @@ def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
         "Other GPUs", offered.gpus(), key="gpus", help="Compared by cost.", **KEPT
     )
     if others:
-        asked["search"] = [f"gpu={','.join(others)}"]
+        asked["search"] = [f"gpu={','.join(gpu for gpu in offered.gpus() if gpu in others)}"]
         prices = left.text_input(
             "Prices per GPU-hour",
             key="prices",
@@ -126,6 +126,8 @@ def _search(
         ui.warnings(error.details["warnings"])
         return None
     place.empty()
+    if isinstance(traffic.source.content, bytes):  # an upload has no file to take a digest of
+        found["reproduce"]["files"][traffic.source.path] = traffic.source.version
     return found | {"name": default_name(found)}
 
 
@@ -140,7 +142,10 @@ def _bar(place: Any) -> Callable[[float], None]:
 
 
 def _save(found: dict[str, Any]) -> None:
-    ui.heading("Save it", "Everyone who uses this database sees a saved plan, but not its trace.")
+    ui.heading(
+        "Save it",
+        "Everyone who uses this database can then read the report. The trace is not kept.",
+    )
     with st.container(horizontal=True, vertical_alignment="bottom"):
         name = st.text_input("Name", found["name"], help="It replaces any plan of that name.")
         pressed = st.button("Save plan", "save")

@@ -42,7 +42,7 @@ def _evidence(scenario: Scenario, fleet: Json, before: Json | None) -> None:
     _latency(scenario, fleet, before)
     ui.heading("Load over time")
     levels = [n for n in replay_charts.LEVELS if n != "kv_use" or fleet["predicted"]["kv_use"]]
-    ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 210)
+    ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 190)
     if fleet["attribution"]:
         _tail(fleet["attribution"])
         _steps(scenario, fleet["slowest"])
@@ -90,7 +90,9 @@ def _baseline() -> tuple[Json | None, Json | None]:
         ui.notice("warning", f"The baseline cannot be shown. {error}")
         return None, None
     changed = ", ".join(changes(visitor.settings, settings))
-    ui.notice("info", f"Against the baseline: {changed or 'nothing has changed yet'}.")
+    ui.notice(
+        "info", f"Against the baseline, drawn in grey: {changed or 'nothing has changed yet'}."
+    )
     return found
 
 
@@ -106,14 +108,14 @@ def _latency(scenario: Scenario, fleet: Json, before: Json | None) -> None:
     objectives = scenario.question.objectives()
     limited = {metric for objective in objectives for metric, _ in objective.limits_ms}
     shown = [m for m in METRICS if (m != "itl" or m in limited) and fleet["distributions"][m]]
-    ui.side_by_side([replay_charts.distribution(m, fleet, before, objectives) for m in shown], 220)
+    ui.side_by_side([replay_charts.distribution(m, fleet, before, objectives) for m in shown], 200)
 
 
 def _tail(causes: Json) -> None:
     ui.heading("Where the tail comes from", "Mean time of the median and the slowest requests.")
     for metric in ("ttft", "e2e"):
         name = replay_charts.NAMES[metric]
-        ui.chart(charts.attribution(causes[metric], causes["labels"], name), 165)
+        ui.chart(charts.attribution(causes[metric], causes["labels"], name), 160)
 
 
 @st.fragment

@@ -1,4 +1,4 @@
-"""Altair charts of one replay, each beside a baseline's if there is one."""
+"""Altair charts of one replay, each beside a baseline's in grey if there is one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,15 +27,14 @@ PERCENTILES = {0.5: "p50", 0.1: "p90", 0.01: "p99", 0.001: "p99.9"}
 def _lines(now: Sequence[Json], before: Sequence[Json], title: str, x: Any, y: Any) -> Any:
     rows = [{**row, "of": "baseline"} for row in before] + [{**row, "of": "now"} for row in now]
     scale = alt.Scale(domain=["now", "baseline"], range=[COLOURS[0], GUIDE])
-    legend = alt.Legend(orient="top", title=None, offset=2) if before else None
-    colour = alt.Color("of:N", scale=scale, legend=legend)
+    colour = alt.Color("of:N", scale=scale, legend=None)
     return panel(rows, title).mark_line(strokeWidth=2, strokeJoin="round").encode(x, y, colour)
 
 
 def distribution(
     metric: str, fleet: Json, baseline: Json | None, objectives: Sequence[Objective]
 ) -> Any:
-    """Latency by percentile. An objective is met if the curve passes under its diamond."""
+    """Latency by percentile. A diamond marks the point that an objective limits."""
     now, before = (
         [{"slower": p["slower"], "value": p["ms"]} for p in each["distributions"][metric]]
         if each
@@ -46,16 +45,19 @@ def distribution(
     scale = alt.Scale(type="log", domain=[1, min(PERCENTILES)], nice=False)
     x = alt.X("slower:Q", title="Percentile of those served", axis=axis, scale=scale)
     ticks = alt.Axis(format=",~f", tickCount=5)
-    y = alt.Y("value:Q", title=f"{metric.upper()} (ms)", axis=ticks)
+    limits = [(o, ms) for o in objectives for name, ms in o.limits_ms if name == metric]
+    top = max([*(row["value"] for row in now + before), *(1.15 * ms for _, ms in limits)])
+    y = alt.Y(
+        "value:Q", title=f"{metric.upper()} (ms)", axis=ticks, scale=alt.Scale(domain=[0, top])
+    )
     layers = [_lines(now, before, NAMES[metric], x, y)]
-    for objective in objectives:
-        if limit := dict(objective.limits_ms).get(metric):
-            layers.append(level(limit, "SLO"))
-            # A mean, or a limit on part of the traffic, is no point of this curve.
-            if objective.percentile and not (objective.scope or objective.window_s):
-                slower = max(1 - objective.percentile / 100, min(PERCENTILES))
-                point = chart_of([{"slower": slower, "value": limit}]).encode(x, y)
-                layers.append(point.mark_point(shape="diamond", filled=True, size=90, color=LIMIT))
+    for objective, limit in limits:
+        layers.append(level(limit, "SLO"))
+        # A mean, or a limit on part of the traffic, is no point of this curve.
+        if objective.percentile and not (objective.scope or objective.window_s):
+            slower = max(1 - objective.percentile / 100, min(PERCENTILES))
+            point = chart_of([{"slower": slower, "value": limit}]).encode(x, y)
+            layers.append(point.mark_point(shape="diamond", filled=True, size=90, color=LIMIT))
     return alt.layer(*layers)
 
 
