@@ -4,6 +4,7 @@ Its keys are the flags of `servecast replay`. Those at the top apply to every co
 each configuration may override any of them.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -36,6 +37,7 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(("trace", "slo"), str | list[str]),
     **dict.fromkeys(("slo_window", "step_cost", "profile"), str),
 }
+_UNSAYABLE = re.compile(r"[\0\ud800-\udfff]")
 _ONLY_AT_THE_TOP = ("description", "configurations")
 
 
@@ -102,6 +104,8 @@ def _parse(path: Path) -> dict[Any, Any]:
         raise InputError(f"Cannot read it: {error.strerror}. Check the path.") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"Not valid YAML: {' '.join(str(error).split())}.") from error
+    except (LookupError, AttributeError) as error:  # how PyYAML fails on `!!bool maybe`
+        raise InputError("Not valid YAML: a value does not suit its !! tag. Remove it.") from error
     if not isinstance(document, dict):
         raise InputError("Not a scenario. It needs the keys `trace` and `configurations`.")
     return document
@@ -134,9 +138,12 @@ def _typed(key: object, name: str, value: Any) -> Any:
     if isinstance(value, bool) and _KINDS[name] is not bool:  # or it would pass for a number
         raise InputError(f"{key} is not a switch. Give it a value.")
     try:
-        return TypeAdapter(_KINDS[name]).validate_python(value)
+        typed = TypeAdapter(_KINDS[name]).validate_python(value)
     except ValidationError as error:
         raise InputError(f"{key}: {error.errors()[0]['msg']}.") from None
+    if _UNSAYABLE.search("".join(typed) if isinstance(typed, list) else str(typed)):
+        raise InputError(f"{key} holds a character that no flag or path can. Remove it.")
+    return typed
 
 
 def _located(name: str, value: Any, folder: Path) -> Any:

@@ -90,7 +90,7 @@ def parse_slo(texts: Iterable[str] | None, window: str | None = None) -> list[Ob
 
 def duration_ms(text: str, where: str) -> float:
     match = _DURATION.fullmatch(text.strip().lower())
-    if not match or not 0 < float(match[1]) < 1e15:
+    if not match or not 1e-9 <= float(match[1]) < 1e15:
         raise InputError(f"In {where}, write a time above zero with its unit, such as 500ms or 2s.")
     return float(match[1]) * UNIT_MS[match[2]]
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from planner.cli import console
 from planner.cli.db import DbOption
+from planner.errors import InputError
 
 
 def compare(
@@ -36,3 +37,5 @@ def compare(
         console.print_json({"description": loaded.description, "configurations": summaries})
     else:
         display.show_comparison(loaded.description, summaries)
+    if not any(summary["requests"]["completed"] for summary in summaries.values()):
+        raise InputError("No request could be served. The warnings above say which limit to raise.")

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from typing import Annotated
 
@@ -41,8 +42,17 @@ def main(arguments: list[str] | None = None) -> None:
         # Imports make most of the objects, and collecting among them is a fifth of a short run.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        if isinstance(
+            sys.stdout, io.TextIOWrapper
+        ):  # its encoding may lack a × or a user's letters
+            sys.stdout.reconfigure(errors="replace")
     try:
         app(arguments, prog_name="servecast")
     except InputError as error:
         err.print(f"error: {error}", style="red")
+        sys.exit(2)
+    except OSError as error:  # such as a name too long, or standard output on a full disk
+        what = error.filename or "a file or standard output"
+        reason = error.strerror or error
+        err.print(f"error: Cannot use {what}: {reason}. Check the path and its disk.", style="red")
         sys.exit(2)

@@ -8,6 +8,7 @@ from typer import Exit, Option
 from planner.cli import console
 from planner.cli.deployment_options import CostOptions, DeploymentOptions
 from planner.cli.groups import with_groups
+from planner.cli.outputs import check_outputs
 from planner.cli.plans import ReportOption, show_plan
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
@@ -75,6 +76,7 @@ def plan(
     from planner.sizing.plan import default_name, make_plan
     from planner.sizing.unattainable import Unattainable
 
+    check_outputs(report or (), (*source.paths, costs.profile, settings.model, settings.gpu))
     for path in report or ():
         check_path(path)
     if name is not None:

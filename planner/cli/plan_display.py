@@ -14,7 +14,7 @@ def print_plan(plan: Json) -> None:
     out.print(f"Recommended: {findings.size(fleet)}, as {findings.layout(fleet)}", style="bold")
     out.print(f"{findings.margins(plan)}\nStart each replica, behind a {fleet['router']} router:")
     out.print(f"\n{textwrap.indent(fleet['launch_command'], '  ')}\n")
-    print_facts(findings.decision(plan))
+    print_facts([*findings.decision(plan), *findings.rivals(plan)])
     out.print()
     print_slo(predicted["slo"])
     out.print()

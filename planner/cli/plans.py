@@ -23,10 +23,10 @@ def show_plan(plan: dict[str, Any], reports: list[Path] | None, as_json: bool) -
     from planner.report.document import write_report
 
     console.warn(plan["warnings"])
+    (console.print_json if as_json else print_plan)(plan)  # first, in case a report fails
     for path in reports or ():
         write_report(plan, path)
         console.err.print(f"Wrote {path}.", style="dim")
-    (console.print_json if as_json else print_plan)(plan)
 
 
 @app.command("list")

@@ -8,6 +8,7 @@ from typer import Exit, Option
 from planner.cli import console
 from planner.cli.deployment_options import CostOptions, DeploymentOptions
 from planner.cli.groups import with_groups
+from planner.cli.outputs import check_outputs
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
 from planner.errors import InputError
@@ -42,6 +43,8 @@ def replay(
         raise InputError("--perfetto-window needs --perfetto-out FILE.json.")
     if series_out and explain is False:
         raise InputError("--series-out needs what --no-explain leaves out. Give only one.")
+    inputs = (*source.paths, costs.profile, settings.model, settings.gpu)
+    check_outputs((requests_out, steps_out, series_out, perfetto_out), inputs)
     deployment = Deployment.of(vars(settings) | {"seed": source.seed})
     cost = costs.load().of(deployment)
     trace = source.load()

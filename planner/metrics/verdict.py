@@ -103,6 +103,8 @@ def backlog_row(growth_per_s: float) -> dict[str, Any]:
 
 def _too_few(result: Check) -> list[str]:
     objective = result.objective
+    if not result.samples:
+        return [f"{objective} tests nothing: no request that it covers makes a second token."]
     percentile = 50 if objective.percentile is None else objective.percentile
     needed = 0 if percentile == 100 else math.ceil(round(TAIL_SAMPLES / (1 - percentile / 100), 3))
     if result.samples >= needed:
@@ -110,6 +112,6 @@ def _too_few(result: Check) -> list[str]:
     where = "Its worst window" if objective.window_s else "The trace"
     remedy = "a longer --slo-window" if objective.window_s else "a longer trace"
     return [
-        f"{where} is too short for {objective}: {result.samples:,} samples, where a steady figure "
-        f"needs {needed:,}. Use {remedy} or a lower percentile."
+        f"{where} is too short for {objective}: {result.samples:,} of the {needed:,} samples that "
+        f"a steady figure needs. Use {remedy} or a lower percentile."
     ]

@@ -58,6 +58,12 @@ def _assumed(replay: Replay) -> list[str]:
             "The trace has no max_tokens, so each request reserves exactly the output that it "
             "makes. Real clients ask for more: give their limit as --max-tokens."
         )
+    if (stated := replay.capacity.blocks) and replay.settings.blocks > 1.05 * stated:
+        found.append(
+            "KV capacity is stated as if every layer kept every token. Sliding-window layers keep "
+            f"fewer, so at this trace's lengths {replay.settings.blocks / stated:.2g}× as many "
+            "tokens are taken to fit."
+        )
     if pool and pool.peak_parked_tokens > (
         pool.settings.replicas * pool.settings.blocks * pool.settings.block_size
     ):

@@ -12,6 +12,7 @@ Fact = tuple[str, str]
 
 SIZE_AND_LIMITS = ("gpu", "tp", "replicas", "max_num_seqs", "max_num_batched_tokens")
 UNKNOWN_ERROR = "the error of these step costs is not known"
+NO_RATE = "not known: the requests all arrive at once, so there is no rate to raise"
 SLO_HEADER = ("SLO", "Predicted", "Verdict", "Worst window")
 
 
@@ -67,7 +68,7 @@ def predicted(check: Json) -> str:
     elif 1 < (check["use"] or 0) < 1.01:  # or a narrow miss would be rounded to its limit
         figure = f"{check['value_ms']:,.6g} ms"
     else:
-        figure = ms(check["value_ms"], "unserved")
+        figure = "no samples" if check["value_ms"] == 0 else ms(check["value_ms"], "unserved")
     scope = next((name for name in ("tenant", "priority") if check["slo"].endswith(f"@{name}")), "")
     return f"{figure} ({scope} {check[scope]!r})" if scope in check else figure
 
@@ -143,7 +144,8 @@ def decision(plan: Json) -> list[Fact]:
 def outlook(plan: Json) -> list[Fact]:
     facts = [("Breaks at", _breaks(plan)), ("Losing a replica", _loss(plan))]
     grown = (f"{row['gpus'] or 'no number of'} at {row['load']:g}×" for row in plan["growth"])
-    facts.append(("GPUs for growth", f"{', '.join(grown)} the traffic, same settings and margins"))
+    growth = f"{', '.join(grown)} the traffic, same settings and margins"
+    facts.append(("GPUs for growth", growth if plan["traffic"]["span_s"] else NO_RATE))
     if plan["schedule"]:
         facts.append(("Autoscaling", autoscaling(plan["schedule"])))
     if plan["current"]:
@@ -156,6 +158,8 @@ def basis(plan: Json) -> Fact:
 
 
 def _breaks(plan: Json) -> str:
+    if not plan["traffic"]["span_s"]:
+        return NO_RATE
     if not (breaks := plan["breaks"]):
         return f"not found: it holds even at {plan['holds_to_load']:g}× the traffic"
     first = "the backlog grows" if breaks["first"] == "backlog" else f"{breaks['first']} is missed"
@@ -223,6 +227,24 @@ def family(fleet: Json, among: list[Json]) -> str:
     return ", ".join([*gpu, f"TP {fleet['tp']}", *words])
 
 
+def rivals(plan: Json) -> list[Fact]:
+    """The cheapest fleet of each other GPU type, scheduler or router that was searched."""
+
+    def kind(fleet: Json) -> tuple[Any, ...]:
+        return fleet["gpu"], fleet["scheduler"], fleet["router"], bool(fleet["prefill_replicas"])
+
+    least, best = plan["minimum"], dict[tuple[Any, ...], Json]()
+    for fleet in sorted(plan["candidates"], key=lambda fleet: not fleet["met"]):
+        best.setdefault(kind(fleet), fleet)
+    facts, chosen = [], (kind(least), kind(plan["recommended"]))
+    for fleet in (fleet for key, fleet in best.items() if key not in chosen):
+        others = [fleet[name] for name in ("scheduler", "router") if fleet[name] != least[name]]
+        cost = fleet["cost_per_month"] and f"{money(fleet['cost_per_month'])} a month"
+        text = ", ".join(filter(None, (layout(fleet), *others, cost)))
+        facts.append(("Runner-up", f"{size(fleet)}: {text}. {fate(fleet)}."))
+    return facts
+
+
 def fate(candidate: Json) -> str:
     """Why a candidate won or lost."""
     return {
@@ -254,7 +276,7 @@ def overview(plan: Json) -> list[Fact]:
         ("Cost a month", money(fleet["cost_per_month"])),
         ("Price", price(fleet)),
         ("Per million tokens", money(fleet["cost_per_million_tokens"])),
-        ("Holds to", f"{plan['holds_to_load']:g}× the traffic"),
+        ("Holds to", f"{plan['holds_to_load']:g}× the traffic" if traffic["span_s"] else "–"),
         basis(plan),
         *((check["slo"], predicted(check)) for check in checks),
     ]

@@ -114,6 +114,8 @@ def _traffic(plan: Json) -> Iterator[Block]:
 
 
 def _load(plan: Json) -> Iterator[Block]:
+    if not plan["traffic"]["span_s"]:  # playing it faster changes nothing
+        return
     curve = plan["load_curve"]
     names = [check["slo"] for check in curve[0]["slo"]]
     panels = [partial(charts.latency_against_load, curve, i) for i in range(len(names))]

@@ -41,10 +41,12 @@ def outlook(search: Search, fleet: Trial, robust: Trial, fleets: Fleets) -> dict
         breaking, *needed = pool.map(lambda job: job(), jobs)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    grown = [
-        {"load": load, "replicas": found and found.replicas, "gpus": found and found.gpus}
-        for load, found in zip(GROWTH, needed, strict=False)
-    ]
+    # Played fast enough, a short trace is a burst that fewer replicas survive.
+    least, grown = 0 if "replicas" in fleets.question.given() else fleet.replicas, []
+    for load, found in zip(GROWTH, needed, strict=False):
+        least = max(least, found.replicas if found else 0)
+        gpus = found and found.design.gpus(least)
+        grown.append({"load": load, "replicas": found and least, "gpus": gpus})
     schedule = _schedule(search, fleet, periods, needed[len(GROWTH) :])
     return {**breaking, "replica_loss": _loss(fleet, fleets), "growth": grown, "schedule": schedule}
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,6 +28,7 @@ from planner.trace.trace import Trace
 
 SLOW_SIDES = (1.0, 0.5, 0.0)  # how much of the band to cover, if no fleet covers it all
 MOST_RETRIES = 8
+FIGURES = re.compile(r"[\d,.]+")
 
 Plan = dict[str, Any]
 
@@ -61,6 +63,11 @@ def make_plan(
     objectives, bar = question.objectives(), _Progress(progress)
     for objective in objectives:
         check_scope(trace, objective)
+    if question.load() > 1 and not trace.span_s:
+        raise InputError(
+            "--headroom plays the trace faster, and its requests all arrive at once. Leave it "
+            "out, and add requests with --copies."
+        )
     space = build_space(trace, question, costs)
     today = question.today()
     current = None if today is None else design_of(today, question, costs)
@@ -76,7 +83,9 @@ def make_plan(
         bar.stage(0.75)
         # Steps beyond what the profile measured widen its band.
         band = minimum.design.cost.band
-        edge = fleets.describe(minimum)["predicted"]["profile"]["band"] / band if band else 1.0
+        edge = (
+            fleets.describe(minimum)["predicted"]["profile"]["band"] / band if band > 1e-9 else 1.0
+        )
         span = _gpus_range(search, minimum, edge)
         robust = _robust(search, minimum, question.load(), edge)
         if not robust:
@@ -115,7 +124,7 @@ def make_plan(
         "candidates": candidates,
         **evidence.of_inputs(fleets, recommended),
     }
-    found_warnings = [*least["predicted"]["warnings"], *chosen["predicted"]["warnings"]]
+    found_warnings = _merged(chosen["predicted"]["warnings"], least["predicted"]["warnings"])
     found_warnings += _warnings(plan, question, space) + _too_brief(plan, trace, recommended)
     plan["warnings"] = list(dict.fromkeys(found_warnings))
     bar.stage(1.0)
@@ -197,8 +206,14 @@ def _one_fewer(search: Search, minimum: Trial) -> dict[str, Any] | None:
     return brief(fewer, search.outcome(fewer))
 
 
+def _merged(first: list[str], second: list[str]) -> list[str]:
+    """The same warning about two fleets differs only in its figures, and is given once."""
+    said = {FIGURES.sub("", text) for text in first}
+    return first + [text for text in second if FIGURES.sub("", text) not in said]
+
+
 def _warnings(plan: Plan, question: Question, space: Space) -> list[str]:
-    margins, found = plan["margins"], []
+    margins, found = plan["margins"], list(space.untried)
     if not math.isclose(margins["slowdown"], margins["band"], abs_tol=1e-9):
         found.append(
             f"No candidate meets the SLO if steps are {margins['band']:.0%} slower, the slow end "
@@ -228,9 +243,10 @@ def _too_brief(plan: Plan, trace: Trace, fleet: Trial) -> list[str]:
     """More traffic plays the trace faster, until it is only a burst."""
     grown = outlook.GROWTH[-1] * (1 + plan["margins"]["headroom"])
     most = trace.span_s / backlog.longest_s(trace, fleet.design.cost.step)
-    if not 1 <= most < max(grown, plan["holds_to_load"]):
+    if not 0 < most < max(grown, plan["holds_to_load"]):
         return []
+    pace = f"Played over {most:.2g}× as fast" if most > 1 else "Even at its own pace"
     return [
-        f"Played over {most:.2g}× as fast, the trace is shorter than its slowest requests, so "
-        "figures for that much traffic are optimistic. Use a longer trace, or --copies."
+        f"{pace}, the trace is shorter than its slowest requests, so figures for more traffic "
+        "than that are optimistic. Use a longer trace, or --copies."
     ]

@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, cast, get_args
+from typing import Any, get_args
 
 from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
 from planner.dialects import DIALECTS, translate
@@ -60,7 +60,7 @@ class Question:
 
     def choices(self) -> dict[str, list[Any]]:
         """The values to try for each setting that `--search` names; none, for the usual splits."""
-        found = {}
+        found: dict[str, list[Any]] = {}
         for text in self.search:
             key, _, listed = text.partition("=")
             name = SPLIT if key.strip() == "split" else _setting(key, "--search")
@@ -70,7 +70,7 @@ class Question:
                 [read_setting(name, word) for word in listed.split(",")] if listed else _every(name)
             )
             also = [self.given()[name]] if name in self.given() and values else []
-            found[name] = list(dict.fromkeys(also + values))
+            found[name] = list(dict.fromkeys(found.get(name, []) + also + values))
         return found
 
     def prices(self) -> dict[str, float]:
@@ -99,6 +99,8 @@ class Question:
                 raise InputError(f"Cannot read {part!r} in --current. Write replicas=6,tp=1.")
             name = _setting(key or "replicas", "--current")
             found[name] = read_setting(name, text)
+        if "gpu" in self.choices() and "gpu" not in found:
+            raise InputError("--current needs today's GPU, as in --current replicas=6,gpu=h100.")
         return found
 
     def words(self) -> list[str]:
@@ -148,10 +150,11 @@ def read_setting(name: str, text: str) -> Any:
         return text.lower() == "true"
     if int in kinds and not text.isdecimal():
         raise InputError(f"{flag(name)} takes a whole number, not {text!r}.")
-    value = int(text) if int in kinds else _number(text, flag(name)) if float in kinds else text
+    value: Any = _number(text, flag(name)) if int in kinds or float in kinds else text
+    value = int(value) if int in kinds else value
     notes = SETTINGS[name].metadata
     if notes["within"]:
-        check_range(flag(name), cast(float, value), *notes["within"])
+        check_range(flag(name), value, *notes["within"])
     if notes["choices"] and value not in notes["choices"]:
         raise unknown(flag(name), text, notes["choices"])
     if Gpu in kinds:

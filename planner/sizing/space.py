@@ -17,7 +17,7 @@ from planner.cost.step import Work
 from planner.dialects import NO_BUDGET
 from planner.errors import InputError
 from planner.sizing.question import SPLIT, Question
-from planner.spec import MAX_REPLICAS, Deployment, resolve_names
+from planner.spec import MAX_REPLICAS, Deployment, flag, resolve_names
 from planner.trace.trace import Trace
 
 BUDGET = "max_num_batched_tokens"
@@ -66,6 +66,7 @@ class Design:
 class Space:
     designs: list[Design] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # why whole families cannot run
+    untried: list[str] = field(default_factory=list)  # values of --search that no design has
 
 
 def design_of(settings: Mapping[str, Any], question: Question, costs: Costs) -> Design:
@@ -97,11 +98,12 @@ def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
         raise InputError("--search split needs the size of a token's KV. Give --model.")
 
     cramped: list[Design] = []
+    refused: list[tuple[Mapping[str, Any], str]] = []
     for family, settings in enumerate(_families(trace, choices, model, costs)):
         try:
             designs = _family(trace, settings, model, limits, costs, len(choices["tp"]) > 1)
         except InputError as error:
-            space.left_out.append(str(error))
+            refused.append((settings, str(error)))
             continue
         prices = _prices(question, designs[0].deployment)
         designs = [replace(design, prices=prices, family=family) for design in designs]
@@ -110,16 +112,26 @@ def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
         if not roomy:
             cramped += designs
     if space.designs:
-        space.left_out += [
-            f"{d.scheduler} at TP {d.tp}{f' on {d.gpu.label}' if d.gpu else ''} cannot take the "
-            "trace's longest request. Give --max-model-len to cut such requests short."
-            for d in (design.deployment for design in cramped)
-        ]
+        refused += [(design.settings, _too_small(design.deployment)) for design in cramped]
     space.designs = space.designs or cramped
     if not space.designs:
-        raise InputError(space.left_out[-1])
-    space.left_out = list(dict.fromkeys(space.left_out))
+        raise InputError(refused[-1][1])
+    space.left_out = list(dict.fromkeys(why for _, why in refused))
+    for name, values in question.choices().items():
+        tried = {design.settings.get(name) for design in space.designs}
+        for value in (value for value in values if value not in tried):
+            reasons = [why for settings, why in refused if settings.get(name) == value]
+            why = reasons[-1] if reasons else "It does not run with the other settings."
+            space.untried.append(f"{flag(name)} {value} was left out of the search. {why}")
     return space
+
+
+def _too_small(deployment: Deployment) -> str:
+    gpu = f" on {deployment.gpu.label}" if deployment.gpu else ""
+    return (
+        f"{deployment.scheduler} at TP {deployment.tp}{gpu} cannot take the trace's longest "
+        "request. Give --max-model-len to cut such requests short."
+    )
 
 
 def _combinations(choices: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -32,14 +32,16 @@ class Unattainable(Exception):
             uses = {trial: outcome.checks[index].use for trial, outcome in outcomes.items()}
             trial = min(uses, key=uses.__getitem__)
             best.append((trial, outcomes[trial].checks[index]))
-        reasons = [_reason(trial, check, search) for trial, check in best if not check.met]
+        nearest = fleets.replay(closest)
+        missed = [(trial, check) for trial, check in best if not check.met]
+        reasons = _too_slow(missed, search) + _unserved(missed, float(nearest.completed.mean()))
         if not reasons and outcomes[closest].growth_per_s:
             reasons = ["The fleet cannot keep up: its backlog grows for as long as traffic lasts."]
         elif not reasons:
-            missed = [check for check in outcomes[closest].checks if not check.met]
+            short = [check for check in outcomes[closest].checks if not check.met]
             reasons = [
                 "Each objective can be met alone, but no settings meet them together. The closest "
-                f"give {', '.join(f'{_value(check)} for {check.objective}' for check in missed)}."
+                f"give {', '.join(f'{_value(check)} for {check.objective}' for check in short)}."
             ]
         size = (
             f" of {search.replicas:,} replica{'s' * (search.replicas > 1)}"
@@ -55,33 +57,43 @@ class Unattainable(Exception):
                 "reason": f"No fleet{size} meets the SLO{load}. {' '.join(reasons)}",
                 "best_attainable": [check.to_json() | {"fleet": shape(t)} for t, check in best],
                 "closest": brief(closest, outcomes[closest]),
-                "warnings": [*warnings(fleets.replay(closest)), *left_out],
+                "warnings": [*warnings(nearest), *left_out],
             }
         )
 
 
 def _value(check: Check) -> str:
     if check.objective.attainment:
-        return f"{math.floor(check.value * 1e4) / 100:g}%"
+        return _share(check.value)
     return f"{check.value:,.2f} ms" if math.isfinite(check.value) else "no bound"
 
 
-def _reason(trial: Trial, check: Check, search: Search) -> str:
-    deployment = trial.deployment
-    if math.isinf(check.use):
-        best = f" At best {_value(check)} meet it." if check.objective.attainment else ""
-        return (
-            f"{check.objective} is missed because too many requests are never served.{best} "
-            "Raise the limit that rejects them, or ask for a lower percentile."
+def _too_slow(missed: Sequence[tuple[Trial, Check]], search: Search) -> list[str]:
+    found = []
+    for deployment, check in ((t.deployment, c) for t, c in missed if math.isfinite(c.use)):
+        gpu = f"{deployment.gpu.label} at " if deployment.gpu else ""
+        found.append(
+            f"For {check.objective} the best attainable is {_value(check)} ({gpu}TP "
+            f"{deployment.tp}, --max-num-batched-tokens {deployment.max_num_batched_tokens})."
         )
-    gpu = f"{deployment.gpu.label} at " if deployment.gpu else ""
-    why = (
+    remedy = (
         "Leave out --replicas to let the search add more."
         if search.replicas
-        else "Requests take that long even on a replica of their own, so more replicas cannot "
-        "help. Loosen the SLO, or try a faster GPU or a smaller model."
+        else "That is with a replica for each request, so more replicas cannot help. Loosen the "
+        "SLO, or try a faster GPU or a smaller model."
     )
-    return (
-        f"For {check.objective} the best attainable is {_value(check)} ({gpu}TP {deployment.tp}, "
-        f"--max-num-batched-tokens {deployment.max_num_batched_tokens}). {why}"
+    return found and [*found, remedy]
+
+
+def _unserved(missed: Sequence[tuple[Trial, Check]], served: float) -> list[str]:
+    names = " and ".join(str(check.objective) for _, check in missed if math.isinf(check.use))
+    text = (
+        f"Too many requests are never served for {names}: at best {_share(served)} complete. "
+        "Raise the limit that rejects them, or ask for a lower percentile."
     )
+    return [text] if names else []
+
+
+def _share(share: float) -> str:
+    """Rounded down, so that a miss never reads as its target."""
+    return f"{math.floor(round(share * 1e4, 6)) / 100:g}%"

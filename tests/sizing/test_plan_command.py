@@ -97,6 +97,7 @@ def test_requests_that_can_never_be_served_are_misses(servecast, tmp_path):
     assert "r294" in lenient.err and lenient.json["minimum"]["gpus"] == 1
     strict = servecast(*command, "--slo", "ttft.p99=1s", status=3)
     assert "r294" in strict.err and "never served" in strict.json["reason"]
+    assert "at best 98% complete" in strict.json["reason"]
 
 
 def test_an_impossible_slo_gives_the_best_attainable(servecast, tmp_path):
@@ -163,6 +164,9 @@ def test_schedulers_are_searched_on_request(plan):
         ((*SLO, "--search", "block-size"), "List the values"),
         ((*SLO, "--search", "split"), "--model"),
         ((*SLO, "--current", "big"), "replicas=6"),
+        ((*SLO, "--current", "9" * 5000), "--replicas"),
+        ((*SLO, "--search", "gpu", "--current", 6), "gpu=h100"),
+        (("--slo", f"ttft.p99=0.{'0' * 320}1ms"), "above zero"),
         ((*SLO, "--slo-window", "5"), "unit"),
         ((*SLO, "--report", "plan.pdf"), ".html"),
         ((*SLO, "--report", "no/such/plan.html"), "folder"),
@@ -176,7 +180,44 @@ def test_bad_input(plan, flags, message):
 @pytest.mark.parametrize("frame", [steady(1, 0), steady(40, 0, 100, 5)], ids=["one", "burst"])
 def test_a_trace_without_a_span(servecast, tmp_path, frame):
     path, report = written(frame, tmp_path), tmp_path / "plan.html"
-    servecast("plan", path, "--step-cost", STEP, *SLO, *FIXED, "--report", report)
+    command = ("plan", path, "--step-cost", STEP, *SLO, *FIXED)
+    shown = " ".join(servecast(*command, "--report", report).out.split())
+    for text in (shown, report.read_text()):
+        assert "no rate" in text and "64×" not in text and "at 4×" not in text
+    assert "--copies" in servecast(*command, "--headroom", "20%", status=2).err
+
+
+def test_more_traffic_never_needs_fewer_gpus(servecast, tmp_path):
+    # At 4× these three seconds are a burst, which one replica survives within so loose a limit.
+    path = written(steady(300, 0.01, 1000, 200), tmp_path)
+    flags = ("--step-cost", STEP, *FIXED, "--slo", "e2e.p99=5m", "--json")
+    found = servecast("plan", path, *flags).json
+    counts = [found["recommended"]["gpus"], *(row["gpus"] for row in found["growth"])]
+    assert counts == sorted(counts) and counts[0] > 1
+    assert any("optimistic" in warning for warning in found["warnings"])
+
+
+def test_an_objective_without_samples_is_not_shown_as_instant(servecast, tmp_path):
+    path = written(steady(100, 1, output=1), tmp_path)
+    outcome = servecast("plan", path, "--step-cost", STEP, *FIXED, "--slo", "tpot.p99=1ms")
+    assert "tests nothing" in outcome.err
+    assert "no samples" in outcome.out and "0.0 ms" not in outcome.out
+
+
+def test_the_gpu_that_lost_is_shown(plan):
+    gpus = ("--search", "gpu=h100", "--search", "gpu=h200", "--price", "h100=3,h200=2")
+    needed = plan(*SLO, *FIXED, "--json").json["minimum"]["gpus"]
+    shown = " ".join(plan(*SLO, *FIXED, *gpus).out.split())
+    assert f"Recommended: {needed} × H200" in shown and f"Runner-up {needed} × H100" in shown
+    assert f"${needed * 3 * 730:,} a month" in shown
+
+
+def test_a_searched_value_that_cannot_run_is_warned_of(plan):
+    search = ("--search", "tp=1,3", "--search", "max-num-batched-tokens=8,512")
+    found = plan(*SLO, *LLAMA, *FIXED[:2], *search, "--json").json["warnings"]
+    tp, budget = (warning for warning in found if "left out" in warning)
+    assert tp.startswith("--tp 3") and "heads" in tp
+    assert budget.startswith("--max-num-batched-tokens 8 ")
 
 
 def test_plans_are_saved_listed_reopened_compared_and_deleted(servecast, plan, tmp_path):
