@@ -39,14 +39,17 @@ class Check:
 def choose_kernels(build: Builder, device: Device, tokens: int) -> list[Check]:
     """Put into `build.kernels` every fast path that passes. `tokens` is the largest batch."""
     kernels, model = build.kernels, build.layout.model
-    checks = [_required("attention", "SDPA by request", _attention_error(build, kernels.attend))]
+    check = Check("attention", "SDPA by request")
+    if device.cuda:
+        check = _tried(check, "FlashAttention 2", _attention_error(build, attention.flash))
+    if device.cuda and not check.fallback:
+        kernels.attend = attention.flash
+    else:  # only now, so that a fault in a fallback that is not needed cannot stop the run
+        plain = _required(check.name, check.used, _attention_error(build, kernels.attend))
+        check = replace(plain, fallback=check.fallback)
+    checks = [check]
     if model.quantization == "fp8":
         checks.append(_required("fp8", "scaled_mm", lambda: _fp8_error(build)))
-    if device.cuda:
-        flash = _attention_error(build, attention.flash)
-        checks[0] = _tried(checks[0], "FlashAttention 2", flash)
-        if not checks[0].fallback:
-            kernels.attend = attention.flash
     checks.append(Check("element-wise", "unfused operations"))
     if device.cuda:
 
@@ -180,7 +183,7 @@ def _replay_error(model: Transformer) -> float:
     logits = torch.empty_like(model.logits(ids, batch))
 
     def job() -> None:
-        ops.sample(logits.copy_(model.logits(ids, batch)))
+        model.sample(logits.copy_(model.logits(ids, batch)))
 
     # A capture that fails midway can spoil the process, so first look for waits on the host.
     torch.cuda.set_sync_debug_mode("error")

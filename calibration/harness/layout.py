@@ -127,4 +127,5 @@ class Layout:
         if moe:
             width += moe.top_k * (4 * model.hidden + 4 * moe.intermediate // self.tp)
         per_token = (12 * model.hidden + width) * self.element_bytes
-        return limits.tokens * per_token + limits.sequences * model.vocab * 16
+        per_logit = 48 if model.top_p else 16  # a sort holds values and indices, and copies of both
+        return limits.tokens * per_token + limits.sequences * model.vocab * per_logit

@@ -150,9 +150,13 @@ class Transformer:
         return Batch(requests, rows, windows, self.build.device)
 
     def step(self, ids: Tensor, batch: Batch) -> Tensor:
-        """One sampled token for each request."""
-        logits, tp = self.logits(ids, batch), self.build.layout.tp
-        return ops.sample(logits.repeat(1, tp) if tp > 1 else logits)  # as wide as once gathered
+        return self.sample(self.logits(ids, batch))
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """One token for each request."""
+        layout = self.build.layout
+        gathered = logits.repeat(1, layout.tp) if layout.tp > 1 else logits
+        return ops.sample(ops.top_p(gathered) if layout.model.top_p else gathered)
 
     def logits(self, ids: Tensor, batch: Batch) -> Tensor:
         """Of each request's last token only."""

@@ -81,7 +81,9 @@ def _pytorch() -> Iterator[None]:
     try:
         import torch
     except ImportError:
-        raise InputError("Timing steps needs PyTorch. Install servecast[calibrate].") from None
+        raise InputError(
+            "Timing steps needs PyTorch. In servecast's clone, run `pip install '.[calibrate]'`."
+        ) from None
     try:
         with torch.no_grad():
             yield

@@ -24,6 +24,7 @@ from calibration.harness.shapes import Requests, Shape, padded
 from planner.catalog.memory import with_precision
 from planner.catalog.model import Experts, Model
 from planner.catalog.models import find_model
+from planner.errors import InputError
 
 DENSE = Model("dense", 1, 64, 4, 2, 16, 96, 128, 256)
 MOE = replace(DENSE, experts=Experts(4, 2, 32))
@@ -139,6 +140,14 @@ def test_a_failed_fast_path_falls_back_and_is_recorded(
     caveat = ready.header(None).details["caveats"][0]
     assert plain in caveat and reason in caveat
     assert ready.measure(MIXED, deadline=0).status == "ok"
+
+
+def test_a_broken_fallback_matters_only_once_it_is_needed(bench, monkeypatch):
+    monkeypatch.setattr(attention, "scaled_dot_product_attention", broken)
+    assert used(bench())[0] == "FlashAttention 2"
+    monkeypatch.setattr(attention, "flash", broken)
+    with pytest.raises(InputError, match="nothing to fall back on"):
+        bench()
 
 
 def test_fused_operations_trace_whole_and_once_for_all_batch_sizes(monkeypatch, build):

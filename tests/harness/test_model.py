@@ -110,6 +110,13 @@ def test_sampling_follows_the_softmax():
     assert torch.allclose(drawn.bincount() / 20_000, chances, atol=0.015)
 
 
+@pytest.mark.parametrize(("top_p", "drawable"), [(True, {0, 2, 3}), (False, {0, 1, 2, 3})])
+def test_a_model_that_samples_with_top_p_never_draws_from_the_tail(build, top_p, drawable):
+    transformer = build(replace(MODELS[0], top_p=top_p), Kernels())
+    drawn = transformer.sample(torch.tensor([0.3, 0.05, 0.5, 0.15]).log().expand(2000, 4))
+    assert set(drawn.tolist()) == drawable
+
+
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
 def test_counted_flops_are_those_that_a_decode_executes(build, model):
     transformer = build(model, Kernels(attend=attention.reference), tp=2)
