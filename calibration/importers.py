@@ -1,6 +1,8 @@
 """Tell what kind of file a user has, and load it."""
 
+from codecs import BOM_UTF8
 from dataclasses import asdict, dataclass, replace
+from os.path import isdir  # unlike Path's method, it never raises
 from pathlib import Path
 
 from calibration.harness.records import KIND
@@ -20,7 +22,7 @@ class Imported:
 
 
 def import_path(store: Store, path: Path, labels: Labels) -> Imported:
-    if path.is_dir() or path.suffix == ".parquet":
+    if isdir(path) or path.suffix == ".parquet":  # noqa: PTH112
         from calibration.kernels.tables import import_kernels
 
         _refuse(replace(labels, gpu=None), path)
@@ -28,7 +30,7 @@ def import_path(store: Store, path: Path, labels: Labels) -> Imported:
         return Imported(added, store.latest_runs(kind="kernels"))
     try:
         with path.open("rb") as file:
-            start = file.read(64).lstrip()
+            start = file.read(64).removeprefix(BOM_UTF8).lstrip()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if not start.startswith(b"{"):

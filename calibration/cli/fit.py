@@ -78,12 +78,11 @@ def fit(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit a profile to what was imported or measured last, and store it for later plans."""
-    from calibration.steps.importers import known_model
+    from calibration.steps.importers import labelled_model
     from planner.catalog.gpus import gpu_key
     from planner.store.store import open_store
 
-    known = known_model(model) if model else None
-    given = {"gpu": gpu and gpu_key(gpu), "model": known.name if known else model, "tp": tp}
+    given = {"gpu": gpu and gpu_key(gpu), "model": model and labelled_model(model).name, "tp": tp}
     columns = {name: value for name, value in given.items() if value is not None}
     with open_store(db) as store:
         runs = [store.run(run)] if run is not None else store.latest_runs(**columns)

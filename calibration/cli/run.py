@@ -46,7 +46,8 @@ def run(
 
         more_shapes = partial(trace_shapes, read_trace(trace), tp)
     with open_store(db) as store:
-        store.runs()  # a database that cannot be used is found before minutes of set-up
+        with store.database.writing():
+            pass  # a database that cannot be written is found before minutes of set-up
         log = StoreLog(store, fresh)
         try:
             with progress("Timing steps") as advance:

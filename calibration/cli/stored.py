@@ -15,6 +15,7 @@ Name = Annotated[str, Argument(help="A profile's name or a run's number, from `c
 
 def list_(db: DbOption = None, as_json: JsonFlag = False) -> None:
     """List the stored runs and profiles."""
+    from planner.catalog.gpus import GPUS
     from planner.store.store import open_store
 
     with open_store(db) as store:
@@ -25,10 +26,12 @@ def list_(db: DbOption = None, as_json: JsonFlag = False) -> None:
         ]
     if as_json:
         print_json({"runs": runs, "profiles": profiles})
-    elif runs or profiles:
+        return
+    if runs or profiles:
         display.print_lists(runs, profiles)
     else:
         out.print("Nothing is stored. Start with `servecast calibrate run` or `calibrate import`.")
+    out.print(f"\nBundled profiles: {', '.join(GPUS)}.")
 
 
 def show(name: Name, db: DbOption = None, as_json: JsonFlag = False) -> None:
@@ -43,7 +46,7 @@ def show(name: Name, db: DbOption = None, as_json: JsonFlag = False) -> None:
             )
         else:
             profile = store.load_profile(name)
-            run_id = store.list_profiles(name=name)[0].run_id
+            run_id = next((saved.run_id for saved in store.list_profiles(name=name)), None)
             facts = display.describe(store, profile, store.run(run_id) if run_id else None)
             print_facts = display.print_profile
     if as_json:

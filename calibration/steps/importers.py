@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -14,14 +15,19 @@ from planner.catalog.gpus import gpu_key
 from planner.catalog.memory import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
+from planner.cost.profile import model_label
 from planner.errors import InputError, check_range
 from planner.files import read_json
 from planner.store.store import Store
 from planner.store.tables import Run
+from planner.trace import grids, numbers
+from planner.trace.source import MAX_LINE, opened
+from planner.trace.table import Table, key
 
 REQUIRED = ["prefill_requests", "prefill_tokens", "decode_requests", "step_ms"]
 CONTEXTS = ["decode_context_tokens", "kv_resident_tokens"]  # either will do
 OPTIONAL = ["prefill_context_tokens", "prefill_length_variance"]
+FRACTIONAL = ["step_ms", "prefill_length_variance", *CONTEXTS]  # a context may be a mean
 MOST_TOKENS = 2**31 - 1
 MOST_TP = 1024
 UNNAMED_ENGINE = "an unnamed engine"
@@ -59,6 +65,8 @@ def run_of(header: Header, origin: str) -> Run:
     columns = asdict(header)
     setup, started = columns.pop("setup"), columns.pop("started")
     columns["details"] |= {"setup": setup}
+    timed = read_json(Model, json.dumps(header.details["architecture"]), origin)
+    columns["model"] = model_label(timed)
     digest = hashlib.sha256(f"{setup} {started}".encode()).hexdigest()
     return Run(
         digest=digest,
@@ -107,15 +115,13 @@ def import_csv(store: Store, path: Path, labels: Labels) -> list[tuple[Run, int]
     # A flag labels a file that lacks the column, and picks from one that has it.
     table = table.assign(**{n: getattr(labels, n) for n in ("model", "tp") if n not in table})
     groups = dict(list(table.groupby(["model", "tp"], sort=False)))
-    runs = {
-        key: _csv_run(path, str(key[0]), int(key[1]), rows, labels) for key, rows in groups.items()
-    }
+    runs = {k: _csv_run(path, str(k[0]), int(k[1]), rows, labels) for k, rows in groups.items()}
     wanted = labels.model and labelled_model(labels.model).name
     chosen = [k for k, r in runs.items() if wanted in (None, r.model) and labels.tp in (None, r.tp)]
     if not chosen:
         held = ", ".join(f"{model} at TP {tp:g}" for model, tp in groups)
         raise InputError(f"{path} holds only {held}. Name one of those, or drop --model and --tp.")
-    imported = [(runs[key], store.add_steps(runs[key], _samples(groups[key]))) for key in chosen]
+    imported = [(runs[k], store.add_steps(runs[k], _samples(groups[k]))) for k in chosen]
     store.mark_latest([run for run, _ in imported])
     return imported
 
@@ -132,7 +138,10 @@ def labelled_model(
     name: str, quantization: str | None = None, kv_cache_dtype: str | None = None
 ) -> Model:
     """An unknown model has its name and precision, and no layers."""
-    model = known_model(name) or Model(name, 0, 0, 0, 0, 0, 0, 0, 0)
+    if model := known_model(name):
+        model = replace(model, name=model_label(model))
+    else:
+        model = Model(name, 0, 0, 0, 0, 0, 0, 0, 0)
     return with_precision(model, quantization, kv_cache_dtype)
 
 
@@ -151,7 +160,7 @@ def _csv_run(path: Path, name: str, tp: int, rows: pd.DataFrame, labels: Labels)
     }
     content = json.dumps([columns, _samples(rows)])
     details = {
-        "label": name,
+        "architecture": asdict(replace(model, source="")) if model.layers else None,
         "graph_padding": "vllm" in (labels.engine or "").lower(),
         "caveats": caveats,
     }
@@ -160,37 +169,58 @@ def _csv_run(path: Path, name: str, tp: int, rows: pd.DataFrame, labels: Labels)
 
 
 def _read(path: Path) -> pd.DataFrame:
+    """Through the readers of traces, which know how spreadsheets and people save a table."""
+    names = [*REQUIRED, *CONTEXTS, *OPTIONAL, "tp", "model"]
+    table = Table(str(path), set(map(key, names)), alone=True)
     try:
-        table = pd.read_csv(path, dtype=str, keep_default_na=False, skipinitialspace=True)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror or error}. Check the path."
-        ) from None
-    except (ValueError, EOFError):
-        table = pd.DataFrame()
-    if any(name not in table for name in REQUIRED) or not any(name in table for name in CONTEXTS):
-        raise InputError(
-            f"{path} is not a file of steps. Give the harness's output, a profile, a folder of "
-            f"kernel tables, or CSV with {', '.join(REQUIRED)} and {CONTEXTS[0]}."
-        )
-    if table.empty:
-        raise InputError(f"{path} holds no steps. Give a file with rows under its header.")
+        with opened(path) as stream:
+            grids.read_delimited(table, stream.blocks(grids.BLOCK, MAX_LINE), _is_header)
+        if not table.header_found:
+            raise InputError(
+                "it is not a file of steps. Give the harness's output, a profile, a folder of "
+                f"kernel tables, or CSV with {', '.join(REQUIRED)} and {CONTEXTS[0]}."
+            )
+        for reason, skipped in table.skipped.items():
+            raise InputError(f"line {skipped.first[0]} is a {reason}. Mend or delete it.")
+        for warning in table.warnings:
+            raise InputError(f"{warning.partition(';')[0]}. Delete one.")
+        if not len(table.lines):
+            raise InputError("it holds no steps. Give a file with rows under its header.")
+        return _checked(table, [name for name in names if key(name) in table.columns])
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
+
+def _is_header(cells: Sequence[str]) -> bool:
+    keys = {key(cell) for cell in cells if len(cell) < 200}
+    return keys >= set(map(key, REQUIRED)) and not keys.isdisjoint(map(key, CONTEXTS))
+
+
+def _checked(table: Table, names: Sequence[str]) -> pd.DataFrame:
     def require(good: pd.Series, problem: str) -> None:
         if not good.all():
-            raise InputError(f"{path}, row {good.argmin() + 1}: {problem}. Mend or delete the row.")
+            raise InputError(f"{table.where(~good.to_numpy())}: {problem}. Mend or delete the row.")
 
-    for name in table.columns.intersection([*REQUIRED, *CONTEXTS, *OPTIONAL, "tp"]):
-        table[name] = pd.to_numeric(table[name], errors="coerce")
-        most = 1e18 if name == "prefill_length_variance" else MOST_TOKENS
-        require(table[name].between(0, most), f"{name} must be a number from 0 to {most:,.0f}")
-    require(table.step_ms >= 1e-6, "step_ms must be above 0")
-    require(table.prefill_requests + table.decode_requests >= 1, "the step holds no request")
-    prefills, tokens = table.prefill_requests, table.prefill_tokens
+    text = {name: table.columns[key(name)] for name in names if name != "model"}
+    marks = numbers.decimal_marks(table, text, text.keys() - FRACTIONAL)
+    rows = pd.DataFrame(
+        {n: numbers.floats(text[n], marks[n], "ms" if n == "step_ms" else None) for n in text}
+    )
+    for name in text:
+        most = {"prefill_length_variance": 1e18, "tp": MOST_TP}.get(name, MOST_TOKENS)
+        require(rows[name].between(0, most), f"{name} must be a number from 0 to {most:,.0f}")
+        if name not in FRACTIONAL:
+            require(rows[name] % 1 == 0, f"{name} must be a whole number")
+    require(rows.step_ms >= 1e-6, "step_ms must be above 0")
+    require(rows.prefill_requests + rows.decode_requests >= 1, "the step holds no request")
+    prefills, tokens = rows.prefill_requests, rows.prefill_tokens
     require((tokens >= prefills) & ((prefills > 0) | (tokens == 0)), "prefill counts disagree")
-    if "tp" in table:
-        require(table.tp >= 1, "tp must be at least 1")
-    return table
+    if "tp" in rows:
+        require(rows.tp >= 1, "tp must be at least 1")
+    if "model" in names:
+        rows["model"] = table.columns["model"].to_pylist()
+        require(rows.model != "", "model is blank")
+    return rows
 
 
 def _samples(rows: pd.DataFrame) -> list[dict[str, object]]:

@@ -1,11 +1,13 @@
 """A profile: step costs with their provenance, stored as plain JSON."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
-from planner.catalog.model import KvCacheDtype, Quantization
+from planner.catalog.builtin import MODELS
+from planner.catalog.model import KvCacheDtype, Model, Quantization
 from planner.cost.kernels import KernelCosts
 from planner.cost.step import StepCost
 from planner.errors import InputError, check_range
@@ -23,19 +25,43 @@ class Coverage:
     kv_tokens: int
 
 
+def model_label(model: Model) -> str:
+    """A name that fixes the architecture, which that of a config's folder does not."""
+    known = MODELS.get(model.name)
+    if known and _digest(known) == _digest(model):
+        return model.name
+    return f"{model.name}@{_digest(model)}"
+
+
+def _digest(model: Model) -> str:
+    """Stored profiles hold it, so what goes into it must not change."""
+    attention = model.heads, model.kv_heads, model.head_dim
+    sizes = model.layers, model.hidden, model.intermediate, model.vocab, model.gated
+    parts = [part and astuple(part) for part in (model.experts, model.latent, model.window)]
+    facts = json.dumps([attention, sizes, parts, sorted(model.unquantized)])
+    return hashlib.sha256(facts.encode()).hexdigest()[:8]
+
+
 @dataclass(frozen=True)
 class Target:
     """The one deployment whose whole steps a profile describes."""
 
-    model: str
+    model: str  # from `model_label`, or any name where the architecture is unknown
     tp: int = 1
     quantization: Quantization = "none"
     kv_cache_dtype: KvCacheDtype = "auto"
+    enable_expert_parallel: bool = False
+
+    def nameless(self) -> Self:
+        """Equal for models of one architecture, whatever they are called."""
+        known = MODELS.get(self.model)
+        return replace(self, model=_digest(known) if known else self.model.rpartition("@")[2])
 
     def __str__(self) -> str:
+        experts = ", expert parallel" * self.enable_expert_parallel
         return (
             f"{self.model} at TP {self.tp} "
-            f"(quantization {self.quantization}, KV cache {self.kv_cache_dtype})"
+            f"(quantization {self.quantization}, KV cache {self.kv_cache_dtype}{experts})"
         )
 
 

@@ -5,17 +5,25 @@ from dataclasses import dataclass, replace
 
 from planner.cost.bundled import bundled_profile
 from planner.cost.compose import composed_cost
-from planner.cost.profile import Cost, Profile, Target
+from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.step import StepCost
 from planner.errors import InputError
 from planner.spec import Deployment
+
+UNLIMITED = (
+    "KV memory is taken as unlimited, so too few GPUs may seem to do. "
+    "Give --kv-cache-tokens, or both --model and --gpu."
+)
 
 
 def target_of(deployment: Deployment) -> Target | None:
     model = deployment.model
     if not model:
         return None
-    return Target(model.name, deployment.tp, model.quantization, model.kv_cache_dtype)
+    dealt = deployment.enable_expert_parallel and deployment.tp > 1
+    return Target(
+        model_label(model), deployment.tp, model.quantization, model.kv_cache_dtype, dealt
+    )
 
 
 @dataclass(frozen=True)
@@ -37,23 +45,49 @@ class Costs:
     def _of_pool(self, deployment: Deployment) -> Cost:
         if self.step:
             return Cost.given(self.step)
-        profile = self.profile or self._best(deployment)
-        gpu, target = deployment.gpu, target_of(deployment)
+        profile, caveats = (self.profile, ()) if self.profile else self._best(deployment)
+        gpu = deployment.gpu
         if gpu and gpu.name != profile.gpu:
-            raise InputError(f"Profile {profile.name} is for {profile.gpu}, not --gpu {gpu.name}.")
-        if not profile.step:
-            return composed_cost(profile, deployment)
-        if profile.target and target and profile.target != target:
             raise InputError(
-                f"Profile {profile.name} is for {profile.target}, not {target}. "
-                "Match the deployment to it, or leave out --profile."
+                f"Profile {profile.name} is for {profile.gpu}, not {gpu.name}. Give --gpu "
+                "its name, or a datasheet with that name."
             )
-        return Cost(profile.step, profile, profile.band, profile.caveats)
+        if not profile.step:
+            cost = composed_cost(profile, deployment)
+            return replace(cost, caveats=cost.caveats + caveats)
+        if profile.target:
+            _check_target(profile.name, profile.target, deployment)
+            stated = deployment.kv_cache_tokens or deployment.num_gpu_blocks_override
+            if not (stated or (gpu and deployment.model)):
+                caveats = (UNLIMITED,)
+        return Cost(profile.step, profile, profile.band, profile.caveats + caveats)
 
-    def _best(self, deployment: Deployment) -> Profile:
-        if not (deployment.model and deployment.gpu):
+    def _best(self, deployment: Deployment) -> tuple[Profile, tuple[str, ...]]:
+        """With a sentence, if the model was measured on this GPU but in another deployment."""
+        wanted = target_of(deployment)
+        if not (wanted and deployment.gpu):
             raise InputError("Give --model and --gpu, or else --step-cost or --profile.")
         stored = self.stored(deployment.gpu.name) if self.stored else ()
-        exact = [profile for profile in stored if profile.target == target_of(deployment)]
-        general = [profile for profile in stored if profile.kernels]
-        return next(iter(exact + general), None) or bundled_profile(deployment.gpu)
+        passed_over = []
+        for profile in stored:
+            if profile.target and profile.target.nameless() == wanted.nameless():
+                return profile, ()
+            if profile.target and profile.target.nameless().model == wanted.nameless().model:
+                passed_over.append(
+                    f"The measured profile {profile.name} does not price {wanted}: "
+                    f"it is for {profile.target}."
+                )
+        general = next((profile for profile in stored if profile.kernels), None)
+        return general or bundled_profile(deployment.gpu), tuple(passed_over[:1])
+
+
+def _check_target(name: str, measured: Target, deployment: Deployment) -> None:
+    wanted = target_of(deployment) or replace(measured, tp=deployment.tp)
+    # Imported steps do not say how experts were split, so whoever names the profile decides.
+    wanted = replace(wanted, enable_expert_parallel=measured.enable_expert_parallel)
+    if measured.nameless() != wanted.nameless():
+        only_tp = measured.nameless() == replace(wanted, tp=measured.tp).nameless()
+        remedy = f"Give --tp {measured.tp}" if only_tp else "Match the deployment to it"
+        raise InputError(
+            f"Profile {name} is for {measured}, not {wanted}. {remedy}, or leave out --profile."
+        )

@@ -9,7 +9,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from planner.assets import asset
 from planner.errors import InputError
 from planner.store.tables import REVISION
-from planner.store.url import database_url, shown, sqlite_file
+from planner.store.url import absent, database_url, shown, sqlite_file
 
 WRITE_LOCK = 0x5E47ECA57  # PostgreSQL's advisory locks go by a number of the application's choice
 BUSY_TIMEOUT_S = 60
@@ -38,14 +38,15 @@ class Database:
             if self.file:
                 # Without an isolation level the driver leaves BEGIN to `_begin`.
                 options = {"timeout": BUSY_TIMEOUT_S, "isolation_level": None}
-                return create_engine(url, connect_args=options)
+                return create_engine(url.set(database=str(self.file)), connect_args=options)
             if url.get_backend_name() != "postgresql":
                 raise ArgumentError("unsupported database")
             query = {"connect_timeout": str(CONNECT_TIMEOUT_S), **url.query}
             return create_engine(url.set(query=query), pool_pre_ping=True)
         except ImportError:
             raise InputError(
-                f"The database {self.name} needs a driver. Install servecast[postgres]."
+                f"The database {self.name} needs a driver. In servecast's clone, run "
+                "`pip install '.[postgres]'`."
             ) from None
         except (ArgumentError, ValueError):
             raise InputError(
@@ -56,7 +57,7 @@ class Database:
     @contextmanager
     def reading(self) -> Iterator[Connection | None]:
         """A transaction, or None where nothing was ever written."""
-        if self.file and not self.file.exists():
+        if absent(self.url):
             yield None
             return
         with self._begin(write=False) as connection:

@@ -1,13 +1,12 @@
 """The one question that every replay asks of the database."""
 
 from planner.cost.profile import Profile
-from planner.store.url import database_url, sqlite_file
+from planner.store.url import absent, database_url
 
 
 def stored_profiles(url: str | None, gpu: str) -> list[Profile]:
     """The profiles of a GPU, newest first. Creates nothing, and is free without a database."""
-    path = sqlite_file(database_url(url))
-    if path and not path.exists():
+    if absent(database_url(url)):
         return []
     from planner.store.store import open_store
 

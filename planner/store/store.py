@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sqlalchemy import Connection, Executable, Select, delete, func, insert, select, update
 from sqlalchemy.orm import Session
 
+from planner.catalog.gpus import GPUS
+from planner.cost.bundled import bundled_profile
 from planner.cost.profile import Profile
 from planner.errors import InputError, unknown
 from planner.store.database import Database
@@ -141,6 +143,9 @@ class Store:
         return [saved.profile() for saved in self.list_profiles(gpu=gpu)]
 
     def load_profile(self, name: str) -> Profile:
+        """A stored one, or else a bundled one, which goes by its GPU's name."""
+        if name in GPUS and not self.list_profiles(name=name):
+            return bundled_profile(GPUS[name])
         return self._named(SavedProfile, "profile", name).profile()
 
     def delete_profile(self, name: str) -> None:

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from planner.errors import InputError
+
 SQLITE = "sqlite:///"
 
 
@@ -15,13 +17,21 @@ def database_url(url: str | None = None) -> str:
 
         url = str(user_data_path("servecast") / "servecast.db")
     if "://" not in url and not re.search(r":.*@|password=", url):
-        return SQLITE + str(Path(url).expanduser())
+        if "?" in url:  # a URL's options would start there, and another file be used
+            raise InputError("The database's path holds a question mark. Choose one without.")
+        return SQLITE + os.path.expanduser(url)  # noqa: PTH111 (Path's raises on an unknown user)
     return re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
 
 
 def sqlite_file(url: str) -> Path | None:
     match = re.fullmatch(r"sqlite(?:\+pysqlite)?:///([^?]+).*", url)
     return Path(match[1]) if match and match[1] != ":memory:" else None
+
+
+def absent(url: str) -> bool:
+    """Whether it names a file that is not there, or is in a folder that cannot be entered."""
+    path = sqlite_file(url)
+    return path is not None and not os.path.exists(path)  # noqa: PTH110 (Path's raises)
 
 
 def shown(url: str) -> str:

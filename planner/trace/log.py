@@ -78,7 +78,9 @@ def understand(table: Table, chosen: Mapping[str, str], options: ReadOptions, wa
 
     if options.decimal:
         table.decimal = "." if options.decimal == "point" else ","
-    marks = decimal_marks(table, {name: cells[name] for name in cells if name not in LABELS}, WHOLE)
+    numeric = {name: cells[name] for name in cells if name not in LABELS}
+    remedy = "Give the decimal mark: --decimal point or --decimal comma."
+    marks = decimal_marks(table, numeric, WHOLE, remedy)
     for name, text in (form.derive(cells, marks) if form.derive else {}).items():
         cells[name], marks[name] = text, "."
     labels = {name: cells.pop(name) for name in LABELS & cells.keys()}

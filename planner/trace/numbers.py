@@ -15,6 +15,7 @@ from planner.trace.table import Table
 from planner.trace.trace import UNITS
 
 OTHER = {".": ",", ",": "."}
+RESAVE = "Save the file with commas between cells, decimal points, and no thousands separators."
 UNIT = r"\s*[a-zµμ]*"
 EITHER = rf"[1-9]\d{{0,2}}[%s]\d{{3}}{UNIT}"  # a thousands separator, or three decimals?
 SPELLINGS = {
@@ -26,7 +27,9 @@ SPELLINGS = {
 }
 
 
-def decimal_marks(table: Table, columns: Mapping[str, Text], whole: set[str]) -> dict[str, str]:
+def decimal_marks(
+    table: Table, columns: Mapping[str, Text], whole: set[str], remedy: str = RESAVE
+) -> dict[str, str]:
     """Each column's decimal mark, from its own cells or else the other columns'.
 
     `whole` names the columns of whole numbers, where 1.234 can only be a thousand and more.
@@ -47,7 +50,7 @@ def decimal_marks(table: Table, columns: Mapping[str, Text], whole: set[str]) ->
         if (unclear := matches(text, EITHER % doubted)).any():
             raise InputError(
                 f"{text[int(unclear.argmax())]} on {table.where(unclear)} may have decimals or a "
-                "thousands separator. Give the decimal mark: --decimal point or --decimal comma."
+                f"thousands separator. {remedy}"
             )
     return marks
 

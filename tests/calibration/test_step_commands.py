@@ -110,6 +110,18 @@ def test_sums_become_kv_reads_and_attention_pairs(servecast, tmp_path):
     assert list(steps.pairs) == [10 * (30 + 5), (10**2 + 30**2) / 2, 0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_steps_are_read_as_a_spreadsheet_saves_them(servecast, tmp_path, encoding):
+    path = tmp_path / "steps.csv"
+    header = f"{HEADER},prefill_context_tokens".title().replace("_", " ").replace(",", ";")
+    lines = ["Steps of Monday", "", header, "1;1.024;2;12.500;46,5;30", ";;;;;", "0;0;8;900;9,25;0"]
+    path.write_text("\r\n".join(lines), encoding=encoding)
+    servecast("calibrate", "import", path, *LABELS)
+    steps = pd.read_csv(io.StringIO(servecast("calibrate", "export", 1).out))
+    read = steps[["prefill_tokens", "kv_tokens", "step_ms"]].to_numpy().tolist()
+    assert read == [[1024, 12_530, 46.5], [0, 900, 9.25]]
+
+
 @pytest.mark.parametrize(
     ("content", "problem"),
     [
@@ -117,11 +129,16 @@ def test_sums_become_kv_reads_and_attention_pairs(servecast, tmp_path):
         ("arrival_s,prompt_tokens\n0,1", "not a file of steps"),
         ("\x00\udcff\udcfe", "not a file of steps"),
         (HEADER, "holds no steps"),
-        (f"{HEADER}\n0,0,1,5,2\n0,0,1,5,nan", "row 2: step_ms"),
+        (f"{HEADER}\n0,0,1,5,2\n0,0,1,5,nan", "line 3: step_ms"),
         (f"{HEADER}\n0,0,1,5,0", "above 0"),
         (f"{HEADER}\n0,0,-1,5,2", "decode_requests"),
         (f"{HEADER}\n0,0,0,0,2", "no request"),
         (f"{HEADER}\n0,9,1,0,2", "disagree"),
+        (f"{HEADER}\n0,0,1.5,5,2", "decode_requests must be a whole number"),
+        (f"{HEADER}\n0,0,1,5,2\n0,0,1", "line 3 is a cut-off"),
+        (f"{HEADER},Step ms\n0,0,1,5,2,3", "Two columns are named Step ms"),
+        (f"{HEADER},model\n0,0,1,5,2,", "model is blank"),
+        (HEADER.replace(",", ";") + "\n0;0;1;5;2,125", "Save the file with commas"),
     ],
 )
 def test_a_bad_csv_file_is_refused_whole(servecast, tmp_path, content, problem):
@@ -219,6 +236,13 @@ def test_a_profile_travels_to_another_database(servecast, made_up_run, tmp_path)
     assert profile["name"] in servecast("calibrate", "list", *other).out
     assert "FlashAttention 2" in servecast("calibrate", "show", profile["name"], *other).out
     assert servecast("calibrate", "export", profile["name"], *other).out == file.read_text()
+
+
+def test_a_bundled_profile_is_shown_exported_and_named_like_any_other(servecast):
+    assert "h100" in servecast("calibrate", "list").out
+    assert "h100 (composed)" in servecast("calibrate", "show", "h100").out
+    assert exported(servecast, "l40s") == bundled_profile(GPUS["l40s"])
+    servecast("calibrate", "delete", "h100", status=2)
 
 
 def test_residuals_are_drawn(servecast, made_up_run, tmp_path):

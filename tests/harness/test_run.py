@@ -70,11 +70,8 @@ def test_a_run_stores_samples_and_a_profile_that_is_no_gpus(servecast, shapes, t
     done = servecast("calibrate", "run", "--model", tiny, *SMALL, "--json")
     (profile,), (steps,) = done.json["profiles"], stored_steps()
     assert "on the CPU" in done.err and "a plain copy moves" in done.err
-    assert (profile["gpu"], profile["source"], profile["target"]["model"]) == (
-        "cpu",
-        "measured",
-        "tiny",
-    )
+    assert (profile["gpu"], profile["source"]) == ("cpu", "measured")
+    assert profile["target"]["model"] == "tiny@f67b6e20"
     assert profile["engine"].startswith("PyTorch") and "about any GPU" in profile["warnings"][0]
     assert {"decode", "mixed", "prefill"} < set(profile["held_out_error"])
     assert len(steps) >= 50 and (steps.attention_ms > 0).all() and (steps.repeats >= 3).all()
@@ -246,4 +243,4 @@ def test_a_missing_gpu_or_pytorch_is_explained(servecast, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert "0 CUDA devices" in servecast("calibrate", "run", "--device", "cuda", status=2).err
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert "servecast[calibrate]" in servecast("calibrate", "run", status=2).err
+    assert "pip install '.[calibrate]'" in servecast("calibrate", "run", status=2).err

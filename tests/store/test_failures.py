@@ -45,6 +45,24 @@ def test_a_corrupt_file(servecast, tmp_path, kept):
     assert str(path) in message and "corrupt" in message
 
 
+def test_odd_paths_name_the_file_that_they_spell_or_are_refused(servecast, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a%20b.db", "~no-such-user/a.db"):
+        servecast("db", "upgrade", "--db", name)
+        assert (tmp_path / name).exists()
+    assert "question mark" in servecast("db", "upgrade", "--db", "a?b.db", status=2).err
+    unreachable = "x" * 300
+    servecast("calibrate", "list", "--db", unreachable)
+    servecast("db", "upgrade", "--db", unreachable, status=2)
+    servecast("calibrate", "import", unreachable, status=2)
+
+
+def test_a_calibration_stops_before_its_set_up_if_it_cannot_save(servecast, tmp_path):
+    (tmp_path / "file").touch()
+    message = servecast("calibrate", "run", "--db", tmp_path / "file" / "a.db", status=2).err
+    assert "Cannot use the database" in message and "Timing" not in message
+
+
 def test_a_path_that_cannot_be_written(servecast, tmp_path):
     (tmp_path / "file").touch()
     for path in (tmp_path, tmp_path / "file" / "below.db"):
@@ -74,7 +92,7 @@ def test_a_reader_is_not_held_up_by_a_writer_but_a_second_writer_is(
         ("postgresql://me:{secret}/db", "Cannot read the database URL"),
         ("postgresql:/me:{secret}@127.0.0.1:{port}/db", "Cannot read the database URL"),
         ("mysql://me:{secret}@127.0.0.1:{port}/db", "Cannot read the database URL"),
-        ("postgresql+pg8000://me:{secret}@127.0.0.1:{port}/db", "servecast[postgres]"),
+        ("postgresql+pg8000://me:{secret}@127.0.0.1:{port}/db", "'.[postgres]'"),
     ],
 )
 def test_an_unreachable_or_malformed_url(servecast, closed_port, template, remedy):
