@@ -11,7 +11,7 @@ demo: .venv/.base
 		--slo ttft.p99=500ms --slo tpot.p99=50ms --db .demo/servecast.db
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
