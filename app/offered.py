@@ -42,7 +42,8 @@ def file_name(name: str) -> str:
 
 def traces() -> dict[str, Source]:
     """The operator's, then the bundled one. Each goes by its file's name unless that is taken."""
-    bundled, found = asset("traces") / SYNTHETIC, {}
+    bundled = asset("traces") / SYNTHETIC
+    found: dict[str, Source] = {}
     for path in map(Path, _added("trace")):
         name = str(path) if path.name in (*found, SYNTHETIC) else path.name
         found[name] = Source.of_path(path, name)

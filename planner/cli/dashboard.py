@@ -86,7 +86,7 @@ def _address(host: str, port: int, public_url: str | None) -> dict[str, Any]:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
     except OSError as error:
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else "unknown address"
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown address"
         raise InputError(
             f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
         ) from None
@@ -112,7 +112,7 @@ def _serve(options: dict[str, Any]) -> None:
     from streamlit.web import bootstrap
 
     # Streamlit would ask a web service for this machine's address when a foreign page connects.
-    net_util.get_external_ip = net_util.get_internal_ip = lambda: None
+    net_util.get_external_ip = net_util.get_internal_ip = lambda: None  # type: ignore[assignment]
     # Installed, `app` lies inside this package, where imports would not look for it.
     sys.path.insert(0, str(asset("app").parent))
     bootstrap.load_config_options(options)

@@ -1,0 +1,126 @@
+import json
+
+import pandas as pd
+import pytest
+
+from planner.cost.select import Costs
+from planner.metrics.steps import steps_between
+from planner.report.wording import ms
+from planner.spec import Deployment
+from planner.trace.read import read_trace
+
+
+def replayed(visitor, servecast, *extra, status=0):
+    return servecast(*visitor.command("replay"), *extra, "--json", status=status).json
+
+
+def shows(visitor, summary):
+    rows = (
+        " | ".join([metric.upper(), *map(ms, summary[f"{metric}_ms"].values())])
+        for metric in ("ttft", "tpot", "itl", "e2e")
+    )
+    return all(row in visitor.text for row in rows)
+
+
+def test_the_first_launch_replays_the_bundled_trace_and_calls_it_synthetic(visit, servecast):
+    visitor = visit()
+    assert "Synthetic demo trace, not real traffic" in visitor.text
+    assert "Predicted by simulation" in visitor.text
+    assert shows(visitor, replayed(visitor, servecast))
+
+
+def test_a_control_turns_the_verdict_as_the_command_line_does(visit, log, servecast):
+    visitor = visit()
+    assert "3 × H100 SXM meets the SLO" in visitor.text
+    visitor.set("replicas", 1)
+    visitor.set("rate_scale", 2.0)
+    assert "1 × H100 SXM misses the SLO" in visitor.text
+    flags = "--model llama-3.1-8b --gpu h100 --rate-scale 2 --slo ttft.p99=500ms --json"
+    assert shows(visitor, servecast("replay", log, *flags.split(), status=3).json)
+
+
+@pytest.mark.parametrize(("replicas", "multiple"), [("2", 1), ("1", 2)])
+def test_headroom_is_where_the_command_line_starts_to_miss(
+    visit, log, servecast, replicas, multiple
+):
+    visitor = visit(replicas=replicas, **{"rate-scale": str(multiple)})
+    holds = multiple * float(visitor.text.split("meets the SLO up to ")[1].partition("×")[0])
+    replayed(visitor, servecast, "--rate-scale", holds * 0.99)
+    replayed(visitor, servecast, "--rate-scale", holds * 1.04, status=3)
+
+
+def test_a_link_carries_every_setting_and_the_baseline(visit, log, servecast):
+    first = visit()
+    before = replayed(first, servecast)["slo"][0]["value_ms"]
+    first.click("pin")
+    first.set("router", "least-loaded")
+    first.set("More settings", "enable_prefix_caching")
+    first.set("enable_prefix_caching", False)
+    first.set("objectives", ["99%:ttft=1s,e2e=9s"])
+    first.set("replicas", 5)
+    assert "--no-enable-prefix-caching" in first.command("replay")
+    after = replayed(first, servecast)["slo"][0]["value_ms"]
+    assert f"▼ {1 - after / before:.0%} from {ms(before)}" in first.text
+    assert "replicas 3 → 5" in first.text
+    assert visit(**first.app.query_params).text == first.text
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"tp": "3"},
+        {"replicas": "0"},
+        {"slo": "ttft=fast"},
+        {"window": "2h:3h"},
+        {"step-cost": "base=1"},
+        {"slo": "ttft.p99=1s@tenant"},
+    ],
+    ids=str,
+)
+def test_bad_input_shows_the_command_lines_message(visit, log, servecast, flags):
+    words = [word for name, value in flags.items() for word in (f"--{name}", value)]
+    refusal = servecast("replay", log, "--model", "llama-3.1-8b", "--gpu", "h100", *words, status=2)
+    visitor = visit(**flags)
+    assert visitor.errors == [refusal.err.partition("error: ")[2].strip()]
+    assert "the SLO" not in visitor.text.replace(visitor.errors[0], "")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"max-model-len": "100"}, "No request could be served"),
+        ({"model": "none", "gpu": "none", "step-cost": "base_ms=5"}, "as given by --step-cost"),
+        ({"prefill-replicas": "1"}, "1 prefill replica"),
+        ({"window": "0:1ms", "slo": "itl.mean=1s"}, "1 request in"),
+    ],
+    ids=str,
+)
+def test_unusual_fleets_and_traces_are_drawn(visit, log, flags, expected):
+    visitor = visit(**flags)
+    assert not visitor.errors
+    assert expected in visitor.text
+
+
+def test_charts_do_not_grow_with_the_trace(visit, log, servecast, monkeypatch):
+    def size():
+        return sum(chart.proto.ByteSize() for chart in visit().app.get("vega_lite_chart"))
+
+    small = size()
+    servecast("trace", "generate", "--rate", 20, "--duration", "30m", "-o", "long.csv")
+    monkeypatch.setenv("SERVECAST_DASHBOARD", json.dumps({"trace": ["long.csv"]}))
+    assert 0 < size() < 2 * small
+
+
+def test_the_timeline_splits_the_steps_that_the_command_line_logs(log, servecast):
+    fleet = {"model": "llama-3.1-8b", "gpu": "h100", "replicas": 2}
+    servecast("replay", log, *(f"--{k}={v}" for k, v in fleet.items()), "--steps-out", "steps.csv")
+    trace, deployment = read_trace(log), Deployment.of(fleet)
+    drawn = steps_between(trace, deployment, Costs().of(deployment), (10, 12), replica=1)["steps"]
+
+    rows = pd.read_csv("steps.csv")
+    rows = rows[(rows.replica == 1) & (rows.start_s - trace.arrival_ns[0] / 1e9).between(10, 12)]
+    in_prompt = rows.computed_before < trace.prompt_tokens[rows.request_id]
+    for phase, chosen in (("prefill", in_prompt), ("decode", ~in_prompt)):
+        logged = (rows.scheduled_tokens * chosen).groupby(rows.step).sum().tolist()
+        assert any(logged)
+        assert [step[phase] for step in drawn] == logged
