@@ -83,8 +83,8 @@ def window(trace: Trace, start_s: float, end_s: float) -> Trace:
     first, last = np.searchsorted(trace.arrival_ns, edges).tolist()
     if first >= last:
         raise InputError(
-            f"No request arrives from {start_s:g} s to {end_s:g} s; the trace spans "
-            f"{trace.span_s:g} s. Choose another --window."
+            f"No request arrives in that --window; the trace spans {trace.span_s:g} s. "
+            "Give START:END within it."
         )
     return _cut(trace, first, last)
 
@@ -184,9 +184,10 @@ def overlay(trace: Trace, copies: int, seed: int = 0) -> Trace:
 def share_prefix(trace: Trace, tokens: int) -> Trace:
     """Start every prompt with the same `tokens` tokens, or as many as it has."""
     prefixes = Prefixes(np.arange(len(trace) + 1), np.zeros(len(trace), np.int64), tokens)
-    return replace(trace, prefixes=prefixes).warn(
-        f"Every prompt is assumed to start with the same {tokens:,} tokens."
-    )
+    note = f"Every prompt is assumed to start with the same {tokens:,} tokens."
+    if shorter := np.count_nonzero(trace.prompt_tokens < tokens):
+        note += f" But {shorter:,} of {len(trace):,} are shorter than that: check --shared-prefix."
+    return replace(trace, prefixes=prefixes).warn(note)
 
 
 def assume_hit_rate(trace: Trace, rate: float, seed: int = 0) -> Trace:

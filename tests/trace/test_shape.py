@@ -88,6 +88,13 @@ def test_stated_prefixes():
     assert reuse(reshape(trace, Shape(prefix_hit_rate=0.4))) == pytest.approx(0.4, abs=0.005)
 
 
+def test_a_stated_prefix_that_prompts_cannot_hold_is_questioned():
+    def warning(tokens):
+        return reshape(at(range(10)), Shape(shared_prefix=tokens)).warnings[-1]
+
+    assert "10 of 10 are shorter" in warning(10**6) and "shorter" not in warning(1)
+
+
 def test_bunched_arrivals_are_flagged_and_spread(chat):
     bunched = at(np.repeat(np.arange(0, 600, 3), 10))
     assert "3 s coarse" in reshape(bunched, Shape()).warnings[0]
