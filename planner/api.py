@@ -16,6 +16,7 @@ from planner.errors import InputError, unknown
 from planner.metrics.summary import summarize
 from planner.replay import explains_quickly, replay
 from planner.report import document, findings, saved
+from planner.scenario import typed
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import SETTINGS, Origin, Question, as_flags, read_setting
 from planner.sizing.unattainable import Unattainable
@@ -118,15 +119,17 @@ def plan(
     """
     settings, options = _split(options)
     today = ",".join(_pairs(current)) if current else None
+    if not isinstance(spare, int | np.integer):
+        raise InputError(f"spare takes a whole number, not {spare!r}.")
     question = Question(
         settings,
         _pairs(slo),
-        slo_window,
+        slo_window and str(slo_window),
         _pairs(search),
         _pairs(price),
         minimize,
         headroom,
-        spare,
+        int(spare),
         today,
     )
     sources = trace if isinstance(trace, list | tuple) else [trace]
@@ -149,7 +152,8 @@ def predict(
 ) -> Prediction:
     """Replay a trace on one deployment. The arguments are as in `plan`."""
     settings, options = _split(options)
-    objectives, deployment = parse_slo(_pairs(slo), slo_window), Deployment.of(settings)
+    objectives = parse_slo(_pairs(slo), slo_window and str(slo_window))
+    deployment = Deployment.of(settings)
     requests, costs = _load(trace, options)
     explain = explains_quickly(requests, deployment)
     result = replay(requests, deployment, costs.of(deployment), explain=explain)
@@ -189,13 +193,15 @@ def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             given[name] = os.fspath(plain) if isinstance(plain, os.PathLike) else plain
     return (
         {names[name]: _typed(names[name], value) for name, value in given.items() if name in names},
-        {name: value for name, value in given.items() if name in others},
+        {name: _typed(name, value) for name, value in given.items() if name in others},
     )
 
 
 def _typed(name: str, value: Any) -> Any:
     """Checked as the command line would check it."""
-    return read_setting(name, str(value)) if name in SETTINGS else value
+    if name in SETTINGS:
+        return read_setting(name, str(value))
+    return str(value) if name == "db" else typed(name, name, value)
 
 
 def _load(trace: "Source | Sequence[Source]", options: Mapping[str, Any]) -> tuple[Trace, Costs]:

@@ -122,7 +122,7 @@ def _flags(entries: Any, folder: Path, others: tuple[str, ...] = ()) -> dict[str
             raise InputError(f"Unknown key {str(key)!r}. {_suggestion(name, others)}")
         if name in flags:
             raise InputError(f"{key} is given twice. Keep one.")
-        flags[name] = None if value is None else _located(name, _typed(key, name, value), folder)
+        flags[name] = None if value is None else _located(name, typed(key, name, value), folder)
     return flags
 
 
@@ -134,16 +134,17 @@ def _suggestion(name: str, others: tuple[str, ...]) -> str:
     return f"Did you mean {near[0].replace('_', '-')!r}?" if near else listed
 
 
-def _typed(key: object, name: str, value: Any) -> Any:
+def typed(key: object, name: str, value: Any) -> Any:
+    """A value for the flag `name`, which the user wrote as `key`."""
     if isinstance(value, bool) and _KINDS[name] is not bool:  # or it would pass for a number
         raise InputError(f"{key} is not a switch. Give it a value.")
     try:
-        typed = TypeAdapter(_KINDS[name]).validate_python(value)
+        value = TypeAdapter(_KINDS[name]).validate_python(value)
     except ValidationError as error:
         raise InputError(f"{key}: {error.errors()[0]['msg']}.") from None
-    if _UNSAYABLE.search("".join(typed) if isinstance(typed, list) else str(typed)):
+    if _UNSAYABLE.search("".join(value) if isinstance(value, list) else str(value)):
         raise InputError(f"{key} holds a character that no flag or path can. Remove it.")
-    return typed
+    return value
 
 
 def _located(name: str, value: Any, folder: Path) -> Any:

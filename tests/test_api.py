@@ -58,3 +58,21 @@ def test_the_documented_examples_run(tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
     exec("\n".join(examples), {})
     assert (tmp_path / "plan.html").exists()
+
+
+@pytest.mark.parametrize(
+    "keyword",
+    [
+        {"copies": 1.5},
+        {"rate_scale": "fast"},
+        {"time_unit": "weeks"},
+        {"window": 5},
+        {"max_batch_size": 2.5},
+        {"spare": 1.5},
+        {"slo_window": 300},
+    ],
+)
+def test_a_keyword_of_the_wrong_type_is_named(keyword):
+    (name,) = keyword
+    with pytest.raises(planner.InputError, match=name.replace("_", ".")):
+        planner.plan(chat(5), "ttft.p99=1s", step_cost=STEP, **keyword)

@@ -13,6 +13,7 @@ from planner.sizing import bounds
 from planner.sizing.space import Design
 from planner.sizing.trial import Bench, Conditions, Outcome, Trial
 from planner.sizing.workers import Workers
+from planner.spec import WHOLE_BATCHES
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3
@@ -157,13 +158,16 @@ class Search:
         """The fleets that come closest to any SLO, replayed to the end."""
         designs: dict[object, Design] = {}
         for design in self.designs:  # the sequence limit does not bind a request that is alone
-            alike = design if self.replicas else design.deployment.max_num_batched_tokens
+            crowded = self.replicas or _waits_to_fill(design)
+            alike = design if crowded else design.deployment.max_num_batched_tokens
             designs.setdefault((design.family, alike), design)
         trials = []
         for design in designs.values():
             sizes = self.sizes(design, conditions)
-            # With shared prefixes a smaller fleet can be faster, since its caches hit more.
-            shifts = range(0, sizes[-1].bit_length() + 1, 2) if self.bench.trace.prefixes else (0,)
+            # A smaller fleet can be faster, if its batches fill sooner or its caches hit more.
+            shifts = range(sizes[-1].bit_length() + 1)
+            if not _waits_to_fill(design):
+                shifts = shifts[::2] if self.bench.trace.prefixes else shifts[:1]
             counts = dict.fromkeys(max(sizes[-1] >> shift, sizes[0]) for shift in shifts)
             trials += [Trial(design, count, conditions).whole() for count in counts]
         return trials
@@ -194,3 +198,7 @@ class Search:
             if size in sizes:
                 trials.append(Trial(design, size, conditions))
         return trials
+
+
+def _waits_to_fill(design: Design) -> bool:
+    return design.deployment.scheduler in WHOLE_BATCHES

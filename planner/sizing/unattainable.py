@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+from planner.dialects import NO_BUDGET, flag
 from planner.metrics.verdict import Check
 from planner.metrics.warnings import warnings
 from planner.sizing.fleets import Fleets, brief, shape
 from planner.sizing.search import Search
+from planner.sizing.space import BUDGET
 from planner.sizing.trial import Conditions, Trial
 
 
@@ -72,15 +74,16 @@ def _too_slow(missed: Sequence[tuple[Trial, Check]], search: Search) -> list[str
     found = []
     for deployment, check in ((t.deployment, c) for t, c in missed if math.isfinite(c.use)):
         gpu = f"{deployment.gpu.label} at " if deployment.gpu else ""
+        limit = "max_num_seqs" if deployment.max_num_batched_tokens == NO_BUDGET else BUDGET
         found.append(
             f"For {check.objective} the best attainable is {_value(check)} ({gpu}TP "
-            f"{deployment.tp}, --max-num-batched-tokens {deployment.max_num_batched_tokens})."
+            f"{deployment.tp}, {flag(limit)} {getattr(deployment, limit)})."
         )
     remedy = (
         "Leave out --replicas to let the search add more."
         if search.replicas
-        else "That is with a replica for each request, so more replicas cannot help. Loosen the "
-        "SLO, or try a faster GPU or a smaller model."
+        else "More replicas cannot help, not even one for each request. Loosen the SLO, or try a "
+        "faster GPU or a smaller model."
     )
     return found and [*found, remedy]
 

@@ -111,6 +111,16 @@ def test_an_impossible_slo_gives_the_best_attainable(servecast, tmp_path):
     servecast(*command, "--slo", "ttft.p99=55ms")
 
 
+def test_static_batches_are_not_judged_by_the_largest_fleet(servecast, tmp_path):
+    # One replica fills a batch of 8 in 0.7 s. More replicas, or more slots, fill later.
+    path = written(steady(320, 0.1, 1, 20), tmp_path)
+    command = ("plan", path, "--step-cost", "base_ms=10", "--scheduler", "static", "--json")
+    least = servecast(*command, "--slo", "ttft.max=1s").json["minimum"]
+    assert (least["replicas"], least["max_num_seqs"]) == (1, 8)
+    (best,) = servecast(*command, "--slo", "ttft.max=500ms", status=3).json["best_attainable"]
+    assert best["value_ms"] == pytest.approx(710)
+
+
 def test_a_band_that_no_fleet_covers_is_admitted(servecast, tmp_path):
     (tmp_path / "p.json").write_text(profile(band=0.2).to_json())
     command = ("plan", written(steady(200, 0.1, 1000), tmp_path), "--profile", tmp_path / "p.json")
