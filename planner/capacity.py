@@ -1,8 +1,9 @@
 """How much a replica can hold, and whether its engine would start at all."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
-from planner.catalog.memory import kv_memory
+from planner.catalog.memory import kv_memory, window_saving
 from planner.spec import Deployment
 
 # Memory follows vLLM's start-up. Other schedulers' limits count only up to the largest that vLLM
@@ -14,6 +15,7 @@ MOST_PROFILED_TOKENS, MOST_PROFILED_SEQS = 16_384, 1024
 class Capacity:
     blocks: int | None  # per replica, the null block included; None if memory is unlimited
     tokens: int | None  # as vLLM logs it
+    longest: int | None  # the longest request that fits alone
     refusals: tuple[str, ...]  # why the engine would not start
 
 
@@ -22,8 +24,9 @@ def capacity(deployment: Deployment) -> Capacity:
     tokens = None if blocks is None else blocks * deployment.block_size
     length, budget = deployment.length_limit, deployment.max_num_batched_tokens
     refusals, vllm = [], deployment.scheduler == "vllm"
-    if tokens is not None and length and tokens < length:
-        refusals.append(f"its KV cache holds {tokens:,} tokens, under --max-model-len {length:,}")
+    longest = tokens and _longest(deployment, tokens)
+    if longest is not None and length and longest < length:
+        refusals.append(f"its KV cache holds {longest:,} tokens, under --max-model-len {length:,}")
     if vllm and length and budget < length and not deployment.enable_chunked_prefill:
         refusals.append(
             f"without chunked prefill --max-num-batched-tokens must reach {length:,}, the longest "
@@ -37,7 +40,20 @@ def capacity(deployment: Deployment) -> Capacity:
     if pool := deployment.prefill_pool:
         others = [why for why in capacity(pool).refusals if why not in refusals]
         refusals += [f"in the prefill pool {why}" for why in others]
-    return Capacity(blocks, tokens, tuple(refusals))
+    return Capacity(blocks, tokens, longest, tuple(refusals))
+
+
+def _longest(deployment: Deployment, tokens: int) -> int:
+    """Sliding-window layers hold only their window and the chunk being computed."""
+    model = deployment.model
+    if not (model and model.window) or deployment.num_gpu_blocks_override:
+        return tokens
+    kept = model.window.tokens + deployment.max_num_batched_tokens
+
+    def needs(length: int) -> float:
+        return length / window_saving(model, deployment.tp, length, kept)
+
+    return bisect_right(range(1, max(tokens, model.max_positions) + 1), tokens, key=needs)
 
 
 def _kv_blocks(deployment: Deployment) -> int | None:

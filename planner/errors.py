@@ -4,6 +4,8 @@ import difflib
 import math
 from collections.abc import Iterable
 
+MOST_LISTED = 60
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the remedy, and is shown without a traceback."""
@@ -14,7 +16,8 @@ def unknown(kind: str, name: str, choices: Iterable[str], remedy: str = "") -> I
     known = list(choices)
     near = difflib.get_close_matches(name.lower(), known, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
-    return InputError(f"Unknown {kind} {name!r}.{hint} Known: {', '.join(known)}. {remedy}".strip())
+    listed = ", ".join(known[:MOST_LISTED]) + (", …" if len(known) > MOST_LISTED else "")
+    return InputError(f"Unknown {kind} {name!r}.{hint} Known: {listed}. {remedy}".strip())
 
 
 def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:

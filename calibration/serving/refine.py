@@ -12,7 +12,7 @@ from calibration.serving.descent import STEPS_PER_JACOBIAN, Descent
 from calibration.serving.predict import Pricing, shortened
 from calibration.serving.runs import FEWEST_IN_PART, Run, Sent
 from calibration.serving.validation import Compared, compare, errors
-from planner.cost.profile import Cost, Profile, Target
+from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.roofline import Rank
 from planner.cost.select import target_of
 from planner.cost.step import Floats, StepCost
@@ -127,7 +127,7 @@ def _refine(
             f"as sure as {base.profile.name}, ±{base.band:.0%}.",
         )
     profile = Profile(
-        name=f"{gpu.name}-{model.name}-tp{deployment.tp}{_precision(deployment)}-refined",
+        name=f"{gpu.name}-{model_label(model)}-tp{deployment.tp}{_precision(deployment)}-refined",
         source="measured",
         gpu=gpu.name,
         engine="the server that was benchmarked",

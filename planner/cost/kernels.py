@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from planner.cost.step import Floats
+from planner.cost.step import MAX_CURVE, MAX_TERM_MS, Floats
 from planner.errors import InputError, check_range
 
 Size: TypeAlias = Any  # a number, or an array of them
@@ -76,13 +76,13 @@ class Table:
     terms: dict[str, tuple[float, ...]]
 
     def __post_init__(self) -> None:
-        rising = all(a < b for a, b in pairwise((0, *self.knots)))
+        rising = all(a < b for a, b in pairwise((0, *self.knots, MAX_CURVE)))
         lengths = {len(coefficients) for coefficients in self.terms.values()}
         if not (self.knots and rising and lengths == {len(self.knots)}):
             raise InputError("A kernel table needs rising knots, and each term at every knot.")
         for name, coefficients in self.terms.items():
             for coefficient in coefficients:
-                check_range(name, coefficient, 0)
+                check_range(name, coefficient, 0, MAX_TERM_MS)
 
     def at_knots(self, features: Features) -> Floats:
         known = (np.multiply(c, features.get(name, 0)) for name, c in self.terms.items())

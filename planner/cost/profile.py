@@ -84,6 +84,8 @@ class Profile:
 
     def __post_init__(self) -> None:
         check_range("band", self.band, 0, 10)
+        for name, error in self.held_out_error.items():
+            check_range(f"held_out_error {name}", error, 0)
         if (self.step is None) == (self.kernels is None):
             raise InputError("A profile holds either `step` or `kernels`.")
 

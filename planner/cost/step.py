@@ -12,6 +12,7 @@ from planner.errors import InputError, check_range
 Floats = NDArray[np.float64]
 
 MAX_TERM_MS = 1_000_000
+MAX_CURVE = 10**12
 
 
 class Work(NamedTuple):
@@ -58,8 +59,9 @@ class StepCost:
     def __post_init__(self) -> None:
         for name in TERMS:
             check_range(name, getattr(self, name), 0, MAX_TERM_MS)
-        for value in self.curve_ms:
-            check_range("curve_ms", value, 0)
+        for name in ("curve_tokens", "curve_ms"):
+            for value in getattr(self, name):
+                check_range(name, value, 0, MAX_CURVE)
         if (
             not 2 <= len(self.curve_tokens) == len(self.curve_ms)
             or any(a >= b for a, b in pairwise(self.curve_tokens))

@@ -106,7 +106,7 @@ def _settings(
             "--parallel-samples, --timeout-s or --fail-replica-at-s. Replay a trace instead."
         )
     blocks, swap = capacity(deployment).blocks, 0.0
-    pool = UNLIMITED if blocks is None else int(blocks * _window_saving(trace, deployment))
+    pool = UNLIMITED if blocks is None else _pool_blocks(trace, deployment, blocks)
     if deployment.model and deployment.preemption_mode == "swap":
         swap = kv_bytes_per_token(deployment.model, deployment.tp) / deployment.swap_gb_s
     window = round(deployment.batch_window_ms * NS_PER_MS)
@@ -161,18 +161,22 @@ def _mishaps(trace: Trace, deployment: Deployment) -> Array:
     return np.insert(mishaps, place, np.array((time, state.NOBODY), MISHAP))
 
 
-def _window_saving(trace: Trace, deployment: Deployment) -> float:
-    """How many more tokens fit because windowed layers forget, at this trace's lengths."""
+def _pool_blocks(trace: Trace, deployment: Deployment, blocks: int) -> int:
+    """More tokens fit because windowed layers forget, at this trace's lengths."""
     model = deployment.model
     if not (model and model.window) or deployment.num_gpu_blocks_override:
-        return 1.0
+        return blocks
     context = trace.prompt_tokens + trace.output_tokens / 2
     # A request holds its blocks for as long as it decodes.
     mean, within = (
         float(np.average(tokens, weights=trace.output_tokens))
         for tokens in (context, np.minimum(context, model.window.tokens))
     )
-    return window_saving(model, deployment.tp, mean, within)
+    usual = int(blocks * window_saving(model, deployment.tp, mean, within))
+    # A long request saves more than the usual one, and must not be rejected if it would fit.
+    longest = int((trace.prompt_tokens + trace.output_tokens).max())
+    fitting = min(longest + 2 * deployment.block_size, capacity(deployment).longest or 0)
+    return max(usual, fitting // deployment.block_size)
 
 
 def frontend_ns(cost: StepCost, prompt_tokens: Array, crowd: Array) -> Array:

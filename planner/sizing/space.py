@@ -204,8 +204,9 @@ def _starting(trace: Trace, deployment: Deployment, any_tp: bool) -> Deployment:
                 f"At TP {deployment.tp} there is memory for {room:,} KV tokens, not the {pool:,} "
                 "given. Give the --tp that they belong to."
             )
+    pool = capacity(deployment).longest
     if pool and deployment.prefill_pool:
-        pool = min(pool, capacity(deployment.prefill_pool).tokens or pool)
+        pool = min(pool, capacity(deployment.prefill_pool).longest or pool)
     if pool and length and pool < length and not deployment.max_model_len:
         safe = max(int(pool * POOL_MARGIN) // 1024 * 1024, _longest(trace, length))
         fitting = max(2, min(safe, pool - deployment.block_size))

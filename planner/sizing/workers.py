@@ -20,7 +20,9 @@ def workers(bench: Bench, cluster: str | None = None) -> Iterator[Workers]:
         try:
             from planner.sizing.cluster import cluster_workers
         except ImportError:
-            raise InputError("--cluster needs Dask. Install servecast[cluster].") from None
+            raise InputError(
+                "--cluster needs Dask. In the checkout: pip install '.[cluster]'."
+            ) from None
         with cluster_workers(bench, cluster) as run:
             yield run
         return

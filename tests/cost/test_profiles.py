@@ -78,6 +78,12 @@ def test_a_profile_survives_its_json():
         ({"band": "wide"}, "band"),
         ({"band": -1}, "band"),
         ({"kernels": None}, "either"),
+        ({"held_out_error": {"gemm": float("nan")}}, "held_out_error"),
+        (
+            {"kernels": None, "step": {"curve_tokens": [1, 9**999], "curve_ms": [1, 2]}},
+            "curve_tokens",
+        ),
+        ({"kernels": None, "step": {"curve_tokens": [1, 2], "curve_ms": [1, 1e308]}}, "curve_ms"),
         ({"gpu": "h200"}, "is for h200"),
         ({"kernels": {"tables": {"gemm/bfloat16": {"knots": [2, 1], "terms": {}}}}}, "rising"),
     ],
@@ -115,3 +121,13 @@ def test_top_p_sampling_follows_the_model_unless_told(servecast, alone):
         return servecast("replay", alone(9, 9), *LLAMA, *flags, "--json").json["tpot_ms"]["mean"]
 
     assert tpot("--no-top-p-sampling") < tpot() == tpot("--top-p-sampling")
+
+
+def test_a_sliding_window_lets_a_request_outgrow_the_logged_capacity(servecast, tmp_path):
+    # Only 10 of Gemma 3's layers keep all 100,000 tokens: 8 GB, where all 70 would need 57.
+    trace = tmp_path / "trace.csv"
+    trace.write_text("arrival_s,prompt_tokens,output_tokens\n0,100,900\n0,100000,2\n")
+    result = servecast("replay", trace, "--model", "gemma-3-27b", "--gpu", "h100", "--json").json
+    assert result["kv_capacity_tokens"] < 40_000
+    assert result["requests"]["completed"] == 2
+    assert not any("refuse" in warning for warning in result["warnings"])
