@@ -3,7 +3,7 @@
     python -m benchmarks.live_vllm --vllm VENV/bin/vllm --out FOLDER
 
 vLLM is no dependency of this project: install its CPU build in an environment of its own. It runs
-on loopback, on one thread and one core, and the client on the others. This takes about 13 minutes.
+on loopback, on one thread and one core, and the client on the others. This takes about 10 minutes.
 Results in FOLDER are kept, so a second call runs only what is missing, and prints the table.
 """
 
@@ -37,7 +37,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIGURATIONS = {"wide": (16, 256), "narrow": (4, 64)}
 CALIBRATED = "wide"
 LOADS = {"light": 0.5, "heavy": 1.5}  # requests per second
-SECONDS, REPEATS = 32, 3
+SECONDS, REPEATS = 24, 3
 METRICS = {"ttft_mean_ms": "TTFT", "tpot_mean_ms": "TPOT"}
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -118,7 +118,7 @@ def measure(vllm: str, core: int, folder: Path) -> None:
                         "--gpu",
                         "cpu",
                         "--budget",
-                        "1m",
+                        "50s",
                         "--concurrency",
                         16,
                     )

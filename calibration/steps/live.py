@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from calibration.robust import robust_fit
-from calibration.steps.regression import FOLDS, OUTLIER, REWEIGHTINGS, predict
+from calibration.steps.regression import FOLDS, OUTLIER, REWEIGHTINGS, StepFit, predict
 from planner.cost.step import Floats, StepCost
 
 # Statuses of samples. The time of a FIRST_TOKEN is a lone prompt's step plus the front end's.
@@ -23,6 +23,7 @@ ELSEWHERE = (
     "Much of a prompt's time did not show in the decodes beside it, so prefills will look too "
     "cheap. Check that the URL leads to one engine, and not to a router or a separate prefill pool."
 )
+WILD = 2.0  # a step that is off by more than this factor counts as off by that
 TOLERATED = {DISTURBED: 0.0, UNEVEN: 0.05, MISFIT: 0.1}  # share of the samples
 
 
@@ -38,6 +39,15 @@ def doubts(samples: pd.DataFrame, cost: StepCost | None = None) -> list[str]:
         if cost.frontend_token_ms * longest.prefill_tokens.sum() > predict(cost, longest).sum() / 2:
             found.append(ELSEWHERE)
     return found
+
+
+def at_the_mean(fit: StepFit) -> StepFit:
+    """A robust fit finds the typical step. Requests wait for a server's slow steps too."""
+    steps = fit.residuals
+    factor = float((steps.step_ms / steps.predicted_ms).clip(1 / WILD, WILD).mean())
+    predicted = steps.predicted_ms * factor
+    residuals = steps.assign(predicted_ms=predicted, error=predicted / steps.step_ms - 1)
+    return replace(fit, cost=fit.cost.scaled(factor), residuals=residuals)
 
 
 def with_front_end(cost: StepCost, samples: pd.DataFrame) -> tuple[StepCost, float | None]:

@@ -14,7 +14,7 @@ from calibration.steps.composed import (
     side_by_side,
     usual_cost,
 )
-from calibration.steps.live import doubts, with_front_end
+from calibration.steps.live import FIRST_TOKEN, at_the_mean, doubts, with_front_end
 from calibration.steps.regression import ATTENTION_TERMS, TERM_WORDS, StepFit, fit_steps
 from planner.catalog.gpus import GPUS
 from planner.cost.profile import Coverage, Profile, Target
@@ -55,6 +55,9 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
 
     prior = composed and (_with_all_reduce(composed, run, -1)[0] if one_shard else composed)
     fit = fit_steps(steps, bool(run.details.get("graph_padding")), prior)
+    samples = store.steps(run)
+    if (samples.status == FIRST_TOKEN).any():
+        fit = at_the_mean(fit)
     cost, label = _with_all_reduce(fit.cost, run, 1)
     caveats += [label] if label else []
     band = fit.band()
@@ -74,7 +77,6 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
             "scored. Check the GPU, model, TP and precision that the steps are labelled with."
         )
     lasting, passing = _doubts(fit, lent=composed is not None)
-    samples = store.steps(run)
     cost, ttft_error = with_front_end(cost, samples)
     caveats += lasting + doubts(samples, cost)
 

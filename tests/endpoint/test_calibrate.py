@@ -85,6 +85,15 @@ def test_chunks_may_hold_several_tokens(strict, serve, calibrate, servecast):
     assert errors(fitted(servecast).step, UNSEEN[:5]).max() < 0.04
 
 
+def test_slow_spells_count_in_the_mean(serve, calibrate, servecast):
+    def spells(batch):
+        return step_ms(batch) * (1.4 if asyncio.get_running_loop().time() % 7 < 2 else 1)
+
+    calibrate(serve(cost=spells), *BUDGET)
+    # Spells take two sevenths of the time, so steps are 1 / (5/7 + 2/7 / 1.4) = 1.09 times slower.
+    assert errors(fitted(servecast).step, truth=lambda b: 1.09 * step_ms(b)).mean() < 0.04
+
+
 def test_a_wrong_token_budget_is_noticed(serve, calibrate):
     outcome = calibrate(serve(max_num_batched_tokens=128), "--max-num-batched-tokens", 512)
     assert "Check --max-num-batched-tokens" in outcome.err
