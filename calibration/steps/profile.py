@@ -26,6 +26,7 @@ from planner.store.tables import Run
 
 FEW_STEPS = 50
 POOR_FIT = 0.15
+MISLABELLED = 0.1  # with more of its steps beating the roofline, a run is of some other set-up
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,13 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
     composed = bundled.step if bundled else None
     one_shard = "all_reduce" in run.details  # the harness times neither that nor the host
     engine, caveats = run.engine, list(run.details.get("caveats", ()))
+    rank = Rank(model, GPUS[run.gpu], tp) if composed and model else None
+    if rank and 0 < (impossible := _beat_the_roofline(steps, rank)).mean() < MISLABELLED:
+        steps = steps[~impossible].reset_index(drop=True)
+        caveats.append(
+            f"Steps that beat the GPU's roofline were left out: {impossible.sum():,} of them. "
+            "Their token counts may include cache hits."
+        )
     if composed_attention:
         steps = _with_composed_attention(steps, composed, run)
         engine += ", its attention times replaced by those of vLLM's kernels"
@@ -70,7 +78,9 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
             gap = _gap(run, steps) if composed else None
             band = max(band, usual.band, min(abs(gap or 0), 1))
             caveats.append(_not_vllm(engine, gap))
-    if composed and model and (least := Rank(model, GPUS[run.gpu], tp).floored(cost)) != cost:
+    if composed:
+        cost = _continued_like(cost, composed)
+    if rank and (least := rank.floored(cost)) != cost:
         cost = least
         caveats.append(
             "Part of the fit beat the GPU's roofline and was raised to it, after the error was "
@@ -86,6 +96,8 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
     target: dict[str, Any] = {
         name: getattr(run, name) for name in ("model", "tp", "quantization", "kv_cache_dtype")
     }
+    dealt = run.details.get("settings", {}).get("enable_expert_parallel")
+    target["enable_expert_parallel"] = bool(dealt) and tp > 1
     profile = Profile(
         name=f"{run.gpu}-{run.model}-tp{tp}-run{run.id}",
         source="measured",
@@ -106,6 +118,22 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
         step=cost,
     )
     return Calibration(run, profile, fit, (*caveats, *passing))
+
+
+def _beat_the_roofline(steps: pd.DataFrame, rank: Rank) -> pd.Series:
+    tokens = (steps.prefill_tokens + steps.decode_requests).to_numpy(float)
+    return steps.step_ms < rank.least_curve_ms(tokens)
+
+
+def _continued_like(cost: StepCost, composed: StepCost) -> StepCost:
+    """Small steps only read weights, so their slope understates compute-bound ones."""
+    last = cost.curve_tokens[-1]
+    beyond = [tokens for tokens in composed.curve_tokens if tokens > last]
+    usual = cost.curve_ms[-1] + composed.curve(beyond) - composed.curve(last)
+    further = np.maximum(usual, cost.curve(beyond)).tolist()
+    return replace(
+        cost, curve_tokens=(*cost.curve_tokens, *beyond), curve_ms=(*cost.curve_ms, *further)
+    )
 
 
 def _doubts(fit: StepFit, lent: bool) -> tuple[list[str], list[str]]:

@@ -250,3 +250,17 @@ def test_residuals_are_drawn(servecast, made_up_run, tmp_path):
     servecast("calibrate", "fit", "--plot", tmp_path / "residuals.svg")
     drawing = (tmp_path / "residuals.svg").read_text()
     assert drawing.count('aria-roledescription="point"') == 3 * 150 and "mixed" in drawing
+
+
+def test_decode_steps_do_not_make_large_steps_look_cheap(servecast, reference_data, tmp_path):
+    trace = tmp_path / "trace.csv"
+    trace.write_text("arrival_s,prompt_tokens,output_tokens\n0,512,1\n")
+    servecast("calibrate", "import", reference_data / "steps" / "h100_decode.csv", "--gpu", "h100")
+    servecast("calibrate", "fit")
+    flags = ("--model", "llama-2-70b", "--gpu", "h100", "--tp", 4, "--json")
+    measured, bundled = (
+        servecast("replay", trace, *flags, *more).json for more in ((), ("--profile", "bundled"))
+    )
+    assert measured["profile"]["source"] == "measured"
+    assert measured["ttft_ms"]["mean"] == pytest.approx(bundled["ttft_ms"]["mean"], rel=0.15)
+    assert measured["profile"]["band"] > 0.2
