@@ -53,7 +53,7 @@ def _longest(deployment: Deployment, tokens: int) -> int:
     def needs(length: int) -> float:
         return length / window_saving(model, deployment.tp, length, kept)
 
-    return bisect_right(range(1, max(tokens, model.max_positions) + 1), tokens, key=needs)
+    return bisect_right(range(1, max(tokens, model.max_positions) + 1), float(tokens), key=needs)
 
 
 def _kv_blocks(deployment: Deployment) -> int | None:

@@ -49,7 +49,8 @@ class Descent:
         predicted = predict_all(self.runs, self.pricing(multipliers))
         self.tick()
         ratios = [predicted[i].get(m, 0) / self.runs[i].measured[m] for i, m in self.figures]
-        return np.log(np.array(ratios).clip(0.01, 100))
+        logs: Floats = np.log(np.clip(ratios, 0.01, 100))
+        return logs
 
     def jacobian(self, multipliers: Floats) -> Floats:
         here, steps = self.residuals(multipliers), PROBE * np.eye(len(multipliers))

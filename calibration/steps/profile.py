@@ -78,8 +78,6 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
             gap = _gap(run, steps) if composed else None
             band = max(band, usual.band, min(abs(gap or 0), 1))
             caveats.append(_not_vllm(engine, gap))
-    if composed:
-        cost = _continued_like(cost, composed)
     if rank and (least := rank.floored(cost)) != cost:
         cost = least
         caveats.append(
@@ -123,17 +121,6 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
 def _beat_the_roofline(steps: pd.DataFrame, rank: Rank) -> pd.Series:
     tokens = (steps.prefill_tokens + steps.decode_requests).to_numpy(float)
     return steps.step_ms < rank.least_curve_ms(tokens)
-
-
-def _continued_like(cost: StepCost, composed: StepCost) -> StepCost:
-    """Small steps only read weights, so their slope understates compute-bound ones."""
-    last = cost.curve_tokens[-1]
-    beyond = [tokens for tokens in composed.curve_tokens if tokens > last]
-    usual = cost.curve_ms[-1] + composed.curve(beyond) - composed.curve(last)
-    further = np.maximum(usual, cost.curve(beyond)).tolist()
-    return replace(
-        cost, curve_tokens=(*cost.curve_tokens, *beyond), curve_ms=(*cost.curve_ms, *further)
-    )
 
 
 def _doubts(fit: StepFit, lent: bool) -> tuple[list[str], list[str]]:

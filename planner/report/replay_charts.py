@@ -67,7 +67,7 @@ def _lookup(labels: dict[float, str]) -> str:
 
 def level_over_time(name: str, fleet: Json, baseline: Json | None) -> Any:
     """One of `LEVELS`."""
-    both = [each["series"] if each else {"time_s": [], name: []} for each in (fleet, baseline)]
+    both: Any = [each["series"] if each else {"time_s": [], name: []} for each in (fleet, baseline)]
     unit, x = time_axis(max(time for series in both for time in series["time_s"]))
     now, before = (
         [{"time": time / unit, "value": v} for time, v in zip(s["time_s"], s[name], strict=True)]
