@@ -112,16 +112,7 @@ def measure(vllm: str, core: int, folder: Path) -> None:
         with serving(vllm, core, *limits, log := folder / f"{name}.log") as url:
             for repeat in missing:
                 if name == CALIBRATED:
-                    flags = (
-                        "--model",
-                        MODEL,
-                        "--gpu",
-                        "cpu",
-                        "--budget",
-                        "50s",
-                        "--concurrency",
-                        16,
-                    )
+                    flags = f"--model {MODEL} --gpu cpu --budget 50s --concurrency 16".split()
                     servecast(folder, "calibrate", "endpoint", url, *flags, "--yes")
                 for load in LOADS:
                     servecast(

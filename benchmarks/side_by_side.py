@@ -1,7 +1,7 @@
 """Whole-process CPU time and peak memory of servecast and of NVIDIA's AISimulate, on the same work.
 
-    python -m venv /tmp/aisimulate && /tmp/aisimulate/bin/pip install aisimulate==VERSION
-    python benchmarks/side_by_side.py --aisimulate /tmp/aisimulate/bin/aisimulate [--week]
+    python -m venv RIVAL && RIVAL/bin/pip install aisimulate==VERSION
+    python benchmarks/side_by_side.py --aisimulate RIVAL/bin/aisimulate [--week]
 
 docs/speed.md names the version. Without --aisimulate, only servecast runs.
 """

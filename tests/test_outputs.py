@@ -1,5 +1,6 @@
 """An output that cannot or must not be written is refused, and costs no input."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -50,3 +51,17 @@ def test_a_terminal_without_unicode_gets_the_result(log):
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     shown = subprocess.run((*command, *COST), env=environment, capture_output=True, check=True)
     assert b"2 completed" in shown.stdout
+
+
+def test_a_closed_pipe_does_not_cost_the_report(servecast, tmp_path, monkeypatch):
+    def closed(_):
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe")
+
+    monkeypatch.setattr("planner.cli.plan_display.print_plan", closed)
+    for stream in ("stdout", "stderr"):  # Typer replaces them after a broken pipe
+        monkeypatch.setattr(sys, stream, getattr(sys, stream))
+    trace, report = tmp_path / "one.csv", tmp_path / "plan.md"
+    trace.write_text("arrival_s,prompt_tokens,output_tokens\n0,9,9\n")
+    flags = ("--step-cost", "base_ms=1", "--slo", "e2e.max=1s", "--report", report)
+    servecast("plan", trace, *flags, status=1)
+    assert "e2e" in report.read_text()

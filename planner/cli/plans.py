@@ -23,10 +23,12 @@ def show_plan(plan: dict[str, Any], reports: list[Path] | None, as_json: bool) -
     from planner.report.document import write_report
 
     console.warn(plan["warnings"])
-    (console.print_json if as_json else print_plan)(plan)  # first, in case a report fails
-    for path in reports or ():
-        write_report(plan, path)
-        console.err.print(f"Wrote {path}.", style="dim")
+    try:
+        (console.print_json if as_json else print_plan)(plan)  # first, in case a report fails
+    finally:  # a closed pipe, as with `| head`, must not cost the report
+        for path in reports or ():
+            write_report(plan, path)
+            console.err.print(f"Wrote {path}.", style="dim")
 
 
 @app.command("list")

@@ -66,7 +66,7 @@ def predicted(check: Json) -> str:
     if "attained" in check:  # rounded down, so that a miss never reads as its target
         figure = f"{math.floor(round(check['attained'] * 1e4, 6)) / 100:g}%"
     elif 1 < (check["use"] or 0) < 1.01:  # or a narrow miss would be rounded to its limit
-        figure = f"{check['value_ms']:,.6g} ms"
+        figure = f"{math.ceil(check['value_ms'] * 100) / 100:,.10g} ms"
     else:
         figure = "no samples" if check["value_ms"] == 0 else ms(check["value_ms"], "unserved")
     scope = next((name for name in ("tenant", "priority") if check["slo"].endswith(f"@{name}")), "")

@@ -15,6 +15,7 @@ from planner.report.wording import ms
 from tests.app import samples
 
 PUBLIC = "https://capacity.example/servecast"
+HELD = {"TP": "--tp", "Max sequences": "--max-num-seqs", "Token budget": "--max-num-batched"}
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +77,16 @@ def test_from_an_upload_to_a_report(browser, url, servecast, tmp_path, monkeypat
     visit(browser, page.url).get_by_text("'log.csv' is not here").wait_for()
 
     open_page(page, "Size")
+    command(page, "plan")
     page.get_by_text("Other GPUs, prices and today's fleet").click()
-    page.get_by_role("combobox", name="Hold as in What-if").click()
-    for held in ("TP", "Max sequences", "Token budget"):  # for a short search
-        page.get_by_role("option", name=held, exact=True).click()
-    page.keyboard.press("Escape")
-    page.locator("code", has_text="--max-num-batched-tokens 2048").wait_for()
+    held = page.get_by_role("combobox", name="Hold as in What-if")
+    # For a short search. A redraw may close the list, so each choice waits for the last.
+    for label, flag in HELD.items():
+        held.fill(label)
+        page.get_by_role("option", name=label, exact=True).click()
+        page.locator("code", has_text=flag).wait_for()
+        settle(page)
+    held.blur()
     page.get_by_role("button", name="Run the search").click()
     page.get_by_text("The rest of the report").wait_for()
     servecast(*command(page, "plan"), "--report", "expected.html")
