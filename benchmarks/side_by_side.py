@@ -26,6 +26,7 @@ from planner.trace.trace import NS, Trace
 
 SERVECAST = str(Path(sys.executable).with_name("servecast"))
 ENGINE = "--model llama-3.1-8b --gpu h100 --max-num-seqs 256 --max-num-batched-tokens 2048"
+WEEK_S = 7 * 24 * 3600
 RIVAL_CONFIG = """\
 traffic:
   source: {{type: trace, paths: [{trace}], format: mooncake}}
@@ -127,8 +128,9 @@ def main(data: Path, rival: str | None, week: bool, folder: Path) -> None:
     wide = "--replicas 1000 --router least-loaded --rate-scale 125"
     show("The same over 1,000 replicas, at 125× the rate", ours(hundred, wide, 1))
     if week:
-        long = tiled(azure, 1400, folder / "week.csv", speed=8)
-        show("27 million over 64 replicas, at 8× the rate", ours(long, "--replicas 64", 1))
+        long = tiled(azure, 1400, folder / "week.csv", speed=1400 * azure.span_s / WEEK_S)
+        show("27 million in a week, 64 replicas", ours(long, "--replicas 64", 1))
+        show("The same at 10× the rate", ours(long, "--replicas 64 --rate-scale 10", 1))
 
 
 if __name__ == "__main__":

@@ -42,9 +42,8 @@ def main(arguments: list[str] | None = None) -> None:
         # Imports make most of the objects, and collecting among them is a fifth of a short run.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
-        if isinstance(
-            sys.stdout, io.TextIOWrapper
-        ):  # its encoding may lack a × or a user's letters
+        # Its encoding may lack a × or a user's letters.
+        if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
     try:
         app(arguments, prog_name="servecast")

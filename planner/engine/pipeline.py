@@ -59,9 +59,8 @@ class LinkOnly(Compiler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         context = self.state.targetctx = copy.copy(self.state.targetctx)
-        context.get_executable = lambda *_: (
-            [].clear
-        )  # never called: any new builtin serves as its key
+        # Never called: any new builtin serves as its key.
+        context.get_executable = lambda *_: [].clear
         self.state.library = _Unoptimized(context.codegen(), "kernel")
 
 

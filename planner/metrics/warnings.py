@@ -75,7 +75,8 @@ def _assumed(replay: Replay) -> list[str]:
 
 
 def _unserved(replay: Replay) -> list[str]:
-    deployment, status = replay.deployment, replay.requests["status"]
+    deployment = replay.deployment
+    status = replay.requests["status"].copy()  # packed, as it is read once for each cause
     too_long = f"--max-model-len {deployment.length_limit or 0:,}"
     cache = f"a KV cache of {replay.capacity.tokens or 0:,} tokens"
     cache += ", or for the prefill pool's" if replay.prefill else ""

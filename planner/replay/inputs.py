@@ -1,5 +1,6 @@
 """Turns a trace, a deployment and a step cost into what the engine takes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,7 @@ UNLIMITED = 2**56
 LARGEST_GRAPH = 512
 LONGEST_TABLE = 1 << 17
 MAX_TENANT_QUEUES = 50_000_000  # tenants times replicas
+SLICE_ROWS = 4096
 NEW_TOKEN_RATIO = 0.7  # SGLang's
 
 
@@ -66,6 +68,11 @@ def engine_job(
         _mishaps(trace, deployment),
         keep_homes=False,
     )
+
+
+def slices(count: int) -> Iterator[slice]:
+    """Rows that fit the CPU's cache, to pass over a week of requests with no full-size copy."""
+    return (slice(start, start + SLICE_ROWS) for start in range(0, count, SLICE_ROWS))
 
 
 def engine_build(deployment: Deployment) -> str:

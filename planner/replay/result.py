@@ -23,6 +23,12 @@ MOST_EXPLAINED = 100_000  # requests; explaining about triples a replay's time a
 
 EXTRAPOLATION_BAND = 0.3
 
+SPANS = {
+    "ttft": ("arrival", "first_token"),
+    "tpot": ("first_token", "last_token"),
+    "e2e": ("arrival", "last_token"),
+}
+
 
 @dataclass(frozen=True)
 class Replay:
@@ -41,20 +47,20 @@ class Replay:
     def completed(self) -> Array:
         return self.requests["status"] == state.COMPLETED
 
-    @cached_property
+    @property
     def generated(self) -> Array:
         return self.requests["known"] - self.requests["prompt"]
 
     def latency_ms(self, metric: str) -> Array:
         """Each request's ttft, tpot or e2e: infinite if it was not served, NaN if it has none."""
-        arrival, first, last = (self.requests[k] for k in ("arrival", "first_token", "last_token"))
-        since, until = {"ttft": (arrival, first), "tpot": (first, last), "e2e": (arrival, last)}[
-            metric
-        ]
-        times = np.subtract(until, since, out=np.empty(len(arrival)))
-        if metric == "tpot":
-            with np.errstate(divide="ignore", invalid="ignore"):  # one token: 0 / 0 is NaN
-                times /= self.generated - 1
+        since, until = SPANS[metric]
+        times = np.empty(len(self.requests))
+        for rows in inputs.slices(len(times)):
+            requests = self.requests[rows]
+            times[rows] = requests[until] - requests[since]
+            if metric == "tpot":
+                with np.errstate(divide="ignore", invalid="ignore"):  # one token: 0 / 0 is NaN
+                    times[rows] /= requests["known"] - requests["prompt"] - 1
         times /= inputs.NS_PER_MS
         times[~self.completed] = np.inf
         return times
@@ -111,10 +117,11 @@ def replay(
     if samples > 1:
         requests, measured = sampling.gather(requests, measured, samples)
     # The front end delays a response without occupying the engine, so it is added afterwards.
-    delay = inputs.frontend_ns(cost.step, trace.prompt_tokens, requests["crowd"])
-    requests["first_token"] += delay
-    requests["last_token"] += delay
-    if explain:
-        measured.parts[:, OVERHEAD] = measured.first_parts[:, OVERHEAD] = delay
+    for rows in inputs.slices(len(requests)):
+        delay = inputs.frontend_ns(cost.step, trace.prompt_tokens[rows], requests["crowd"][rows])
+        requests["first_token"][rows] += delay
+        requests["last_token"][rows] += delay
+        if explain:
+            measured.parts[rows, OVERHEAD] = measured.first_parts[rows, OVERHEAD] = delay
     room = capacity(deployment)
     return Replay(trace, deployment, cost, room, job.settings, requests, measured, prefill)

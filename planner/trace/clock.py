@@ -15,6 +15,7 @@ from planner.trace.table import Table
 from planner.trace.trace import MAX_ARRIVAL_NS, NS, UNITS, Ints, Mask
 
 EPOCH = 10**9 * NS  # no log counts this far from its own start: 32 years
+FLOAT_EXACT_NS = 2**50  # 13 days; below it, parsing as a float loses no nanosecond
 RECENT = (1.4e18, 2.2e18)  # 2014 to 2039
 UNIT_WORDS = {"s": "s|secs?|seconds", "ms": "ms|millis|milliseconds", "us": "[uµμ]s|micros"}
 UNIT_WORDS["ns"] = "ns|nanos?"
@@ -51,10 +52,13 @@ def read_times(
     if np.isnan(values).all():
         return Times(ns, local, "date")
     unit = options.time_unit or _unit(table, values, name, stated, usual if rest.all() else "s")
-    fits = (values >= 0) & (values * UNITS[unit] < MAX_ARRIVAL_NS)
+    values *= UNITS[unit]
     found = np.select([values < 0, values >= 0], [-1, MAX_ARRIVAL_NS + 1], MISSING)
-    exact = (nanoseconds(chunk, unit) for chunk in chunks(text.filter(to_arrow(fits))))
-    found[fits] = np.concatenate([found[:0], *exact])
+    small = (values >= 0) & (values < FLOAT_EXACT_NS)
+    large = (values >= FLOAT_EXACT_NS) & (values < MAX_ARRIVAL_NS)
+    np.rint(values, out=found, where=small, casting="unsafe")
+    exact = (nanoseconds(chunk, unit) for chunk in chunks(text.filter(to_arrow(large))))
+    found[large] = np.concatenate([found[:0], *exact])
     ns[rest] = found
     return Times(ns, local, unit)
 

@@ -48,7 +48,9 @@ def read_trace(
     logs = [log for log in logs if log.table.keep.any()]
     trace = merge(logs, options)
     del logs
-    pa.default_memory_pool().release_unused()  # or a replay would sit on top of the text
+    # Or a replay would sit on top of the freed text. The system's pool is NumPy's too.
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()
     return replace(trace, skipped=skipped, warnings=(*report, *warnings, *trace.warnings))
 
 
