@@ -18,6 +18,7 @@ def read_json(kind: type[T], text: str | bytes, origin: str, newest_format: int 
 
     try:
         data = json.loads(text)
+        json.dumps(data, ensure_ascii=False).encode()  # half a surrogate pair cannot be stored
     except (ValueError, RecursionError) as error:
         raise InputError(f"{origin} is not valid JSON: {error}.") from error
     version = data.get("format") if isinstance(data, dict) else None

@@ -55,7 +55,7 @@ def predict_all(
             found.append(figures_of_run)
             progress(len(found) / len(runs))
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
     return found
 
 

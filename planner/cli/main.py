@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -14,6 +15,8 @@ from planner import __version__
 from planner.cli import compare, dashboard, db, plan, plans, replay, trace
 from planner.cli.console import err
 from planner.errors import InputError
+
+INTERRUPTED = 130  # Typer's exit status after Ctrl-C
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(plan.plan)
@@ -47,6 +50,12 @@ def main(arguments: list[str] | None = None) -> None:
             sys.stdout.reconfigure(errors="replace")
     try:
         app(arguments, prog_name="servecast")
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED and arguments is None:
+            # Everything is closed by now, but a compile may be left, which shutting down crashes.
+            sys.stdout.flush()
+            os._exit(INTERRUPTED)
+        raise
     except InputError as error:
         err.print(f"error: {error}", style="red")
         sys.exit(2)

@@ -95,9 +95,13 @@ def inlined(method: F) -> F:
     return method
 
 
+def is_loaded(entry: Any) -> bool:
+    return bool(numba.config.DISABLE_JIT or entry.signatures)
+
+
 def is_cached(entry: Any) -> bool:
     """Whether calling an entry point will be quick."""
-    if numba.config.DISABLE_JIT or entry.signatures:
+    if is_loaded(entry):
         return True
     folder = entry.stats.cache_path
     return bool(folder) and any(Path(folder).glob(f"*{entry.py_func.__qualname__}*"))

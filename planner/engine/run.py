@@ -1,15 +1,14 @@
 """The engine's door: build a fleet from arrays, and run it to the end in slices."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from planner.engine.fleet import new_fleet, run_slice
-from planner.engine.jit import Array, Record, boxed, entry, is_cached
+from planner.engine.fleet import Fleet, new_fleet, run_slice
+from planner.engine.interrupts import compiling, interruptible
+from planner.engine.jit import Array, Record, boxed, entry, is_cached, is_loaded
 from planner.engine.ledger import ACCOUNT, PARTS
 from planner.engine.meter import GAP, GAP_BINS, TOTALS
 from planner.engine.request import NEVER
@@ -70,18 +69,7 @@ def is_kept() -> bool:
     return bool(_BUILDS["lean"][1].stats.cache_path)  # type: ignore[attr-defined]
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Garbage collection would take a tenth of the time to compile."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
+@interruptible()
 def run(
     job: Job,
     progress: Callable[[float], None] | None = None,
@@ -101,9 +89,13 @@ def run(
     # The fleet points into these until the run ends.
     boxes = boxed(settings, lean=build == "lean"), boxed(job.rates)
     inputs = requests, job.curve, job.prefix_ids, job.draws, job.mishaps
-    with nullcontext() if is_cached(proceed) else _uncollected():
+
+    def prepare() -> Fleet:
         fleet = start(boxes, inputs, (gaps, totals, homes, bins, accounts, parts, first_parts))
         proceed(fleet, 0)
+        return fleet
+
+    fleet = prepare() if is_loaded(proceed) else compiling(prepare)
     done, fuel = False, min(FIRST_SLICE_FUEL, SLICE_FUEL)
     while not done:
         done, arrived, ended, rows, width = proceed(fleet, fuel)

@@ -32,7 +32,7 @@ def workers(bench: Bench, cluster: str | None = None) -> Iterator[Workers]:
         yield lambda trials: pool.map(bench.run, trials)
     finally:
         bench.abandoned = True
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def cores() -> int:
