@@ -10,6 +10,7 @@ from planner.catalog.model import Model
 from planner.errors import InputError
 
 GIB = 2**30
+SORTED_ROWS = 256  # of logits at once, for top-p: more would take memory from the KV pool
 
 
 @dataclass(frozen=True)
@@ -127,5 +128,7 @@ class Layout:
         if moe:
             width += moe.top_k * (4 * model.hidden + 4 * moe.intermediate // self.tp)
         per_token = (12 * model.hidden + width) * self.element_bytes
-        per_logit = 48 if model.top_p else 16  # a sort holds values and indices, and copies of both
-        return limits.tokens * per_token + limits.sequences * model.vocab * per_logit
+        # A sort holds values and indices, and copies of both.
+        sorting = 48 * min(limits.sequences, SORTED_ROWS) + 4 * limits.sequences
+        sampling = model.vocab * (sorting if model.top_p else 16 * limits.sequences)
+        return limits.tokens * per_token + sampling

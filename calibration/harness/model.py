@@ -12,7 +12,7 @@ from torch.nn.functional import embedding, linear
 from calibration.harness import attention, ops
 from calibration.harness.batch import Batch, Request
 from calibration.harness.grid import Limits
-from calibration.harness.layout import Kind, Layout
+from calibration.harness.layout import SORTED_ROWS, Kind, Layout
 from planner.catalog.model import Part
 
 ROPE_BASE = 10_000.0
@@ -156,7 +156,9 @@ class Transformer:
         """One token for each request."""
         layout = self.build.layout
         gathered = logits.repeat(1, layout.tp) if layout.tp > 1 else logits
-        return ops.sample(ops.top_p(gathered) if layout.model.top_p else gathered)
+        if not layout.model.top_p:
+            return ops.sample(gathered)
+        return torch.cat([ops.sample(ops.top_p(rows)) for rows in gathered.split(SORTED_ROWS)])
 
     def logits(self, ids: Tensor, batch: Batch) -> Tensor:
         """Of each request's last token only."""

@@ -5,10 +5,12 @@ import re
 import shlex
 import shutil
 import socket
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from playwright.sync_api import TimeoutError
 
 from benchmarks.browser import chromium, dashboard, enter, settle, visit
 from planner.report.wording import ms
@@ -49,6 +51,16 @@ def open_page(page, name):
     page.get_by_role("link", name=name, exact=True).first.click()
 
 
+def choose(box, label):
+    """A redraw or an animation may close the list, which is then opened again."""
+    for _ in range(10):
+        box.fill("")
+        box.fill(label)
+        with suppress(TimeoutError):
+            return box.page.get_by_role("option", name=label, exact=True).click(timeout=3000)
+    pytest.fail(f"{label} is not offered")
+
+
 def command(page, start):
     settle(page)
     shown = page.locator("code", has_text=f"servecast {start}").last.text_content()
@@ -80,10 +92,8 @@ def test_from_an_upload_to_a_report(browser, url, servecast, tmp_path, monkeypat
     command(page, "plan")
     page.get_by_text("Other GPUs, prices and today's fleet").click()
     held = page.get_by_role("combobox", name="Hold as in What-if")
-    # For a short search. A redraw may close the list, so each choice waits for the last.
-    for label, flag in HELD.items():
-        held.fill(label)
-        page.get_by_role("option", name=label, exact=True).click()
+    for label, flag in HELD.items():  # for a short search
+        choose(held, label)
         page.locator("code", has_text=flag).wait_for()
         settle(page)
     held.blur()
