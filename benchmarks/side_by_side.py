@@ -26,6 +26,7 @@ from planner.trace.trace import NS, Trace
 
 SERVECAST = str(Path(sys.executable).with_name("servecast"))
 ENGINE = "--model llama-3.1-8b --gpu h100 --max-num-seqs 256 --max-num-batched-tokens 2048"
+REPEATS = 3  # the first warms up
 WEEK_S = 7 * 24 * 3600
 RIVAL_CONFIG = """\
 traffic:
@@ -52,7 +53,7 @@ class Usage:
         return f"{self.cpu_s:,.2f} s, {self.peak_mib:,.0f} MiB"
 
 
-def measure(command: Sequence[object], folder: Path, repeats: int = 1, **changes: str) -> Usage:
+def measure(command: Sequence[object], folder: Path, repeats: int, **changes: str) -> Usage:
     """The least of some runs. A launcher starts each, as a child's peak includes its parent's."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "SERVECAST_DB": "absent.db", **changes}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -97,14 +98,14 @@ def as_mooncake(native: Path) -> Path:
 
 
 def main(data: Path, rival: str | None, week: bool, folder: Path) -> None:
-    def ours(trace: Path, flags: str = "--replicas 8", repeats: int = 3, **changes: str) -> Usage:
+    def ours(trace: Path, flags: str = "--replicas 8", repeats: int = REPEATS, **env: str) -> Usage:
         command = [SERVECAST, "replay", trace, *ENGINE.split(), *flags.split(), "--json"]
-        return measure(command, folder, repeats, **changes)
+        return measure(command, folder, repeats, **env)
 
-    def theirs(trace: Path, repeats: int = 1) -> Usage:
+    def theirs(trace: Path) -> Usage:
         (folder / "run.yaml").write_text(RIVAL_CONFIG.format(trace=trace))
         flags = ("predict", "-c", "run.yaml", "--overwrite", "--output-dir", "out")
-        return measure([rival, *flags], folder, repeats)
+        return measure([rival, *flags], folder, REPEATS)
 
     def show(work: str, usage: Usage, other: Usage | None = None, scale: int = 1) -> None:
         ratio = f"{other}; {scale * other.cpu_s / usage.cpu_s:,.1f}× the CPU" if other else ""
@@ -115,18 +116,17 @@ def main(data: Path, rival: str | None, week: bool, folder: Path) -> None:
     hour, ten, hundred = (tiled(azure, n, folder / f"{n}.csv") for n in (1, 10, 100))
 
     print(f"{'':<52}{'servecast':<24}AISimulate")
-    show("--help", measure([SERVECAST, "--help"], folder, 3))
+    show("--help", measure([SERVECAST, "--help"], folder, REPEATS))
     show("First run, compiling", ours(hour, repeats=1, NUMBA_CACHE_DIR=str(folder / "cache")))
-    # The least of two, so that the first can warm up.
-    show("Azure hour at 10×", ours(hour), theirs(as_mooncake(hour), 2) if rival else None)
+    show("Azure hour at 10×", ours(hour), theirs(as_mooncake(hour)) if rival else None)
     tiled_by_them = theirs(as_mooncake(ten)) if rival else None
     show("Tiled to 193,660", ours(ten), tiled_by_them)
     show("Mooncake hour", ours(mooncake), theirs(mooncake) if rival else None)
     show("Tiled to 1.9 million, against their 193,660", ours(hundred), tiled_by_them, scale=10)
-    show("The same, overloading one replica", ours(hundred, "--replicas 1", 1))
-    show("The same, least-loaded", ours(hundred, "--replicas 8 --router least-loaded", 1))
+    show("The same, overloading one replica", ours(hundred, "--replicas 1"))
+    show("The same, least-loaded", ours(hundred, "--replicas 8 --router least-loaded"))
     wide = "--replicas 1000 --router least-loaded --rate-scale 125"
-    show("The same over 1,000 replicas, at 125× the rate", ours(hundred, wide, 1))
+    show("The same over 1,000 replicas, at 125× the rate", ours(hundred, wide))
     if week:
         long = tiled(azure, 1400, folder / "week.csv", speed=1400 * azure.span_s / WEEK_S)
         show("27 million in a week, 64 replicas", ours(long, "--replicas 64", 1))
