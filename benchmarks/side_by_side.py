@@ -12,7 +12,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +25,8 @@ from planner.trace.trace import NS, Trace
 
 SERVECAST = str(Path(sys.executable).with_name("servecast"))
 ENGINE = "--model llama-3.1-8b --gpu h100 --max-num-seqs 256 --max-num-batched-tokens 2048"
-REPEATS = 3  # the first warms up
+FASTER = "--rate-scale 125"
+ROUNDS = 3  # the first warms up
 WEEK_S = 7 * 24 * 3600
 RIVAL_CONFIG = """\
 traffic:
@@ -43,6 +43,16 @@ engine:
       scheduler: {{max_batched_tokens: 2048, max_sequences: 256}}
 """
 
+Command = tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: Command
+    theirs: Command = ()
+    scale: int = 1  # how many times more requests ours serves
+
 
 @dataclass(frozen=True, order=True)
 class Usage:
@@ -53,9 +63,9 @@ class Usage:
         return f"{self.cpu_s:,.2f} s, {self.peak_mib:,.0f} MiB"
 
 
-def measure(command: Sequence[object], folder: Path, repeats: int, **changes: str) -> Usage:
-    """The least of some runs. A launcher starts each, as a child's peak includes its parent's."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "SERVECAST_DB": "absent.db", **changes}
+def measure(command: Command, folder: Path) -> Usage:
+    """A launcher starts it, as a child's peak includes its parent's."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "SERVECAST_DB": "absent.db"}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
     launcher = (
         "import resource, subprocess, sys\n"
@@ -63,14 +73,11 @@ def measure(command: Sequence[object], folder: Path, repeats: int, **changes: st
         "used = resource.getrusage(resource.RUSAGE_CHILDREN)\n"
         "print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1024)"
     )
-    usages = []
-    for _ in range(repeats):
-        words = [sys.executable, "-c", launcher, *map(str, command)]
-        done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        usages.append(Usage(*map(float, done.stdout.split())))
-    return min(usages)
+    words = [sys.executable, "-c", launcher, *map(str, command)]
+    done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return Usage(*map(float, done.stdout.split()))
 
 
 def tiled(trace: Trace, copies: int, path: Path, speed: float = 1) -> Path:
@@ -97,40 +104,45 @@ def as_mooncake(native: Path) -> Path:
     return path
 
 
+def ours(trace: Path, flags: str = "--replicas 8") -> Command:
+    return (SERVECAST, "replay", trace, *ENGINE.split(), *flags.split(), "--json")
+
+
 def main(data: Path, rival: str | None, week: bool, folder: Path) -> None:
-    def ours(trace: Path, flags: str = "--replicas 8", repeats: int = REPEATS, **env: str) -> Usage:
-        command = [SERVECAST, "replay", trace, *ENGINE.split(), *flags.split(), "--json"]
-        return measure(command, folder, repeats, **env)
-
-    def theirs(trace: Path) -> Usage:
-        (folder / "run.yaml").write_text(RIVAL_CONFIG.format(trace=trace))
-        flags = ("predict", "-c", "run.yaml", "--overwrite", "--output-dir", "out")
-        return measure([rival, *flags], folder, REPEATS)
-
-    def show(work: str, usage: Usage, other: Usage | None = None, scale: int = 1) -> None:
-        ratio = f"{other}; {scale * other.cpu_s / usage.cpu_s:,.1f}× the CPU" if other else ""
-        print(f"{work:<52}{usage!s:<24}{ratio}", flush=True)
+    def theirs(trace: Path) -> Command:
+        (config := folder / f"{trace.stem}.yaml").write_text(RIVAL_CONFIG.format(trace=trace))
+        return (rival, "predict", "-c", config, "--overwrite", "--output-dir", "out")
 
     azure = scale_rate(read_trace(data / "traces" / "azure2023_conv.csv"), 10)
     mooncake = data / "traces" / "mooncake_conversation.jsonl"
     hour, ten, hundred = (tiled(azure, n, folder / f"{n}.csv") for n in (1, 10, 100))
-
-    print(f"{'':<52}{'servecast':<24}AISimulate")
-    show("--help", measure([SERVECAST, "--help"], folder, REPEATS))
-    show("First run, compiling", ours(hour, repeats=1, NUMBA_CACHE_DIR=str(folder / "cache")))
-    show("Azure hour at 10×", ours(hour), theirs(as_mooncake(hour)) if rival else None)
-    tiled_by_them = theirs(as_mooncake(ten)) if rival else None
-    show("Tiled to 193,660", ours(ten), tiled_by_them)
-    show("Mooncake hour", ours(mooncake), theirs(mooncake) if rival else None)
-    show("Tiled to 1.9 million, against their 193,660", ours(hundred), tiled_by_them, scale=10)
-    show("The same, overloading one replica", ours(hundred, "--replicas 1"))
-    show("The same, least-loaded", ours(hundred, "--replicas 8 --router least-loaded"))
-    wide = "--replicas 1000 --router least-loaded --rate-scale 125"
-    show("The same over 1,000 replicas, at 125× the rate", ours(hundred, wide))
+    their_ten, by_load = theirs(as_mooncake(ten)), "--router least-loaded --replicas"
+    rows = [
+        Row("--help", (SERVECAST, "--help")),
+        Row("Azure hour at 10×", ours(hour), theirs(as_mooncake(hour))),
+        Row("Tiled to 193,660", ours(ten), their_ten),
+        Row("Tiled to 1.9 million, against their 193,660", ours(hundred), their_ten, scale=10),
+        Row("The same, overloading one replica", ours(hundred, "--replicas 1")),
+        Row("The same, least-loaded", ours(hundred, f"{by_load} 8")),
+        Row("The same over 1,000, at 125× the rate", ours(hundred, f"{by_load} 1000 {FASTER}")),
+        Row("Mooncake hour", ours(mooncake), theirs(mooncake)),
+    ]
     if week:
         long = tiled(azure, 1400, folder / "week.csv", speed=1400 * azure.span_s / WEEK_S)
-        show("27 million in a week, 64 replicas", ours(long, "--replicas 64", 1))
-        show("The same at 10× the rate", ours(long, "--replicas 64 --rate-scale 10", 1))
+        rows.append(Row("27 million in a week, 64 replicas", ours(long, "--replicas 64")))
+
+    # Whole rounds, so that a slow spell of the machine does not fall on one command alone.
+    commands = dict.fromkeys(c for row in rows for c in (row.ours, rival and row.theirs) if c)
+    rounds = [{command: measure(command, folder) for command in commands} for _ in range(ROUNDS)]
+    least = {command: min(usages[command] for usages in rounds) for command in commands}
+    cold = measure(("env", f"NUMBA_CACHE_DIR={folder / 'cache'}", *ours(hour)), folder)
+
+    print(f"{'':<48}{'servecast':<24}AISimulate")
+    for row in rows:
+        usage, other = least[row.ours], least.get(row.theirs)
+        ratio = f"{other}; {row.scale * other.cpu_s / usage.cpu_s:,.1f}× the CPU" if other else ""
+        print(f"{row.work:<48}{usage!s:<24}{ratio}")
+    print(f"{'First run, compiling':<48}{cold}")
 
 
 if __name__ == "__main__":

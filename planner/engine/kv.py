@@ -86,11 +86,14 @@ class BlockPool:
         blocks = self.blocks_for(tokens) - wide(request.blocks)
         if blocks > self.free:
             return False
+        request.blocks += blocks
+        self.hand_out(blocks)
+        return True
+
+    def hand_out(self, blocks: int) -> None:
         self.free -= blocks
         self.held += blocks
-        request.blocks += blocks
         self.cache.evict_down_to(self.free)
-        return True
 
     def release(self, index: int, resumable: bool) -> None:
         """Give back every block, last first. Its own blocks get entries only if it may return."""

@@ -246,16 +246,19 @@ class Replica:
 
     def catch_up(self, steps: int, first: int, last: int) -> None:
         """Bring the running requests up to date with deliveries from `first` to `last`."""
-        scheduler, pool, previous = self.scheduler, self.scheduler.pool, self.now
-        gaps = 0
+        requests, scheduler, previous = self.requests, self.scheduler, self.now
+        gaps = taken = 0
         for index in scheduler.running.all():
-            request = self.requests[index]
+            request = requests[index]
             gaps += self.emit(request, first, previous)
             request.known += steps
             request.computed += steps
             request.last_token = last
-            pool.allocate(index, wide(request.computed))
             request.keyed = request.known - 1
+            blocks = max(0, scheduler.pool.blocks_for(wide(request.computed)) - request.blocks)
+            request.blocks += blocks
+            taken += blocks
+        scheduler.pool.hand_out(taken)
         self.meter.count_gaps(first - previous, gaps, 0)
         scheduler.futile = 0
         scheduler.decodes += steps
