@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from planner.errors import InputError
 from planner.trace.arrays import Text, chunks, to_arrow, to_numpy
-from planner.trace.dates import MISSING, crosses_clock_change, in_utc, read_dates
-from planner.trace.numbers import nanoseconds, plain
+from planner.trace.dates import MISSING, crosses_clock_change, in_utc, no_dates, read_dates
+from planner.trace.numbers import bare_floats, nanoseconds, plain
 from planner.trace.options import ReadOptions
 from planner.trace.table import Table
 from planner.trace.trace import MAX_ARRIVAL_NS, NS, UNITS, Ints, Mask
@@ -41,14 +41,18 @@ def read_times(
     table: Table, text: Text, name: str, usual: str | None, mark: str, options: ReadOptions
 ) -> Times:
     """Read a column of instants. `usual` is the unit that its format normally has."""
-    ns, local = read_dates(text, options.date_order, table.alone)
-    if not (rest := ns == MISSING).any():
-        return Times(ns, local, "date")
-    text = text if rest.all() else text.filter(to_arrow(rest))
-    in_cell = unit_in(text[len(text) // 2].as_py()[:40])
-    stated = options.time_unit or in_cell or unit_in(name)
-    text = plain(text, mark, stated or usual)
-    values = to_numpy(text, np.float64)
+    stated = options.time_unit or unit_in(name)
+    if mark == "." and (values := bare_floats(text)) is not None:
+        ns, local = no_dates(len(text))
+        rest = ~local
+    else:
+        ns, local = read_dates(text, options.date_order, table.alone)
+        if not (rest := ns == MISSING).any():
+            return Times(ns, local, "date")
+        text = text if rest.all() else text.filter(to_arrow(rest))
+        stated = options.time_unit or unit_in(text[len(text) // 2].as_py()[:40]) or stated
+        text = plain(text, mark, stated or usual)
+        values = to_numpy(text, np.float64)
     if np.isnan(values).all():
         return Times(ns, local, "date")
     unit = options.time_unit or _unit(table, values, name, stated, usual if rest.all() else "s")

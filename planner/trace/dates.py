@@ -33,9 +33,13 @@ class Dates(NamedTuple):
     local: Mask  # written without a zone, and read as if in UTC
 
 
+def no_dates(count: int) -> Dates:
+    return Dates(np.full(count, MISSING), np.zeros(count, bool))
+
+
 def read_dates(text: Text, order: str | None, alone: bool) -> Dates:
     """`alone` says that these dates are compared with no others."""
-    ns, local = np.full(len(text), MISSING), np.zeros(len(text), bool)
+    ns, local = no_dates(len(text))
     odd, start = np.zeros(len(text), bool), 0
     for chunk in filter(len, chunks(text)):
         rows = slice(start, start := start + len(chunk))

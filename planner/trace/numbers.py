@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from planner.errors import InputError
-from planner.trace.arrays import Text, encode, matches, scalar, strings, to_arrow, to_numpy
+from planner.trace.arrays import Text, chunks, encode, matches, scalar, strings, to_arrow, to_numpy
 from planner.trace.table import Table
 from planner.trace.trace import UNITS
 
 OTHER = {".": ",", ",": "."}
+FIRST_VOTERS = 100_000  # cells; the rest of a column votes only if these are undecided
 RESAVE = "Save the file with commas between cells, decimal points, and no thousands separators."
 UNIT = r"\s*[a-zµμ]*"
 EITHER = rf"[1-9]\d{{0,2}}[%s]\d{{3}}{UNIT}"  # a thousands separator, or three decimals?
@@ -38,7 +40,7 @@ def decimal_marks(
         return dict.fromkeys(columns, table.decimal)
     marked = {name: text for name, text in columns.items() if not _digits_only(text)}
     leads = {
-        name: _votes(text, ".", name in whole) - _votes(text, ",", name in whole)
+        name: _lead(text[:FIRST_VOTERS], name in whole) or _lead(text[FIRST_VOTERS:], name in whole)
         for name, text in marked.items()
     }
     marks = dict.fromkeys(columns, ".")
@@ -57,6 +59,10 @@ def decimal_marks(
 
 def _digits_only(text: Text) -> bool:
     return bool(pc.all(pc.ascii_is_decimal(text), min_count=0).as_py())
+
+
+def _lead(text: Text, whole: bool) -> int:
+    return _votes(text, ".", whole) - _votes(text, ",", whole)
 
 
 def _votes(text: Text, mark: str, whole: bool) -> int:
@@ -104,6 +110,17 @@ def _respell(cell: str, mark: str, unit: str | None) -> str:
     if unit and found[2] in UNITS:
         value = value * UNITS[found[2]] / UNITS[unit]
     return f"{value:f}"
+
+
+def bare_floats(text: Text) -> NDArray[np.float64] | None:
+    """None unless each cell is only digits and a point. That usual column needs no patterns."""
+    spellings = (bytes(chunk.buffers()[2] or b"") for chunk in chunks(text))
+    if any(spelling.translate(None, b"0123456789.") for spelling in spellings):
+        return None
+    try:
+        return to_numpy(text, np.float64)
+    except pa.ArrowInvalid:
+        return None
 
 
 def floats(text: Text, mark: str = ".", unit: str | None = None) -> NDArray[np.float64]:
