@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from planner.engine.jit import Array, allocating, doubled, struct, zeros
+from planner.engine.jit import Array, allocating, doubled, struct, unsigned, zeros
 
 
 @struct
@@ -16,7 +16,7 @@ class Indices:
     def append(self, index: int) -> None:
         if self.size == len(self.items):
             self.grow()
-        self.items[self.size] = index
+        self.items[unsigned(self.size)] = index
         self.size += 1
 
     def pop(self, position: int) -> int:

@@ -36,6 +36,8 @@ BORROWING = OWNING | {"pipeline_class": Borrowing}
 
 # In compiled code `int` keeps a field's 32 bits, and whatever it is passed to compiles again.
 wide: Callable[[Any], int] = int if numba.config.DISABLE_JIT else cast(Any, np.int64)
+# For an index in the hottest loops: Numba tests a signed one for counting from the end.
+unsigned: Callable[[Any], int] = int if numba.config.DISABLE_JIT else cast(Any, np.uint64)
 zeros: Callable[[int, Any], Array] = np.zeros if numba.config.DISABLE_JIT else quick_zeros
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.py"))

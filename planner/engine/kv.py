@@ -11,6 +11,7 @@ from planner.engine.jit import (
     inlined,
     record_type,
     struct,
+    unsigned,
     wide,
     zeros,
 )
@@ -74,7 +75,7 @@ class BlockPool:
     @inlined
     def allocate(self, index: int, tokens: int) -> bool:
         """Grow a request to `tokens`; false, with nothing changed, if blocks are short."""
-        request = self.requests[index]
+        request = self.requests[unsigned(index)]
         if tokens > request.blocks * self.settings.block_size and not self.take(request, tokens):
             return False
         request.keyed = min(tokens, request.known)

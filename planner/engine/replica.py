@@ -1,7 +1,7 @@
 """One engine process: the loop that schedules batches, runs them and delivers their tokens."""
 
 from planner.engine.indices import Indices, no_indices
-from planner.engine.jit import Array, Record, allocating, struct, wide
+from planner.engine.jit import Array, Record, allocating, struct, unsigned, wide
 from planner.engine.ledger import Ledger
 from planner.engine.meter import LONGEST_STEP, Meter, Step
 from planner.engine.policies import admits_nobody, schedule
@@ -92,7 +92,7 @@ class Replica:
             self.observe(start, wasted)
         batch, shape, stored = self.newer if self.outstanding else self.older, NOTHING, 0
         for index in scheduler.running.all():
-            request = requests[index]
+            request = requests[unsigned(index)]
             tokens, before = wide(request.scheduled), wide(request.computed)
             stored += before + tokens
             if tokens:
@@ -132,7 +132,7 @@ class Replica:
         previous, gaps = self.now, 0
         self.now = now
         for index in self.older.all():
-            request = requests[index]
+            request = requests[unsigned(index)]
             if request.status >= COMPLETED:
                 continue
             if request.status == RUNNING:  # a victim's token still arrives, and registers nothing
@@ -183,7 +183,7 @@ class Replica:
             steps = min(scheduler.pool.free // size, LONGEST_RUN) * self.settings.block_size
         kv_tokens = window_kv_tokens = filling = 0
         for index in scheduler.running.all():
-            request = requests[index]
+            request = requests[unsigned(index)]
             before = wide(request.computed)
             if request.pending != in_flight or request.known + in_flight != before + 1:
                 return 0, 0, 0, 0
@@ -249,7 +249,7 @@ class Replica:
         requests, scheduler, previous = self.requests, self.scheduler, self.now
         gaps = taken = 0
         for index in scheduler.running.all():
-            request = requests[index]
+            request = requests[unsigned(index)]
             gaps += self.emit(request, first, previous)
             request.known += steps
             request.computed += steps

@@ -1,7 +1,7 @@
 """The moves that every policy is made of: continue running requests, preempt, and admit."""
 
 from planner.engine.indices import Indices, no_indices
-from planner.engine.jit import Array, Record, allocating, inlined, struct, wide
+from planner.engine.jit import Array, Record, allocating, inlined, struct, unsigned, wide
 from planner.engine.kv import BlockPool, new_pool
 from planner.engine.queue import Queue, new_queue
 from planner.engine.request import (
@@ -71,8 +71,8 @@ class Scheduler:
         requests, running, pool = self.requests, self.running, self.pool
         position = 0
         while position < running.size and self.budget > 0:
-            index = running.items[position]
-            request = requests[index]
+            index = running.items[unsigned(position)]
+            request = requests[unsigned(index)]
             if not spent(request) and self.in_phase(request, phase):
                 owed = wide(request.known + request.pending - request.computed)
                 tokens = min(owed, self.chunk, self.budget)
