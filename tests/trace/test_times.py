@@ -74,6 +74,16 @@ def test_native_seconds_convert_exactly(read, times, notation):
     assert read(text).arrival_ns.tolist() == sorted(times)
 
 
+@given(st.integers(2**49, 2**51))
+def test_no_nanosecond_is_lost_where_floats_give_way(read, ns):
+    assert read(log(0, Decimal(ns).scaleb(-9), name="arrival_s")).arrival_ns.tolist() == [0, ns]
+
+
+def test_a_decimal_comma_is_found_after_many_whole_numbers(read, monkeypatch):
+    monkeypatch.setattr("planner.trace.numbers.FIRST_VOTERS", 2)
+    assert seconds(read(log(0, 1, 2, "2,5", name="arrival_s"))) == [0, 1, 2, 2.5]
+
+
 def test_seconds_or_milliseconds_is_asked(read):
     with pytest.raises(InputError, match=r"seconds or milliseconds.*--time-unit"):
         read(log(100, 600))
