@@ -59,11 +59,13 @@ class Plan:
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write .html, .md or .json."""
+        _require("A report's name", path, (str, os.PathLike), "a path")
         document.write_report(self.data, Path(path))
 
     def save(self, name: str | None = None, db: str | None = None) -> str:
         """Keep it where `servecast plans` looks. Returns its name."""
         name = name or self.data.get("name") or default_name(self.data)
+        _require("A plan's name", name, str, "text")
         saved.save_plan(self.data, name, db and os.fspath(db))
         return name
 
@@ -119,8 +121,8 @@ def plan(
     """
     settings, options = _split(options)
     today = ",".join(_pairs(current)) if current else None
-    if not isinstance(spare, int | np.integer):
-        raise InputError(f"spare takes a whole number, not {spare!r}.")
+    _require("spare", spare, (int, np.integer), "a whole number")
+    _require("progress", progress, (Callable, type(None)), "a function")
     question = Question(
         settings,
         _pairs(slo),
@@ -176,7 +178,13 @@ def predict(
 
 def load_plan(name: str, db: str | None = None) -> Plan:
     """Reopen a plan that the command line, the dashboard or `Plan.save` saved."""
+    _require("A plan's name", name, str, "text")
     return Plan(saved.load_plan(name, db and os.fspath(db)))
+
+
+def _require(name: str, value: Any, kinds: Any, wanted: str) -> None:
+    if not isinstance(value, kinds):
+        raise InputError(f"{name} must be {wanted}, not {type(value).__name__}.")
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -208,6 +216,9 @@ def _load(trace: "Source | Sequence[Source]", options: Mapping[str, Any]) -> tup
     reading, shaping = (
         {k: options[k] for k in keys if k in options} for keys in (_READING, _SHAPING)
     )
+    sources = trace if isinstance(trace, list | tuple) else [trace]
+    for source in sources or [trace]:
+        _require("The trace", source, (pd.DataFrame, str, Path, bytes), "a frame or a path")
     costs = load_costs(*map(options.get, _PRICING))
     return reshape(read_trace(trace, ReadOptions(**reading)), Shape(**shaping)), costs
 

@@ -76,3 +76,11 @@ def test_a_keyword_of_the_wrong_type_is_named(keyword):
     (name,) = keyword
     with pytest.raises(planner.InputError, match=name.replace("_", ".")):
         planner.plan(chat(5), "ttft.p99=1s", step_cost=STEP, **keyword)
+
+
+@pytest.mark.parametrize("trace", [None, 5, {"arrival_s": [0]}, [], [{}]])
+def test_a_trace_of_the_wrong_type_is_named(trace):
+    with pytest.raises(planner.InputError, match="a frame or a path"):
+        planner.predict(trace, step_cost=STEP)
+    with pytest.raises(planner.InputError, match="a frame or a path"):
+        planner.plan(trace, SLO, step_cost=STEP)
