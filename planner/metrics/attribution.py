@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from planner.cost.step import Work
 from planner.dialects import flag
 from planner.engine.jit import Array
 from planner.replay import Replay
@@ -29,6 +30,7 @@ QUEUED = tuple(PARTS)[:4]
 UNAVOIDABLE = ("prefill", "decode", "overhead")  # what an idle replica would take
 MEDIAN, SLOWEST = (0.45, 0.55), (0.99, 1.0)  # shares of the requests, fastest first
 NOTABLE = 0.1  # a limit binds if it causes this share of the slowest requests' latency
+WORTHWHILE = 1.2  # times the prefill rate
 
 
 def parts_ns(replay: Replay, metric: str) -> Array:
@@ -79,6 +81,8 @@ def _limit(replay: Replay, part: str) -> str:
     def stated(name: str) -> str:
         return f"{flag(name)} {getattr(deployment, name):,.12g}"
 
+    if part == "token_budget" and _budget_gain(replay) < WORTHWHILE:
+        return "Prefill compute binds (steps are full, and a larger budget would gain little)"
     whole = deployment.scheduler in WHOLE_BATCHES
     retried = replay.measured.totals.retries and not replay.requests["preemptions"].any()
     return {
@@ -92,3 +96,16 @@ def _limit(replay: Replay, part: str) -> str:
         "preemption": "The lost replica binds" if retried else "KV memory binds",
         "kv_transfer": f"The KV link binds ({stated('kv_link_gb_s')})",
     }[part]
+
+
+def _budget_gain(replay: Replay) -> float:
+    """About how many times faster prompts would be computed with four times the token budget."""
+    pool, cost = replay.prefill or replay, (replay.cost.prefill or replay.cost).step
+    prompt, totals = replay.trace.prompt_tokens.astype(float), pool.measured.totals
+    batch = max(1.0, totals.sequence_time / max(1.0, totals.busy_time))
+    budgets = np.array([1, 4]) * float(pool.settings.max_num_batched_tokens)
+    chunks, depth = np.maximum(1, budgets - batch + 1), np.average(prompt / 2, weights=prompt)
+    gpu = cost.gpu_ms(Work(budgets, batch, batch * prompt.mean(), chunks * depth))
+    step = np.maximum(gpu, cost.host_ms) if pool.settings.overlap else gpu + cost.host_ms
+    now, then = chunks / np.maximum(step, 1e-6)
+    return float(then / now)

@@ -31,7 +31,6 @@ def test_a_decode_is_slowed_by_its_batch_and_by_another_prefill(serve):
     ("flags", "part", "words"),
     [
         ("--max-num-seqs 1", "sequence_limit", "--max-num-seqs 1"),
-        ("--max-num-batched-tokens 32 --max-num-seqs 9", "token_budget", "tokens 32"),
         ("--num-gpu-blocks-override 4", "kv_cache", "KV memory"),
         ("--scheduler dynamic --batch-window-ms 300", "batching", "whole requests"),
         ("--model llama-3.1-8b --prefill-replicas 1 --kv-link-gb-s 0.1", "kv_transfer", "link"),
@@ -41,6 +40,20 @@ def test_a_decode_is_slowed_by_its_batch_and_by_another_prefill(serve):
 def test_the_binding_limit_is_named(serve, flags, part, words):
     found = serve([(0, 31, 2)] * 6 + [(9000, 1, 1)], flags).summary["attribution"]
     assert found["binding"] == part and words in found["sentence"]
+
+
+@pytest.mark.parametrize(
+    ("cost", "helps"), [("base_ms=10,token_ms=0.01", True), ("base_ms=0.1,token_ms=1", False)]
+)
+def test_the_token_budget_is_blamed_only_if_a_larger_one_helps(serve, cost, helps):
+    small, large = (
+        serve([(0, 31, 2)] * 6, f"--max-num-batched-tokens {budget} --max-num-seqs 9", cost=cost)
+        for budget in (32, 128)
+    )
+    found = small.summary["attribution"]
+    assert found["binding"] == "token_budget"
+    assert ("--max-num-batched-tokens 32" in found["sentence"]) == helps
+    assert (large.summary["ttft_ms"]["p99"] < 0.8 * small.summary["ttft_ms"]["p99"]) == helps
 
 
 def test_preemption_covers_the_wait_and_the_recompute(serve):
