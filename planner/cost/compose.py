@@ -8,7 +8,7 @@ import numpy as np
 
 from planner.catalog import shard
 from planner.catalog.gpus import Gpu
-from planner.catalog.model import Model, Quantization
+from planner.catalog.model import Quantization
 from planner.cost import kernels
 from planner.cost.bundled import Overheads, serving
 from planner.cost.datasheet import DTYPES, datasheet_profile
@@ -23,10 +23,6 @@ from planner.spec import Deployment
 THIN_EVIDENCE_BAND = 0.2
 KINDS = ("dense", "parallel", "quantized", "experts")  # from most evidence to least
 TYPICAL_BATCH = 256  # sequences up to which the output head's cost is taken as a straight line
-
-
-def compose(profile: Profile, model: Model, gpu: Gpu, tp: int = 1) -> StepCost:
-    return Composer(profile, Rank(model, gpu, tp)).step_cost(serving().overheads)
 
 
 def composed_cost(

@@ -50,7 +50,7 @@ class Costs:
         if gpu and gpu.name != profile.gpu:
             raise InputError(
                 f"Profile {profile.name} is for {profile.gpu}, not {gpu.name}. Give --gpu "
-                "its name, or a datasheet with that name."
+                "its name or a datasheet with that name, or leave --gpu out."
             )
         if not profile.step:
             cost = composed_cost(profile, deployment)
