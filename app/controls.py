@@ -20,7 +20,10 @@ OTHER_OBJECTIVES = ("ttft.p50=200ms", "itl.p99=100ms", "e2e.p99=30s", "99%:ttft=
 
 def bound(key: str, value: Any, store: Callable[[Any], None]) -> dict[str, Any]:
     """The arguments that make a widget show `value`, and hand a new one to `store`."""
-    if key not in st.session_state or st.session_state[key] != value:
+    visitor = session.current()
+    # On another page the browser has forgotten the value, though the server has not.
+    moved, visitor.drawn[key] = visitor.drawn.get(key) != visitor.page, visitor.page
+    if moved or key not in st.session_state or st.session_state[key] != value:
         st.session_state[key] = value
     return {"key": key, "on_change": lambda: store(st.session_state[key])}
 

@@ -19,6 +19,7 @@ page = st.navigation(pages, position="top")
 ui.style()
 try:
     session.follow_url()
+    session.current().page = page.title
     page.run()
 except InputError as error:
     ui.notice("error", str(error))

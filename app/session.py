@@ -34,6 +34,8 @@ class Session:
     fitted: dict[str, "Fitted"] = field(default_factory=dict)
     sized: tuple[str, dict[str, Any]] | None = None  # the last search: its inputs, and its plan
     url: Query | None = None  # as last written
+    page: str = ""
+    drawn: dict[str, str] = field(default_factory=dict)  # the page on which each widget last was
 
     def set(self, name: str, value: Any) -> None:
         """None unsets it. A browser can send what it likes, so choices are checked again."""

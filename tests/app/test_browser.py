@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from playwright.sync_api import TimeoutError
+from playwright.sync_api import TimeoutError, expect
 
 from benchmarks.browser import chromium, dashboard, enter, settle, visit
 from planner.report.wording import ms
@@ -79,6 +79,7 @@ def test_from_an_upload_to_a_report(browser, url, servecast, tmp_path, monkeypat
 
     open_page(page, "What-if")
     page.get_by_text("3 × H100 SXM meets the SLO").wait_for()
+    expect(page.get_by_role("combobox", name="Trace")).to_have_value(re.compile("log.csv"))
     enter(page, "Traffic multiple", 6)
     page.get_by_text("3 × H100 SXM misses the SLO").wait_for()
     predicted = servecast(*command(page, "replay"), "--json", status=3).json
@@ -90,6 +91,8 @@ def test_from_an_upload_to_a_report(browser, url, servecast, tmp_path, monkeypat
 
     open_page(page, "Size")
     command(page, "plan")
+    expect(page.get_by_role("combobox", name="Model")).to_have_value("llama-3.1-8b")
+    expect(page.locator('input[aria-label="Traffic multiple"]')).to_have_value("6")
     page.get_by_text("Other GPUs, prices and today's fleet").click()
     held = page.get_by_role("combobox", name="Hold as in What-if")
     for label, flag in HELD.items():  # for a short search
