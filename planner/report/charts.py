@@ -11,6 +11,7 @@ from planner.slo import Objective
 
 WIDTH, WIDE, HEIGHT = 330, 720, 170
 CEILING = 3  # latencies are drawn up to this many times their limit
+USE_TICKS = [0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10]
 MOST_USE = 20
 
 
@@ -132,7 +133,7 @@ def frontier(candidates: list[Json]) -> Any:
     ]
     axis = alt.Axis(format="$,.0f" if priced else "d", tickMinStep=1, tickCount=8)
     span = [0, 1.05 * max(row["expense"] for row in rows)]
-    ticks = alt.Axis(format="~%", values=[0.01, 0.03, 0.1, 0.3, 1, 3, 10])
+    ticks = alt.Axis(format="~%", values=USE_TICKS, labelOverlap="greedy")
     x_title, y_title = "Cost a month" if priced else "GPUs", "Share of the tightest limit used"
     base = panel(rows, "", WIDE - 130, 230).encode(
         alt.X("expense:Q", title=x_title, axis=axis, scale=alt.Scale(domain=span, nice=False)),
@@ -184,15 +185,14 @@ def attribution(split: Json, labels: Mapping[str, str], title: str) -> Any:
     ]
     colours = dict(zip(labels, MANY_COLOURS[::-1] * 2, strict=False))
     scale = alt.Scale(domain=[labels[part] for part in shown], range=[colours[p] for p in shown])
+    legend = alt.Legend(orient="bottom", columns=3, columnPadding=30, title=None)
     return (
         panel(rows, title, WIDE - 40, 60)
         .mark_bar()
         .encode(
             alt.X("ms:Q", title="Milliseconds", axis=alt.Axis(tickCount=8)),
             alt.Y("requests:N", title=None),
-            alt.Color(
-                "part:N", scale=scale, legend=alt.Legend(orient="bottom", columns=4, title=None)
-            ),
+            alt.Color("part:N", scale=scale, legend=legend),
             alt.Order("order:Q"),
             tooltip=[alt.Tooltip("part:N"), alt.Tooltip("ms:Q", format=",.1f")],
         )
