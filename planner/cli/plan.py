@@ -92,6 +92,8 @@ def plan(
     except Unattainable as error:
         console.warn(error.details["warnings"])
         console.err.print(str(error), style="red")
+        if report:
+            console.warn(["No report was written. An earlier one is left as it was."])
         if as_json:
             console.print_json(error.details)
         raise Exit(SLO_MISSED) from None

@@ -128,6 +128,8 @@ def decision(plan: Json) -> list[Fact]:
         minimum += f" One replica fewer {outcome}."
     band = least["predicted"]["profile"]["band"]
     spread = f"{gpus_range(plan)} × {least['gpu_label']} over the ±{band:.0%} error of step costs"
+    if least["predicted"]["profile"]["time_outside_range"] > 0.01:
+        spread += ", widened for steps larger than any measured"
     cost = price(fleet)
     if fleet["cost_per_month"]:
         cost = (
@@ -172,7 +174,8 @@ def _loss(plan: Json) -> str:
         return "stops the service, since there is only one. --spare 1 adds another."
     when = f"at the peak ({clock(round(loss['at_s']))})"
     if loss["met"]:
-        worst = misses([check["worst_window"] for check in loss["slo"]])
+        windows = (check["worst_window"] for check in loss["slo"])
+        worst = misses([w for w in windows if w["start_s"] + w["window_s"] > loss["at_s"]])
         return (
             f"{when} leaves the SLO met{worst and f', though its worst window misses ({worst})'}."
         )
@@ -240,8 +243,10 @@ def rivals(plan: Json) -> list[Fact]:
     for fleet in (fleet for key, fleet in best.items() if key not in chosen):
         others = [fleet[name] for name in ("scheduler", "router") if fleet[name] != least[name]]
         cost = fleet["cost_per_month"] and f"{money(fleet['cost_per_month'])} a month"
+        if cost and least["cost_per_month"]:  # the recommended fleet's would include margins
+            cost += f" against the minimum's {money(least['cost_per_month'])}"
         text = ", ".join(filter(None, (layout(fleet), *others, cost)))
-        facts.append(("Runner-up", f"{size(fleet)}: {text}. {fate(fleet)}."))
+        facts.append(("Runner-up", f"{size(fleet)} with no margin: {text}. {fate(fleet)}."))
     return facts
 
 

@@ -28,6 +28,7 @@ from planner.trace.trace import Trace
 
 SLOW_SIDES = (1.0, 0.5, 0.0)  # how much of the band to cover, if no fleet covers it all
 MOST_RETRIES = 8
+NOTABLE_REUSE = 0.15  # of prompt tokens
 FIGURES = re.compile(r"[\d,.]+")
 
 Plan = dict[str, Any]
@@ -126,6 +127,7 @@ def make_plan(
     }
     found_warnings = _merged(chosen["predicted"]["warnings"], least["predicted"]["warnings"])
     found_warnings += _warnings(plan, question, space) + _too_brief(plan, trace, recommended)
+    found_warnings += _lost_prefixes(plan, question)
     plan["warnings"] = list(dict.fromkeys(found_warnings))
     bar.stage(1.0)
     return plan
@@ -237,6 +239,19 @@ def _warnings(plan: Plan, question: Question, space: Space) -> list[str]:
                 f"plan sets --max-model-len {length}. Longer requests will be refused."
             )
     return found
+
+
+def _lost_prefixes(plan: Plan, question: Question) -> list[str]:
+    fleet, traffic = plan["recommended"], plan["traffic"]
+    hits = fleet["predicted"]["prefix_hit_rate"]
+    reusable = (traffic["reusable_prefix_tokens"] or 0) / traffic["prompt_tokens"]
+    decided = {"router", "enable_prefix_caching"} & {*question.given(), *question.choices()}
+    if decided or fleet["replicas"] == 1 or reusable - hits < NOTABLE_REUSE:
+        return []
+    return [
+        f"{reusable:.0%} of prompt tokens repeat an earlier prefix, and this fleet's caches hit "
+        f"{hits:.0%}. --search router may find a smaller one."
+    ]
 
 
 def _too_brief(plan: Plan, trace: Trace, fleet: Trial) -> list[str]:
