@@ -2,6 +2,7 @@ import html
 import logging
 import re
 import shlex
+import sys
 
 import pytest
 from streamlit.testing.v1 import AppTest
@@ -24,7 +25,11 @@ class Visitor:
             self.go(page)
 
     def run(self):
-        self.app.run()
+        main = sys.modules["__main__"]
+        try:
+            self.app.run()
+        finally:  # Streamlit leaves the app there, and spawned processes would run it
+            sys.modules["__main__"] = main
         assert not self.app.exception, self.app.exception[0].stack_trace
 
     def go(self, page):
