@@ -105,6 +105,13 @@ class StepCost:
         )
         return total
 
+    def step_ms(self, work: Work, overlap: bool) -> Floats:
+        """GPU and host time together, as the engine charges them."""
+        gpu = self.gpu_ms(work)
+        host = self.host_ms + self.host_sequence_ms * np.asarray(work.sequences)
+        total: Floats = np.maximum(gpu, host) if overlap else gpu + host
+        return total
+
     def scaled(self, factor: float) -> Self:
         """The same cost with every time multiplied."""
         terms = {name: getattr(self, name) * factor for name in TERMS}

@@ -105,7 +105,6 @@ def _budget_gain(replay: Replay) -> float:
     batch = max(1.0, totals.sequence_time / max(1.0, totals.busy_time))
     budgets = np.array([1, 4]) * float(pool.settings.max_num_batched_tokens)
     chunks, depth = np.maximum(1, budgets - batch + 1), np.average(prompt / 2, weights=prompt)
-    gpu = cost.gpu_ms(Work(budgets, batch, batch * prompt.mean(), chunks * depth))
-    step = np.maximum(gpu, cost.host_ms) if pool.settings.overlap else gpu + cost.host_ms
-    now, then = chunks / np.maximum(step, 1e-6)
+    work = Work(budgets, batch, batch * prompt.mean(), chunks * depth)
+    now, then = chunks / np.maximum(cost.step_ms(work, pool.settings.overlap), 1e-6)
     return float(then / now)

@@ -54,7 +54,7 @@ def alone_ms(trace: Trace, cost: StepCost) -> Array:
     """About how long each request takes on a replica of its own."""
     prompt, output = trace.prompt_tokens.astype(float), trace.output_tokens
     prefill = cost.gpu_ms(Work(prompt, 1, 0, prompt**2 / 2))
-    return prefill + output * (cost.gpu_ms(Work(1, 1, prompt + output / 2, 0)) + cost.host_ms)
+    return prefill + output * cost.step_ms(Work(1, 1, prompt + output / 2, 0), overlap=False)
 
 
 def _backlog(result: Replay, start: int, length: float) -> float:

@@ -138,6 +138,7 @@ def test_steps_take_what_the_step_cost_says(workload, window):
     expected = np.maximum(gpu, host) if config["async_scheduling"] else gpu + host
     taken = np.diff([*starts, result.requests["last_token"].max()]) / 1e6
     assert taken == pytest.approx(expected, abs=1e-6)
+    assert taken == pytest.approx(cost.step_ms(work, config["async_scheduling"]), abs=1e-6)
 
 
 @given(workloads)
