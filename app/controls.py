@@ -9,8 +9,8 @@ import streamlit as st
 from app import offered, profiles, session, ui
 from app.settings import ALL, OF_THE_FILE, as_text
 from planner.catalog.gpus import GPUS
+from planner.deployment.slo import Objective
 from planner.errors import InputError
-from planner.slo import Objective
 
 SEARCHED = ("replicas", "tp", "max_num_seqs", "max_num_batched_tokens")
 FIRST = ("trace", "model", "gpu", "rate_scale", "scheduler", "router", *SEARCHED)

@@ -18,11 +18,12 @@ from app.offered import Source
 from app.settings import OF_THE_FILE, SHAPING, Settings, deployment, pick
 from planner.cost.profile import Cost
 from planner.cost.select import Costs
+from planner.deployment import Deployment
+from planner.engines import deploy
 from planner.errors import InputError
 from planner.metrics.steps import steps_between
 from planner.sizing import evidence, whatif
 from planner.sizing.question import Origin, Question, as_flags
-from planner.spec import Deployment
 from planner.trace.options import ReadOptions, Shape
 from planner.trace.read import read_trace
 from planner.trace.shape import reshape
@@ -96,7 +97,7 @@ class Scenario:
     @classmethod
     def of(cls, settings: Settings) -> Self:
         asked, costs = question(settings), profiles.costs(settings)
-        fleet = Deployment.of(asked.settings)
+        fleet = deploy(asked.settings)
         return cls(Traffic.of(settings), asked, origin(settings), costs, fleet, costs.of(fleet))
 
     @property

@@ -12,9 +12,9 @@ from planner.catalog.model import KvCacheDtype, Quantization
 from planner.cli.deployment_options import CostOptions
 from planner.cli.slo_options import SloOptions
 from planner.cli.trace_options import TraceOptions
+from planner.deployment.slo import Objective
 from planner.errors import InputError, check_range, unknown
 from planner.sizing.question import SETTINGS, read_setting
-from planner.slo import Objective
 from planner.trace.options import DateOrder, DecimalMark, ReadOptions, TimeUnit
 
 Settings = dict[str, Any]  # holds only those that are set

@@ -26,11 +26,11 @@ import numpy as np
 
 from calibration.serving.predict import predict
 from calibration.serving.runs import runs_of_trace
+from planner.engines.vllm_config import read_vllm
 from planner.store.costs import load_costs
 from planner.trace.read import read_trace
 from planner.trace.trace import NS, Trace
 from planner.trace.write import write_trace
-from planner.vllm_config import read_vllm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # --max-num-seqs and --max-num-batched-tokens

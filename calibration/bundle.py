@@ -21,7 +21,7 @@ from planner.cost.bundled import FOLDER, Overheads, Serving
 from planner.cost.compose import KINDS, composed_cost, kind_of
 from planner.cost.profile import Profile
 from planner.cost.step import Floats
-from planner.spec import Deployment
+from planner.engines import deploy
 from planner.store.store import open_store
 
 COMMAND = "Regenerate with `make profiles`."
@@ -67,7 +67,7 @@ def main(data: Path) -> None:
     tables = {name: _scored_runs(data, name) for name in TABLES}
     runs = [run for table in tables.values() for run in table]
     # Runs of quantized and expert models lack too many settings to fit to. They only test.
-    fitted = [run for run in runs if kind_of(Deployment.of(run.settings)) in KINDS[:2]]
+    fitted = [run for run in runs if kind_of(deploy(run.settings)) in KINDS[:2]]
     descent = Descent([shortened(run, 1000) for run in fitted], pricing, PRIOR)
     best = descent.fit(size, ROUNDS)
 
@@ -109,13 +109,13 @@ def _scored_runs(data: Path, name: str) -> list[Run]:
 
 
 def _model(run: Run) -> str:
-    model = Deployment.of(run.settings).model
+    model = deploy(run.settings).model
     return model.name if model else ""
 
 
 def _bands(held_out: list[Compared]) -> dict[str, float]:
     """A kind of deployment with less evidence never gets a narrower band."""
-    misses = [(kind_of(Deployment.of(c.run.settings)), c.miss) for c in held_out]
+    misses = [(kind_of(deploy(c.run.settings)), c.miss) for c in held_out]
     quantiles = [
         np.quantile(
             [miss for of, miss in misses if of == kind and miss < UNEXPLAINED], BAND_QUANTILE
@@ -137,7 +137,7 @@ def _held_out_errors(
             for one in members:
                 models[_model(one.run)].append(one)
             for model, chosen in models.items():
-                inside = [c.miss <= bands[kind_of(Deployment.of(c.run.settings))] for c in chosen]
+                inside = [c.miss <= bands[kind_of(deploy(c.run.settings))] for c in chosen]
                 figures = {metric: e["error"] for metric, e in errors(chosen).items()}
                 figures |= {"runs": len(chosen), "inside_band": sum(inside) / len(inside)}
                 found[f"{name}/{group}/{model}"] = {k: round(v, 3) for k, v in figures.items()}

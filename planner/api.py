@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 
 from planner.cost.select import Costs
-from planner.dialects import ALIASES
-from planner.engine.request import STATUS_NAMES
+from planner.deployment.slo import METRICS, parse_slo
+from planner.engines import deploy
+from planner.engines.dialects import ALIASES
 from planner.errors import InputError, unknown
 from planner.metrics.summary import summarize
 from planner.replay import explains_quickly, replay
 from planner.report import document, findings, saved
-from planner.scenario import typed
+from planner.scenario.read import typed
+from planner.simulator.request import STATUS_NAMES
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import SETTINGS, Origin, Question, as_flags, read_setting
 from planner.sizing.unattainable import Unattainable
-from planner.slo import METRICS, parse_slo
-from planner.spec import Deployment
 from planner.store.costs import load_costs
 from planner.trace.options import ReadOptions, Shape
 from planner.trace.read import Source, read_trace
@@ -155,7 +155,7 @@ def predict(
     """Replay a trace on one deployment. The arguments are as in `plan`."""
     settings, options = _split(options)
     objectives = parse_slo(_pairs(slo), slo_window and str(slo_window))
-    deployment = Deployment.of(settings)
+    deployment = deploy(settings)
     requests, costs = _load(trace, options)
     explain = explains_quickly(requests, deployment)
     result = replay(requests, deployment, costs.of(deployment), explain=explain)

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from planner.cli.main import app, main
+from planner.deployment.slo import parse_slo
 from planner.errors import InputError
-from planner.slo import parse_slo
 
 RELEASED = Path(__file__).parent / "released" / "1"
 LOG = "arrival_s,prompt_tokens,output_tokens\n0,100,20\n0,900,1\n1,40,300\n"

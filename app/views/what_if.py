@@ -7,12 +7,12 @@ import streamlit as st
 from app import controls, offered, session, ui, verdict
 from app.scenario import Scenario
 from app.settings import changes, pick
-from planner.engine.run import is_compiled
+from planner.deployment.slo import METRICS
 from planner.errors import InputError
 from planner.replay.inputs import engine_build
 from planner.report import charts, findings, replay_charts, wording
 from planner.report.findings import Json
-from planner.slo import METRICS
+from planner.simulator.run import is_compiled
 
 LENGTHS_S = (0.5, 1.0, 2.0, 5.0, 10.0)
 

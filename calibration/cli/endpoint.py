@@ -94,8 +94,8 @@ def endpoint(
     from calibration.endpoint.run import Calibrator, Setup
     from calibration.endpoint.server import survey
     from calibration.steps.live import doubts
+    from planner.engines.vllm_config import read_vllm
     from planner.store.store import open_store
-    from planner.vllm_config import read_vllm
 
     flags = {
         "model": model,
@@ -171,14 +171,14 @@ def serve_trace(
 
     from calibration.endpoint.server import survey
     from calibration.endpoint.traffic import send, slice_of
-    from planner.spec import Deployment
+    from planner.engines import deploy
 
     client, model = guest.client(url), flags.get("model")
     server = asyncio.run(survey(client, guest.served_model_name, model and model.source))
     settings = server.settings | dict(flags)
     if "num_gpu_blocks_override" in flags and "kv_cache_tokens" not in flags:
         settings.pop("kv_cache_tokens", None)
-    deployment = Deployment.of(settings)
+    deployment = deploy(settings)
     pricing(deployment)  # flags that cannot be replayed are found before any load is sent
     if deployment.prefill_replicas or deployment.parallel_samples > 1:
         raise InputError("--endpoint checks one replica of one pool, with one sample a request.")

@@ -11,8 +11,8 @@ from planner.cli import console
 from planner.cli.deployment_options import CostOptions, DeploymentOptions
 from planner.cli.groups import with_groups
 from planner.cli.trace_options import TraceOptions
+from planner.engines import resolve_names
 from planner.errors import InputError
-from planner.spec import resolve_names
 
 if TYPE_CHECKING:
     from calibration.serving.predict import Pricing

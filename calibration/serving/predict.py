@@ -12,9 +12,10 @@ import numpy as np
 
 from calibration.serving.runs import MOST_REQUESTS, Load, Run, Sent, figures
 from planner.cost.profile import Cost
+from planner.deployment import Deployment
+from planner.engines import deploy
 from planner.errors import InputError
 from planner.replay import ClosedLoop, Replay, replay
-from planner.spec import Deployment
 from planner.trace.trace import NS, Prefixes, Trace
 
 Pricing = Callable[[Deployment], Cost]
@@ -28,7 +29,7 @@ ENOUGH_REQUESTS, MOST_REPEATS = 200, 8
 def predict(run: Run, pricing: Pricing) -> dict[str, float]:
     """The run's figures as the planner predicts them."""
     try:
-        deployment = Deployment.of(run.settings)
+        deployment = deploy(run.settings)
         cost = pricing(deployment)
         if isinstance(run.load, Sent):
             loop = ClosedLoop(run.load.clients) if run.load.clients else None

@@ -16,8 +16,9 @@ from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.roofline import Rank
 from planner.cost.select import target_of
 from planner.cost.step import Floats, StepCost
+from planner.deployment import Deployment
+from planner.engines import deploy
 from planner.errors import InputError
-from planner.spec import Deployment
 
 # Terms that move together. Two more multipliers scale the curve's base and its rise.
 TERM_GROUPS = {
@@ -71,7 +72,7 @@ def refine(
 def targets(runs: Sequence[Run]) -> dict[tuple[str, Target], list[Run]]:
     by_target = defaultdict(list)
     for run in (run for run in runs if run.scored):
-        deployment = Deployment.of(run.settings)
+        deployment = deploy(run.settings)
         if not (deployment.gpu and (target := target_of(deployment))):
             raise InputError("A profile is for one model and GPU. Give --model and --gpu.")
         by_target[deployment.gpu.name, target].append(run)
@@ -98,7 +99,7 @@ def _folds(runs: list[Run], target: Target) -> list[list[Run]]:
 def _refine(
     runs: list[Run], folds: list[list[Run]], pricing: Pricing, origin: str, tick: Callable[[], None]
 ) -> Refined:
-    deployment = Deployment.of(runs[0].settings)
+    deployment = deploy(runs[0].settings)
     model, gpu, base = deployment.model, deployment.gpu, pricing(deployment)
     assert model and gpu
     rank = Rank(model, gpu, deployment.tp, deployment.enable_expert_parallel)

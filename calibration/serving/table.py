@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 from calibration.serving.runs import METRICS, Load, Run
+from planner.deployment import Deployment
+from planner.engines.vllm_config import async_default
 from planner.errors import InputError
-from planner.spec import Deployment
 from planner.trace import grids, numbers
 from planner.trace.source import MAX_LINE, opened
 from planner.trace.table import Table, key
-from planner.vllm_config import async_default
 
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 

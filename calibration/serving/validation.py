@@ -9,7 +9,7 @@ import numpy as np
 
 from calibration.serving.predict import Pricing, predict_all, shortened
 from calibration.serving.runs import METRICS, Load, Run
-from planner.spec import Deployment
+from planner.engines import deploy
 
 WORST_SHOWN = 5
 # Async scheduling is inferred from at least so many runs, and only if it is clearly at odds.
@@ -110,7 +110,7 @@ def _scheduled(run: Run, overlap: bool) -> Run:
 
 def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str]) -> dict[str, Any]:
     """The result of `validate --json`."""
-    deployments = [Deployment.of(one.run.settings) for one in compared]
+    deployments = [deploy(one.run.settings) for one in compared]
     costs = {deployment: pricing(deployment) for deployment in dict.fromkeys(deployments)}
     scored = [(c, costs[d]) for c, d in zip(compared, deployments, strict=True) if c.run.scored]
     groups, servers = defaultdict(list), defaultdict(list)

@@ -14,9 +14,10 @@ from planner.cost.bundled import bundled_profile
 from planner.cost.profile import Cost
 from planner.cost.select import Costs
 from planner.cost.step import TERMS, Floats, StepCost, continued
+from planner.deployment import Deployment
+from planner.engines import deploy
 from planner.errors import InputError
 from planner.files import read_json
-from planner.spec import Deployment
 from planner.store.tables import Run
 
 
@@ -43,7 +44,7 @@ def usual_cost(model: Model | None, gpu: str, tp: int) -> Cost:
     return (
         bundled_cost(model, gpu, tp)
         or bundled_cost(model, "h100", tp)
-        or Costs().of(Deployment.of({"model": "llama-3.1-8b", "gpu": "h100", "tp": min(tp, 2)}))
+        or Costs().of(deploy({"model": "llama-3.1-8b", "gpu": "h100", "tp": min(tp, 2)}))
     )
 
 

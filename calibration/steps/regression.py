@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from calibration.harness.shapes import padded
 from calibration.robust import robust_fit
-from planner.cost.step import Floats, StepCost, Work
+from planner.cost.step import Floats, StepCost, plain_work
+from planner.cost.work import Work
 from planner.errors import InputError
 
 FEWEST_STEPS = 10
@@ -96,9 +97,9 @@ def phases(steps: pd.DataFrame) -> pd.Series:
 
 
 def work(steps: pd.DataFrame) -> Work:
-    counts = steps.reindex(columns=Work._fields[2:]).fillna(0).to_numpy(float).T
+    counts = steps.reindex(columns=Work._fields[4:]).fillna(0).to_numpy(float).T
     tokens = (steps.prefill_tokens + steps.decode_requests).to_numpy()
-    return Work(tokens, (steps.prefill_requests + steps.decode_requests).to_numpy(), *counts)
+    return plain_work(tokens, (steps.prefill_requests + steps.decode_requests).to_numpy(), *counts)
 
 
 def features(steps: pd.DataFrame, graph_padding: bool) -> tuple[Floats, pd.DataFrame]:

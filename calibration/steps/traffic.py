@@ -9,10 +9,10 @@ from calibration.harness.grid import Limits
 from calibration.harness.shapes import Requests, Shape
 from calibration.steps.composed import usual_cost
 from planner.catalog.model import Model
-from planner.engine.jit import Array
+from planner.deployment import Deployment
 from planner.errors import InputError
 from planner.replay import replay
-from planner.spec import Deployment
+from planner.simulator.jit import Array
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
 

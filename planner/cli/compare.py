@@ -20,7 +20,7 @@ def compare(
     from planner.cli import display
     from planner.metrics.summary import summarize
     from planner.replay import explains_quickly, replay
-    from planner.scenario import read_scenario
+    from planner.scenario.read import read_scenario
 
     loaded, summaries = read_scenario(scenario, trace, db), {}
     each = loaded.configurations.values()

@@ -13,9 +13,9 @@ from typer import Argument, Option
 from planner.assets import asset
 from planner.cli.console import err
 from planner.cli.db import DbOption
+from planner.engines import resolve_names
 from planner.errors import InputError, check_range
 from planner.report.theme import COLOURS
-from planner.spec import resolve_names
 
 OFFERED = "SERVECAST_DASHBOARD"  # carries this command's traces, models and GPUs to the app
 LOOPBACK = ("127.0.0.1", "localhost", "::1")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from planner.cli.console import err, out, print_facts, print_table, warn
-from planner.engine.run import is_compiled, is_kept
+from planner.deployment import Deployment
+from planner.deployment.slo import METRICS
 from planner.metrics.attribution import PARTS
 from planner.replay.inputs import engine_build
 from planner.report import findings, wording
-from planner.slo import METRICS
-from planner.spec import Deployment
+from planner.simulator.run import is_compiled, is_kept
 from planner.trace.trace import Trace
 
 GROUPS_SHOWN = 10

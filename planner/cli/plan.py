@@ -12,9 +12,9 @@ from planner.cli.outputs import check_outputs
 from planner.cli.plans import ReportOption, show_plan
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
+from planner.engines.vllm_config import spelled_out
 from planner.errors import InputError
 from planner.sizing.question import Origin, Question, as_flags
-from planner.vllm_config import spelled_out
 
 
 @dataclass(frozen=True)

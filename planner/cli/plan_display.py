@@ -3,9 +3,9 @@
 import textwrap
 
 from planner.cli.console import out, print_facts, print_table
+from planner.deployment.slo import METRICS
 from planner.report import findings, wording
 from planner.report.findings import Json
-from planner.slo import METRICS
 
 
 def print_plan(plan: Json) -> None:

@@ -11,8 +11,8 @@ from planner.cli.groups import with_groups
 from planner.cli.outputs import check_outputs
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
+from planner.engines import deploy
 from planner.errors import InputError
-from planner.spec import Deployment
 
 
 @with_groups
@@ -45,7 +45,7 @@ def replay(
         raise InputError("--series-out needs what --no-explain leaves out. Give only one.")
     inputs = (*source.paths, costs.profile, settings.model, settings.gpu)
     check_outputs((requests_out, steps_out, series_out, perfetto_out), inputs)
-    deployment = Deployment.of(vars(settings) | {"seed": source.seed})
+    deployment = deploy(vars(settings) | {"seed": source.seed})
     cost = costs.load().of(deployment)
     trace = source.load()
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from planner.slo import Objective, parse_slo
+from planner.deployment.slo import Objective, parse_slo
 
 SLO_MISSED = 3
 

@@ -16,8 +16,8 @@ from planner.cost.kernels import KernelCosts, Table
 from planner.cost.profile import Cost, Profile
 from planner.cost.roofline import Rank, bytes_per_ms
 from planner.cost.step import Floats, StepCost
+from planner.deployment import Deployment
 from planner.errors import InputError
-from planner.spec import Deployment
 
 # Step costs that rest on a table from the datasheet, or on no measurement of the model's kind.
 THIN_EVIDENCE_BAND = 0.2

@@ -7,8 +7,8 @@ from planner.cost.bundled import bundled_profile
 from planner.cost.compose import composed_cost
 from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.step import StepCost
+from planner.deployment import Deployment
 from planner.errors import InputError
-from planner.spec import Deployment
 
 UNLIMITED = (
     "KV memory is taken as unlimited, so too few GPUs may seem to do. "

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from planner.cost.work import Rates, Work, gpu_time, host_time
 from planner.errors import InputError, check_range
 
 Floats = NDArray[np.float64]
@@ -15,20 +16,18 @@ MAX_TERM_MS = 1_000_000
 MAX_CURVE = 10**12
 
 
-class Work(NamedTuple):
-    """What a step computes, summed over its requests. Each field is a number or an array.
-
-    A request that computes n tokens after c earlier ones reads c KV tokens. It is a prefill if
-    n > 1, and then attends over n × (c + n / 2) query-key pairs. The `window_` fields count the
-    same within a sliding window.
-    """
-
-    tokens: ArrayLike
-    sequences: ArrayLike
-    kv_tokens: ArrayLike
-    pairs: ArrayLike
-    window_kv_tokens: ArrayLike = 0
-    window_pairs: ArrayLike = 0
+def plain_work(
+    tokens: ArrayLike,
+    sequences: ArrayLike,
+    kv_tokens: ArrayLike,
+    pairs: ArrayLike,
+    window_kv_tokens: ArrayLike = 0,
+    window_pairs: ArrayLike = 0,
+) -> Work:
+    """Steps known only by their sums, and without drafts: any extra token means a prefill."""
+    prefills = np.where(np.greater(tokens, sequences), 1, 0)
+    sums = tokens, sequences, prefills, sequences, kv_tokens, pairs, window_kv_tokens, window_pairs
+    return Work(*map(np.asarray, sums))
 
 
 @dataclass(frozen=True)
@@ -91,24 +90,17 @@ class StepCost:
     def curve(self, tokens: ArrayLike) -> Floats:
         return continued(tokens, self.curve_tokens, self.curve_ms)
 
+    def rates(self) -> Rates:
+        return Rates(*(getattr(self, f"{name}_ms") for name in Rates._fields))
+
     def gpu_ms(self, work: Work) -> Floats:
         """GPU time, for `work.tokens` already padded."""
-        tokens, sequences, kv_tokens, pairs, window_kv, window_pairs = map(np.asarray, work)
-        total: Floats = (
-            self.curve(tokens)
-            + self.sequence_ms * sequences
-            + self.kv_token_ms * kv_tokens
-            + self.pair_ms * pairs
-            + self.prefill_ms * (tokens > sequences)
-            + self.window_kv_token_ms * window_kv
-            + self.window_pair_ms * window_pairs
-        )
+        total: Floats = gpu_time(self.curve(work.tokens), self.rates(), work)
         return total
 
     def step_ms(self, work: Work, overlap: bool) -> Floats:
         """GPU and host time together, as the engine charges them."""
-        gpu = self.gpu_ms(work)
-        host = self.host_ms + self.host_sequence_ms * np.asarray(work.sequences)
+        gpu, host = self.gpu_ms(work), host_time(self.rates(), work)
         total: Floats = np.maximum(gpu, host) if overlap else gpu + host
         return total
 

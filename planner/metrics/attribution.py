@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from planner.cost.step import Work
-from planner.dialects import flag
-from planner.engine.jit import Array
+from planner.cost.step import plain_work
+from planner.deployment import flag
+from planner.deployment.spec import WHOLE_BATCHES
 from planner.replay import Replay
 from planner.replay.inputs import NS_PER_MS
-from planner.spec import WHOLE_BATCHES
+from planner.simulator.jit import Array
 
 # In the order of the engine's ledger.
 PARTS = {
@@ -105,6 +105,6 @@ def _budget_gain(replay: Replay) -> float:
     batch = max(1.0, totals.sequence_time / max(1.0, totals.busy_time))
     budgets = np.array([1, 4]) * float(pool.settings.max_num_batched_tokens)
     chunks, depth = np.maximum(1, budgets - batch + 1), np.average(prompt / 2, weights=prompt)
-    work = Work(budgets, batch, batch * prompt.mean(), chunks * depth)
+    work = plain_work(budgets, batch, batch * prompt.mean(), chunks * depth)
     now, then = chunks / np.maximum(cost.step_ms(work, pool.settings.overlap), 1e-6)
     return float(then / now)

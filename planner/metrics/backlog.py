@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from planner.cost.step import StepCost, Work
-from planner.engine.jit import Array
+from planner.cost.step import StepCost, plain_work
 from planner.replay import Replay, replay
+from planner.simulator.jit import Array
 from planner.trace.trace import NS, Trace
 
 FEWEST_REQUESTS = 50
@@ -53,8 +53,8 @@ def longest_s(trace: Trace, cost: StepCost) -> float:
 def alone_ms(trace: Trace, cost: StepCost) -> Array:
     """About how long each request takes on a replica of its own."""
     prompt, output = trace.prompt_tokens.astype(float), trace.output_tokens
-    prefill = cost.gpu_ms(Work(prompt, 1, 0, prompt**2 / 2))
-    return prefill + output * cost.step_ms(Work(1, 1, prompt + output / 2, 0), overlap=False)
+    prefill = cost.gpu_ms(plain_work(prompt, 1, 0, prompt**2 / 2))
+    return prefill + output * cost.step_ms(plain_work(1, 1, prompt + output / 2, 0), overlap=False)
 
 
 def _backlog(result: Replay, start: int, length: float) -> float:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from planner.engine.jit import Array
+from planner.deployment.slo import Objective
 from planner.errors import InputError
 from planner.metrics.samples import Samples, gaps
 from planner.replay import Replay, replay
-from planner.slo import Objective
+from planner.simulator.jit import Array
 from planner.trace.trace import NS, Trace
 
 OUTSIDE = -1

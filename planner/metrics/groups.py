@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from planner.engine.jit import Array
-from planner.engine.request import NEVER, TIMED_OUT
 from planner.metrics.samples import Samples
 from planner.replay import Replay
 from planner.replay.inputs import NS_PER_MS
+from planner.simulator.jit import Array
+from planner.simulator.request import NEVER, TIMED_OUT
 
 PERCENTILES = (50, 90, 99)
 MAX_GROUPS = 500

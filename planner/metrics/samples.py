@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planner.engine.jit import Array
 from planner.replay import Replay
+from planner.simulator.jit import Array
 
 
 @dataclass(frozen=True)

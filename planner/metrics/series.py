@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from planner.engine import timeline
-from planner.engine.jit import Array
-from planner.engine.run import Measured
 from planner.errors import check_range
 from planner.replay import Replay
+from planner.simulator import timeline
+from planner.simulator.jit import Array
+from planner.simulator.run import Measured
 from planner.trace.trace import NS
 
 MAX_POINTS = timeline.BINS // 2

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from planner.cost.profile import Cost
+from planner.deployment import Deployment
 from planner.replay import replay
 from planner.replay.inputs import NS_PER_MS
-from planner.spec import Deployment
 from planner.trace.trace import NS, Trace
 
 MOST_STEPS = 2000

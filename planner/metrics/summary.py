@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from planner.launch import launch_command
+from planner.deployment.slo import METRICS, Objective
+from planner.engines import launch_command
 from planner.metrics.attribution import attribution
 from planner.metrics.cells import on_time
 from planner.metrics.groups import by_group, counts, statistics, waits_ms
@@ -11,7 +12,6 @@ from planner.metrics.samples import samples
 from planner.metrics.verdict import judge
 from planner.metrics.warnings import warnings
 from planner.replay import Replay
-from planner.slo import METRICS, Objective
 from planner.trace.trace import NS
 
 

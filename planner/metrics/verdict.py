@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from planner.deployment.slo import Objective
 from planner.metrics import backlog
 from planner.metrics.cells import Cells, check_scope, divide, figures, windowed
 from planner.replay import Replay
-from planner.slo import Objective
 
 BACKLOG = "backlog"
 TAIL_SAMPLES = 10  # a percentile with fewer samples beyond it is mostly chance

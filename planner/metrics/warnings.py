@@ -1,9 +1,9 @@
 """What a replay's figures rest on, or leave out."""
 
-from planner.dialects import DIALECTS
-from planner.engine import request as state
-from planner.engine.jit import Array
+from planner.engines.dialects import DIALECTS
 from planner.replay import Replay
+from planner.simulator import request as state
+from planner.simulator.jit import Array
 
 
 def warnings(replay: Replay) -> list[str]:

@@ -11,14 +11,14 @@ import numpy as np
 
 from planner.catalog.memory import kv_bytes_per_token
 from planner.cost.profile import Cost
-from planner.engine import request as state
-from planner.engine.jit import Array
-from planner.engine.ledger import KV_TRANSFER
-from planner.engine.run import Job, Measured, run
-from planner.engine.settings import Settings
+from planner.deployment import Deployment
 from planner.errors import InputError
 from planner.replay.inputs import Recording, engine_job
-from planner.spec import Deployment
+from planner.simulator import request as state
+from planner.simulator.jit import Array
+from planner.simulator.ledger import KV_TRANSFER
+from planner.simulator.run import Job, Measured, run
+from planner.simulator.settings import Settings
 from planner.trace.trace import MAX_ARRIVAL_NS, Trace
 
 CARRIED_OVER = ("first_token", "last_token", "known", "cached", "crowd")

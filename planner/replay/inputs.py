@@ -5,18 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planner.capacity import capacity
 from planner.catalog.memory import kv_bytes_per_token, window_saving
 from planner.cost.profile import Cost, Coverage
 from planner.cost.step import TERMS, StepCost
-from planner.engine import request as state
-from planner.engine import settings as codes
-from planner.engine.fleet import MISHAP
-from planner.engine.jit import Array
-from planner.engine.run import Job, build_for
-from planner.engine.settings import Rates, Settings
+from planner.deployment import Deployment
+from planner.deployment.spec import POLICIES, ROUTERS, WHOLE_BATCHES
+from planner.engines import capacity
 from planner.errors import InputError
-from planner.spec import POLICIES, ROUTERS, WHOLE_BATCHES, Deployment
+from planner.simulator import request as state
+from planner.simulator import settings as codes
+from planner.simulator.fleet import MISHAP
+from planner.simulator.jit import Array
+from planner.simulator.run import Job, build_for
+from planner.simulator.settings import Rates, Settings
 from planner.trace.trace import MAX_TOKENS, NS, Trace
 
 NS_PER_MS = 1e6

@@ -7,16 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
-from planner.capacity import Capacity, capacity
 from planner.cost.profile import Cost
-from planner.engine import request as state
-from planner.engine.jit import Array
-from planner.engine.ledger import OVERHEAD
-from planner.engine.run import Measured, run
-from planner.engine.settings import Settings
+from planner.deployment import Deployment
+from planner.engines import Capacity, capacity
 from planner.errors import InputError
 from planner.replay import disaggregated, inputs, sampling
-from planner.spec import Deployment
+from planner.simulator import request as state
+from planner.simulator.jit import Array
+from planner.simulator.ledger import OVERHEAD
+from planner.simulator.run import Measured, run
+from planner.simulator.settings import Settings
 from planner.trace.trace import Trace
 
 MOST_EXPLAINED = 100_000  # requests; explaining about triples a replay's time and memory
@@ -39,7 +39,7 @@ class Replay:
     cost: Cost
     capacity: Capacity
     settings: Settings
-    requests: Array  # `planner.engine.request.REQUEST` rows, in the trace's order
+    requests: Array  # `planner.simulator.request.REQUEST` rows, in the trace's order
     measured: Measured
     prefill: disaggregated.PrefillPool | None = None
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from planner.engine.jit import Array
-from planner.engine.run import Measured
+from planner.simulator.jit import Array
+from planner.simulator.run import Measured
 from planner.trace.trace import (
     MAX_TOKENS,
     Prefixes,

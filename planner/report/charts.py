@@ -5,9 +5,9 @@ from typing import Any
 
 import altair as alt
 
+from planner.deployment.slo import Objective
 from planner.report.findings import Json, duration, family, fate, size
 from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS
-from planner.slo import Objective
 
 WIDTH, WIDE, HEIGHT = 330, 720, 170
 CEILING = 3  # latencies are drawn up to this many times their limit

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from planner.dialects import NO_BUDGET
+from planner.deployment import NO_BUDGET
 from planner.report.wording import count, ms, step_costs, verdict
 
 Json = Mapping[str, Any]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from planner.deployment.slo import METRICS
 from planner.report import charts, findings
 from planner.report.findings import Fact, Json, duration, money
 from planner.report.wording import count, ms
-from planner.slo import METRICS
 
 MOST_PANELS = 6
 MOST_ROWS = 48

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from planner.engine.jit import Array
 from planner.errors import InputError
 from planner.files import replacing
 from planner.replay import Replay
+from planner.simulator.jit import Array
 from planner.trace.options import parse_duration
 from planner.trace.trace import NS, Trace
 

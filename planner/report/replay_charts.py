@@ -5,10 +5,10 @@ from typing import Any
 
 import altair as alt
 
+from planner.deployment.slo import Objective
 from planner.report.charts import chart_of, level, panel, time_axis
 from planner.report.findings import Json
 from planner.report.theme import COLOURS, GUIDE, LIMIT
-from planner.slo import Objective
 
 NAMES = {
     "ttft": "Time to first token",

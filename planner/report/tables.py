@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from planner.engine.jit import Array
-from planner.engine.request import STATUS_NAMES
 from planner.files import replacing
 from planner.metrics.series import series
 from planner.replay import Replay
+from planner.simulator.jit import Array
+from planner.simulator.request import STATUS_NAMES
 from planner.trace.trace import NS
 
 CHUNK = 65_536  # rows turned into Python objects at once

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from planner.slo import METRICS
-from planner.spec import Deployment
+from planner.deployment import Deployment
+from planner.deployment.slo import METRICS
 from planner.trace.trace import Trace
 
 SOURCES = {

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from planner.dialects import NO_BUDGET
-from planner.engine.jit import Array
-from planner.engine.request import COMPLETED
+from planner.deployment import MAX_REPLICAS, NO_BUDGET
+from planner.deployment.slo import Objective
 from planner.metrics.backlog import alone_ms
 from planner.metrics.cells import Cells, rank
 from planner.replay.inputs import NS_PER_MS
+from planner.simulator.jit import Array
+from planner.simulator.request import COMPLETED
 from planner.sizing.space import Design
-from planner.slo import Objective
-from planner.spec import MAX_REPLICAS
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from planner.dialects import DIALECTS
+from planner.deployment.slo import Objective
+from planner.engines.dialects import DIALECTS
 from planner.metrics.attribution import PARTS, attribution
 from planner.metrics.cells import divide, figures
 from planner.metrics.verdict import finite
@@ -17,7 +18,6 @@ from planner.sizing.fleets import Fleets, brief
 from planner.sizing.search import Search
 from planner.sizing.space import LIMITS, Design
 from planner.sizing.trial import Conditions, Trial
-from planner.slo import Objective
 from planner.trace.summary import rate_over_time, summarize
 from planner.trace.trace import Trace
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from planner.launch import launch_command
+from planner.engines import launch_command
 from planner.metrics.summary import summarize
 from planner.metrics.verdict import backlog_row, finite
 from planner.replay import Replay, explains_quickly, replay

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
 from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
-from planner.dialects import DIALECTS, translate
+from planner.deployment import MAX_REPLICAS, Deployment, flag
+from planner.deployment.slo import Objective, parse_slo
+from planner.engines.dialects import DIALECTS, translate
 from planner.errors import InputError, check_range, unknown
-from planner.slo import Objective, parse_slo
-from planner.spec import MAX_REPLICAS, Deployment, flag
 
 # US dollars per GPU-hour. Round figures that make a first report readable, not quotes.
 EXAMPLE_PRICES = {"h100": 3.0, "h200": 4.0, "b200": 6.0, "a100": 1.8, "l40s": 1.2}

@@ -9,11 +9,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from planner.deployment.spec import WHOLE_BATCHES
 from planner.sizing import bounds
 from planner.sizing.space import Design
 from planner.sizing.trial import Bench, Conditions, Outcome, Trial
 from planner.sizing.workers import Workers
-from planner.spec import WHOLE_BATCHES
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3

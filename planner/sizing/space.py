@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from planner.capacity import capacity
 from planner.catalog.gpus import Gpu
 from planner.catalog.shard import valid_tps
 from planner.cost.profile import Cost
 from planner.cost.select import Costs
-from planner.cost.step import Work
-from planner.dialects import NO_BUDGET
+from planner.cost.step import plain_work
+from planner.deployment import MAX_REPLICAS, NO_BUDGET, Deployment, flag
+from planner.engines import capacity, deploy, resolve_names
 from planner.errors import InputError
 from planner.sizing.question import SPLIT, Question
-from planner.spec import MAX_REPLICAS, Deployment, flag, resolve_names
 from planner.trace.trace import Trace
 
 BUDGET = "max_num_batched_tokens"
@@ -70,7 +69,7 @@ class Space:
 
 
 def design_of(settings: Mapping[str, Any], question: Question, costs: Costs) -> Design:
-    deployment = Deployment.of(settings)
+    deployment = deploy(settings)
     return Design(settings, deployment, costs.of(deployment), _prices(question, deployment))
 
 
@@ -153,11 +152,11 @@ def _families(
 def _prefill_pools(trace: Trace, settings: dict[str, Any], costs: Costs) -> list[int]:
     """Sizes worth trying, from how many replicas the trace's prompts would keep busy."""
     try:
-        cost = costs.of(Deployment.of(settings | {SPLIT: 1}))
+        cost = costs.of(deploy(settings | {SPLIT: 1}))
     except InputError:
         return []
     prompts = trace.prompt_tokens.astype(float)
-    busy_ms = (cost.prefill or cost).step.gpu_ms(Work(prompts, 1, 0, prompts**2 / 2)).sum()
+    busy_ms = (cost.prefill or cost).step.gpu_ms(plain_work(prompts, 1, 0, prompts**2 / 2)).sum()
     least = min(busy_ms / 1000 / max(trace.span_s, 1), MAX_REPLICAS / max(PREFILL_ROOM))
     return sorted({math.ceil(least * room) for room in PREFILL_ROOM} | {math.ceil(least) + 1})
 
@@ -171,7 +170,7 @@ def _family(
     any_tp: bool,
 ) -> list[Design]:
     named = resolve_names(settings | {"model": model})
-    first = Deployment.of(named | {name: values[0] for name, values in limits.items()})
+    first = deploy(named | {name: values[0] for name, values in limits.items()})
     cost, budgets = costs.of(first), limits[BUDGET]
     if budgets is LIMITS[BUDGET] and first.max_num_batched_tokens == NO_BUDGET:
         limits = {**limits, BUDGET: (None,)}
@@ -182,7 +181,7 @@ def _family(
     errors = []
     for chosen in _combinations(limits):
         try:
-            deployment = _starting(trace, Deployment.of(named | chosen), any_tp)
+            deployment = _starting(trace, deploy(named | chosen), any_tp)
         except InputError as error:
             errors.append(error)
             continue

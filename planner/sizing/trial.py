@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from planner.engine.jit import Array
+from planner.deployment import Deployment
+from planner.deployment.slo import Objective
 from planner.metrics import backlog
 from planner.metrics.cells import divide
 from planner.metrics.verdict import Check, worst
 from planner.replay import replay
+from planner.simulator.jit import Array
 from planner.sizing.bounds import Allowance
 from planner.sizing.space import Design
-from planner.slo import Objective
-from planner.spec import Deployment
 from planner.trace.shape import scale_rate, window
 from planner.trace.trace import Trace
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-from planner.dialects import NO_BUDGET, flag
+from planner.deployment import NO_BUDGET, flag
 from planner.metrics.verdict import Check
 from planner.metrics.warnings import warnings
 from planner.sizing.fleets import Fleets, brief, shape

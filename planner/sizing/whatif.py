@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from planner.cost.select import Costs
+from planner.deployment.slo import METRICS
 from planner.metrics.attribution import PARTS, attribution
 from planner.metrics.samples import Samples, samples
 from planner.metrics.series import series
@@ -16,7 +17,6 @@ from planner.sizing.question import Origin, Question
 from planner.sizing.search import Search
 from planner.sizing.space import design_of
 from planner.sizing.trial import Bench, Conditions, Trial
-from planner.slo import METRICS
 from planner.trace.trace import NS, Trace
 
 POINTS = 90

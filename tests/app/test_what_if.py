@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 from planner.cost.select import Costs
+from planner.engines import deploy
 from planner.metrics.steps import steps_between
 from planner.report.wording import ms
-from planner.spec import Deployment
 from planner.trace.read import read_trace
 
 
@@ -114,7 +114,7 @@ def test_charts_do_not_grow_with_the_trace(visit, log, servecast, monkeypatch):
 def test_the_timeline_splits_the_steps_that_the_command_line_logs(log, servecast):
     fleet = {"model": "llama-3.1-8b", "gpu": "h100", "replicas": 2}
     servecast("replay", log, *(f"--{k}={v}" for k, v in fleet.items()), "--steps-out", "steps.csv")
-    trace, deployment = read_trace(log), Deployment.of(fleet)
+    trace, deployment = read_trace(log), deploy(fleet)
     drawn = steps_between(trace, deployment, Costs().of(deployment), (10, 12), replica=1)["steps"]
 
     rows = pd.read_csv("steps.csv")

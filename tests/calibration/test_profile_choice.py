@@ -9,8 +9,9 @@ from planner.catalog.models import MODELS, find_model
 from planner.cost.profile import Profile, Target, model_label
 from planner.cost.select import Costs, target_of
 from planner.cost.step import StepCost
+from planner.deployment import Deployment
+from planner.engines import deploy
 from planner.errors import InputError
-from planner.spec import Deployment
 from planner.store.costs import load_costs
 
 LLAMA_8B = {
@@ -49,7 +50,7 @@ def measure(servecast, tmp_path):
 
 
 def cost_of(model, **settings):
-    deployment = Deployment.of({"model": model, "gpu": "h100", **settings})
+    deployment = deploy({"model": model, "gpu": "h100", **settings})
     return load_costs(None, None, None).of(deployment)
 
 
@@ -100,7 +101,7 @@ def test_a_result_names_the_measured_profile_that_it_could_not_use(measure):
 def test_expert_parallelism_has_profiles_of_its_own(dealt):
     settings = {"model": "mixtral-8x7b", "gpu": "h100", "tp": 2}
     same, other = (
-        Deployment.of(settings | {"enable_expert_parallel": flag}) for flag in (dealt, not dealt)
+        deploy(settings | {"enable_expert_parallel": flag}) for flag in (dealt, not dealt)
     )
     costs = Costs(stored=lambda _: [measured(target_of(same))])
     assert [costs.of(d).profile.source for d in (same, other)] == ["measured", "composed"]

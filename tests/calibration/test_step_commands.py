@@ -17,7 +17,7 @@ from planner.catalog.models import find_model
 from planner.cost.bundled import bundled_profile
 from planner.cost.profile import Profile
 from planner.cost.select import Costs
-from planner.spec import Deployment
+from planner.engines import deploy
 
 HEADER = "prefill_requests,prefill_tokens,decode_requests,decode_context_tokens,step_ms"
 LABELS = "--gpu", "h100", "--model", "my-model", "--tp", 2
@@ -192,7 +192,7 @@ def test_a_replay_uses_the_measured_profile_until_it_is_deleted(servecast, made_
 
 def test_pytorch_is_shown_beside_vllm_and_its_attention_can_be_replaced(servecast, made_up_run):
     made_up_run()
-    composed = Costs().of(Deployment.of({"model": LLAMA, "gpu": "h100"})).step
+    composed = Costs().of(deploy({"model": LLAMA, "gpu": "h100"})).step
     (plain,) = fitted(servecast)
     assert "Composed" in servecast("calibrate", "show", plain["name"]).out
     prefill = plain["phases"][-1]

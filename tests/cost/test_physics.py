@@ -14,23 +14,23 @@ from planner.catalog.shard import valid_tps
 from planner.cost.bundled import bundled_profile
 from planner.cost.compose import composed_cost
 from planner.cost.datasheet import datasheet_profile
-from planner.cost.step import Work
+from planner.cost.step import plain_work
+from planner.engines import deploy
 from planner.errors import InputError
 from planner.replay.inputs import engine_curve
-from planner.spec import Deployment
 
 RTX_4090 = Gpu("rtx-4090", "RTX 4090", 23.5, 1.008, 165, 330, 32)
 ALL_GPUS = [*GPUS.values(), RTX_4090]
 
 
 def cost_of(model, gpu="h100", **settings):
-    deployment = Deployment.of({"model": model, "gpu": gpu, **settings})
+    deployment = deploy({"model": model, "gpu": gpu, **settings})
     return composed_cost(bundled_profile(deployment.gpu), deployment)
 
 
 def step(decodes=0, context=0, prefill=0):
     tokens, kv_tokens, pairs = decodes + prefill, decodes * context, prefill**2 / 2
-    return Work(tokens, decodes + bool(prefill), kv_tokens, pairs)
+    return plain_work(tokens, decodes + bool(prefill), kv_tokens, pairs)
 
 
 @st.composite
@@ -46,9 +46,9 @@ def deployments(draw):
         "kv_cache_dtype": draw(st.sampled_from(["auto", "fp8"])),
     }
     try:
-        return Deployment.of(chosen)
+        return deploy(chosen)
     except InputError:  # not every checkpoint can be quantized again
-        return Deployment.of(chosen | {"quantization": None})
+        return deploy(chosen | {"quantization": None})
 
 
 works = st.tuples(*(st.integers(0, most) for most in (10**5, 2000, 10**8, 10**10, 10**6, 10**8)))
@@ -62,7 +62,7 @@ def test_more_work_never_costs_less(deployment, some, more):
     small = np.add(some, (1 + some[1], 1, 0, 0, 0, 0))
     # Every request computes at least one token.
     large = small + more + (more[1], 0, 0, 0, 0, 0)
-    assert cost.gpu_ms(Work(*large)) >= cost.gpu_ms(Work(*small))
+    assert cost.gpu_ms(plain_work(*large)) >= cost.gpu_ms(plain_work(*small))
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def test_bands_widen_where_evidence_is_thin():
 
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
 def test_a_datasheet_estimate_holds_measured_kernels_within_its_band(gpu):
-    deployment = Deployment.of({"model": "llama-3.1-8b", "gpu": gpu})
+    deployment = deploy({"model": "llama-3.1-8b", "gpu": gpu})
     estimate = composed_cost(datasheet_profile(gpu), deployment)
     measured = composed_cost(bundled_profile(gpu), deployment)
     for work in (step(1, 500), step(64, 2000), step(32, 1000, 512), step(prefill=8000)):

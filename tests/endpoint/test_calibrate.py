@@ -10,7 +10,7 @@ import pytest
 
 from calibration.harness.shapes import Requests, Shape
 from planner.cost.profile import Profile
-from planner.cost.step import Work
+from planner.cost.step import plain_work
 from tests.endpoint.fake_vllm import FRONTEND_MS, step_ms
 
 BUDGET = ("--max-num-batched-tokens", 256)
@@ -36,7 +36,7 @@ def samples(servecast):
 
 def errors(cost, batches=UNSEEN, truth=step_ms):
     shapes = [Shape(tuple(Requests(1, *request) for request in batch)) for batch in batches]
-    work = [Work(s.tokens, s.sequences, s.kv_tokens(), s.pairs()) for s in shapes]
+    work = [plain_work(s.tokens, s.sequences, s.kv_tokens(), s.pairs()) for s in shapes]
     return np.abs(
         [cost.gpu_ms(w) / truth(batch) - 1 for w, batch in zip(work, batches, strict=True)]
     )

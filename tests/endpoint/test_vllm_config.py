@@ -2,9 +2,8 @@
 
 import pytest
 
-from planner.launch import launch_command
-from planner.spec import Deployment
-from planner.vllm_config import read_vllm
+from planner.engines import deploy, launch_command
+from planner.engines.vllm_config import read_vllm
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
@@ -85,10 +84,8 @@ def test_ways_to_start_a_server(text, tmp_path):
 def test_a_recommended_command_reads_back():
     flags = {"model": LLAMA, "gpu": "h100", "tp": 2, "quantization": "fp8", "watermark": 0.01}
     flags |= {"async_scheduling": False, "scheduling_policy": "priority", "max_num_seqs": 48}
-    deployment = Deployment.of(flags)
-    assert (
-        Deployment.of(read_vllm(launch_command(deployment), {"gpu": "h100"}).settings) == deployment
-    )
+    deployment = deploy(flags)
+    assert deploy(read_vllm(launch_command(deployment), {"gpu": "h100"}).settings) == deployment
 
 
 def test_flags_prevail_and_void_the_logged_kv_size(servecast, trace, gpu_log):

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from planner.cost.select import Costs
+from planner.engines import deploy
 from planner.metrics.attribution import PARTS, attribution, parts_ns
 from planner.metrics.series import series
 from planner.replay import replay
-from planner.spec import Deployment
 from planner.trace.generate import generate
 from planner.trace.trace import Trace
-from tests.engine.workloads import COST
+from tests.simulator.workloads import COST
 
 
 def slowest(found, metric="e2e"):
@@ -62,7 +62,7 @@ def test_preemption_covers_the_wait_and_the_recompute(serve):
 
 
 def test_parts_sum_to_the_latency_on_a_real_profile():
-    deployment = Deployment.of({"model": "llama-3.1-8b", "gpu": "h100", "kv_cache_tokens": 60_000})
+    deployment = deploy({"model": "llama-3.1-8b", "gpu": "h100", "kv_cache_tokens": 60_000})
     result = replay(
         generate(rate=30, duration_s=40), deployment, Costs().of(deployment), explain=True
     )
@@ -91,7 +91,7 @@ def test_series_of_a_queue_that_drains(serve, tmp_path):
 def test_the_queue_obeys_littles_law_and_the_series_stays_small():
     trace = generate(rate=20, duration_s=200)
     trace = Trace(trace.arrival_ns + 10**15, trace.prompt_tokens, trace.output_tokens)
-    result = replay(trace, Deployment.of({"max_num_seqs": 24}), COST, explain=True)
+    result = replay(trace, deploy({"max_num_seqs": 24}), COST, explain=True)
     found = series(result, points=50)
     assert {len(column) for column in found.values()} == {50}
     waited_s = parts_ns(result, "ttft")[:, :4].sum() / 1e9

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from planner.cost.select import Costs
+from planner.engines import deploy
 from planner.replay import replay
-from planner.spec import Deployment
 from planner.trace.generate import generate
-from tests.engine.workloads import COST
+from tests.simulator.workloads import COST
 
 # 131,072 bytes a token, so each takes a millisecond on the link.
 APART = "--model llama-3.1-8b --prefill-replicas 1 --kv-link-gb-s 0.131072"
@@ -16,7 +16,7 @@ CHAT = generate("chat", rate=40, duration_s=50)
 
 def routed(router, **settings):
     result = replay(
-        CHAT, Deployment.of({"replicas": 4, "router": router, **settings}), COST, keep_steps=True
+        CHAT, deploy({"replicas": 4, "router": router, **settings}), COST, keep_steps=True
     )
     rows, homes = result.measured.step_rows, np.zeros(len(CHAT), int)
     homes[rows["request"]] = rows["replica"]
@@ -85,14 +85,14 @@ def test_a_backlog_of_kv_beyond_the_prefill_pool_is_warned_of(serve):
 
 def test_each_pool_has_its_own_hardware():
     decode = {"model": "llama-3.1-8b", "gpu": "a100", "replicas": 3, "max_num_batched_tokens": 2048}
-    apart = Deployment.of(decode | {"prefill_replicas": 2, "prefill_gpu": "h100", "prefill_tp": 2})
-    alone = Deployment.of(decode | {"gpu": "h100", "tp": 2, "replicas": 2, "max_num_seqs": 256})
+    apart = deploy(decode | {"prefill_replicas": 2, "prefill_gpu": "h100", "prefill_tp": 2})
+    alone = deploy(decode | {"gpu": "h100", "tp": 2, "replicas": 2, "max_num_seqs": 256})
     cost, trace = Costs().of(apart), generate("rag", rate=0.01, duration_s=2000)
     assert apart.gpus == 7
     assert cost.scaled(2).prefill.step == Costs().of(alone).step.scaled(2)
 
     both, slow, fast = (
-        replay(trace, each, Costs().of(each)) for each in (apart, Deployment.of(decode), alone)
+        replay(trace, each, Costs().of(each)) for each in (apart, deploy(decode), alone)
     )
     assert both.latency_ms("ttft") == pytest.approx(fast.latency_ms("ttft"), rel=0.15)
     assert both.latency_ms("tpot") == pytest.approx(slow.latency_ms("tpot"), rel=0.05)

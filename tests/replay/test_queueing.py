@@ -2,7 +2,7 @@
 
 import pytest
 
-from planner.spec import SCHEDULERS
+from planner.deployment.spec import SCHEDULERS
 
 ONE = "--max-num-seqs 1"
 

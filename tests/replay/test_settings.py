@@ -4,8 +4,8 @@ import shlex
 
 import pytest
 
-from planner.launch import launch_command
-from planner.spec import SCHEDULERS, Deployment
+from planner.deployment.spec import SCHEDULERS
+from planner.engines import deploy, launch_command
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100"}
 
@@ -79,19 +79,19 @@ def test_an_engines_own_names_are_aliases(serve, scheduler, theirs, ours):
     ],
 )
 def test_a_launch_line_is_in_the_engines_words(settings, line):
-    assert launch_command(Deployment.of({"tp": 2, "kv_cache_tokens": 9600, **settings})) == line
+    assert launch_command(deploy({"tp": 2, "kv_cache_tokens": 9600, **settings})) == line
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 def test_an_engines_defaults_need_no_flag_that_it_lacks(scheduler):
-    line = launch_command(Deployment.of(LLAMA | {"scheduler": scheduler}))
+    line = launch_command(deploy(LLAMA | {"scheduler": scheduler}))
     is_design = scheduler in ("static", "dynamic", "orca")
     assert "no flag" not in line and bool(shlex.split(line, comments=True)) != is_design
 
 
 def test_two_pools_have_two_launch_lines():
     apart = LLAMA | {"scheduler": "sglang", "prefill_replicas": 1, "prefill_tp": 4}
-    prefill, decode = launch_command(Deployment.of(apart)).splitlines()
+    prefill, decode = launch_command(deploy(apart)).splitlines()
     assert "--tp-size 4" in prefill and "--disaggregation-mode prefill" in prefill
     assert "--tp-size 1" in decode and "--disaggregation-mode decode" in decode
 

@@ -4,8 +4,7 @@ import shlex
 
 import pytest
 
-from planner.launch import launch_command
-from planner.spec import Deployment
+from planner.engines import deploy, launch_command
 
 # Read from the argument parser of vLLM 0.33.0: what each flag takes.
 SWITCH = None
@@ -45,7 +44,7 @@ SETTINGS = [
 
 
 def lines(settings):
-    deployment = Deployment.of({"model": "llama-3.1-8b", "gpu": "h100"} | settings)
+    deployment = deploy({"model": "llama-3.1-8b", "gpu": "h100"} | settings)
     return launch_command(deployment).splitlines()
 
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from planner.cost.select import Costs
+from planner.engines import deploy
 from planner.metrics.summary import summarize
 from planner.replay import replay
 from planner.sizing import workers
@@ -16,7 +17,6 @@ from planner.sizing.question import Question
 from planner.sizing.search import Search
 from planner.sizing.space import build_space
 from planner.sizing.trial import Bench, Conditions, Trial
-from planner.spec import Deployment
 from planner.trace.shape import scale_rate, window
 from tests.sizing.workloads import SMALL, chat, costs, steady, trace_of
 
@@ -32,7 +32,7 @@ SLOS = [
 
 
 def passes(trace, question, prices, slowdown=1.0, **settings):
-    deployment = Deployment.of(question.given() | settings)
+    deployment = deploy(question.given() | settings)
     result = replay(trace, deployment, prices.of(deployment).scaled(slowdown))
     return all(row["met"] for row in summarize(result, question.objectives())["slo"])
 
@@ -175,7 +175,7 @@ def test_shortcuts_never_discard_a_fleet_that_passes(slo, slo_window, scheduler,
     search = Search(bench, [design], lambda trials: map(bench.run, trials))
     truth = passes(trace, question, costs(), replicas=replicas)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("planner.engine.run.SLICE_FUEL", 500)  # so that it looks often
+        patch.setattr("planner.simulator.run.SLICE_FUEL", 500)  # so that it looks often
         assert bench.run(Trial(design, replicas)).met == truth
     assert not truth or replicas >= search.sizes(design, Conditions())[0]
 

@@ -4,17 +4,17 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from planner.deployment.slo import Objective, parse_slo
+from planner.engines import deploy
 from planner.errors import InputError
 from planner.metrics import backlog, cells
 from planner.metrics.verdict import check, judge
 from planner.replay import replay
-from planner.slo import Objective, parse_slo
-from planner.spec import Deployment
 from tests.sizing.workloads import STEP, chat, costs, steady, trace_of, written
 
 
 def served(frame, step=STEP, keep_steps=False, **settings):
-    deployment = Deployment.of(settings)
+    deployment = deploy(settings)
     return replay(trace_of(frame), deployment, costs(step).of(deployment), keep_steps=keep_steps)
 
 

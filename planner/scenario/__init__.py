@@ -1,0 +1,1 @@
+"""Named configurations, replayed side by side."""

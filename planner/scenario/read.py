@@ -1,0 +1,180 @@
+"""A scenario file: named configurations to replay side by side.
+
+Its keys are the flags of `servecast replay`. Those at the top apply to every configuration, and
+each configuration may override any of them.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from planner.cost.profile import Cost
+from planner.deployment import Deployment
+from planner.deployment.slo import Objective, parse_slo
+from planner.deployment.spec import NAMED
+from planner.engines import deploy
+from planner.engines.dialects import ALIASES, translate
+from planner.errors import InputError
+from planner.store.costs import load_costs
+from planner.trace.options import ReadOptions, Shape
+from planner.trace.read import read_trace
+from planner.trace.shape import reshape
+from planner.trace.trace import Trace
+
+MAX_BYTES = 2**20
+_SETTINGS: dict[str, Any] = {f.name: str if f.name in NAMED else f.type for f in fields(Deployment)}
+_SPELLINGS = {alias: f.name for f in fields(Deployment) for alias in f.metadata["aliases"]}
+_SETTINGS |= {alias: _SETTINGS[next(iter(names.values()))] for alias, names in ALIASES.items()}
+_KINDS: dict[str, Any] = {
+    **_SETTINGS,
+    **{field.name: field.type for field in (*fields(ReadOptions), *fields(Shape))},
+    **dict.fromkeys(("trace", "slo"), str | list[str]),
+    **dict.fromkeys(("slo_window", "step_cost", "profile"), str),
+}
+_UNSAYABLE = re.compile(r"[\0\ud800-\udfff]")
+_ONLY_AT_THE_TOP = ("description", "configurations")
+
+
+@dataclass(frozen=True)
+class Configuration:
+    trace: Trace
+    deployment: Deployment
+    cost: Cost
+    objectives: list[Objective]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    description: str
+    configurations: dict[str, Configuration]
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would keep only the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
+            seen.add(key.value)
+        return node
+
+
+def read_scenario(path: Path, trace: Path | None = None, db: str | None = None) -> Scenario:
+    """Check the whole file, and load what it names. `trace` replaces the file's own."""
+    with _at(str(path)):
+        document = _parse(path)
+        description, named = (document.pop(key, None) for key in _ONLY_AT_THE_TOP)
+        shared = _flags(document, path.parent, _ONLY_AT_THE_TOP)
+        if not isinstance(named, dict) or not named:
+            raise InputError("Add `configurations:`, and under it a name and flags for each one.")
+        if not isinstance(description, str | None):
+            raise InputError("description must be text.")
+        read, configurations = cache(read_trace), {}
+        for name, own in named.items():
+            with _at(f"configuration {str(name)!r}"):
+                flags = _merged(shared, _flags({} if own is None else own, path.parent))
+                if trace:
+                    flags["trace"] = str(trace)
+                configurations[str(name)] = _configuration(flags, read, db)
+    return Scenario((description or "").strip(), configurations)
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+
+
+def _parse(path: Path) -> dict[Any, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_BYTES + 1)
+        document = yaml.load(text, _Loader) if len(text) <= MAX_BYTES else None
+    except OSError as error:
+        raise InputError(f"Cannot read it: {error.strerror}. Check the path.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"Not valid YAML: {' '.join(str(error).split())}.") from error
+    except (LookupError, AttributeError) as error:  # how PyYAML fails on `!!bool maybe`
+        raise InputError("Not valid YAML: a value does not suit its !! tag. Remove it.") from error
+    if not isinstance(document, dict):
+        raise InputError("Not a scenario. It needs the keys `trace` and `configurations`.")
+    return document
+
+
+def _flags(entries: Any, folder: Path, others: tuple[str, ...] = ()) -> dict[str, Any]:
+    if not isinstance(entries, dict):
+        raise InputError("Write its flags as `key: value`, such as `max-num-seqs: 64`.")
+    flags = {}
+    for key, value in entries.items():
+        name = str(key).lstrip("-").replace("-", "_")
+        name = _SPELLINGS.get(name, name)
+        if name not in _KINDS:
+            raise InputError(f"Unknown key {str(key)!r}. {_suggestion(name, others)}")
+        if name in flags:
+            raise InputError(f"{key} is given twice. Keep one.")
+        flags[name] = None if value is None else _located(name, typed(key, name, value), folder)
+    return flags
+
+
+def _suggestion(name: str, others: tuple[str, ...]) -> str:
+    if name.startswith("no_") and name[3:] in _KINDS:
+        return f"Write `{name[3:].replace('_', '-')}: false`."
+    near = get_close_matches(name.lower(), [*_KINDS, *others], n=1)
+    listed = "`servecast replay --help` lists the flags that can be keys."
+    return f"Did you mean {near[0].replace('_', '-')!r}?" if near else listed
+
+
+def typed(key: object, name: str, value: Any) -> Any:
+    """A value for the flag `name`, which the user wrote as `key`."""
+    if isinstance(value, bool) and _KINDS[name] is not bool:  # or it would pass for a number
+        raise InputError(f"{key} is not a switch. Give it a value.")
+    try:
+        value = TypeAdapter(_KINDS[name]).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"{key}: {error.errors()[0]['msg']}.") from None
+    if _UNSAYABLE.search("".join(value) if isinstance(value, list) else str(value)):
+        raise InputError(f"{key} holds a character that no flag or path can. Remove it.")
+    return value
+
+
+def _located(name: str, value: Any, folder: Path) -> Any:
+    """Paths count from the scenario's folder."""
+    if name == "trace":
+        return tuple(str(folder / each) for each in ([value] if isinstance(value, str) else value))
+    if name in (*NAMED, "profile") and value.endswith((".json", ".toml")):
+        return str(folder / value)
+    return value
+
+
+def _merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo aliases first, so that a configuration overrides a setting under any of its names."""
+    scheduler = {"scheduler": own.get("scheduler") or shared.get("scheduler") or "vllm"}
+    flags = translate({**shared, **scheduler}) | translate({**own, **scheduler})
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _configuration(flags: Mapping[str, Any], read: Any, db: str | None) -> Configuration:
+    def among(names: Any) -> dict[str, Any]:
+        return {name: value for name, value in flags.items() if name in names}
+
+    if not flags.get("trace"):
+        raise InputError("No trace. Add `trace: PATH` to the file, or give --trace.")
+    slo = flags.get("slo")
+    objectives = parse_slo([slo] if isinstance(slo, str) else slo, flags.get("slo_window"))
+    deployment = deploy(among(_SETTINGS))
+    cost = load_costs(flags.get("profile"), flags.get("step_cost"), db).of(deployment)
+    trace = read(flags["trace"], ReadOptions(**among(ReadOptions.__annotations__)))
+    trace = reshape(trace, Shape(**among(Shape.__annotations__)))
+    return Configuration(trace, deployment, cost, objectives)

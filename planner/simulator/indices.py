@@ -1,0 +1,46 @@
+"""A list of request indices. Numba's own list reallocates whenever it is emptied and refilled."""
+
+import numpy as np
+
+from planner.simulator.jit import Array, allocating, doubled, struct, unsigned, zeros
+
+
+@struct
+class Indices:
+    items: Array
+    size: int
+
+    def all(self) -> Array:
+        return self.items[: self.size]
+
+    def append(self, index: int) -> None:
+        if self.size == len(self.items):
+            self.grow()
+        self.items[unsigned(self.size)] = index
+        self.size += 1
+
+    def pop(self, position: int) -> int:
+        items = self.items
+        index: int = items[position]
+        self.size -= 1
+        for later in range(position, self.size):
+            items[later] = items[later + 1]
+        return index
+
+    def remove(self, index: int) -> None:
+        position = 0
+        while self.items[position] != index:
+            position += 1
+        self.pop(position)
+
+    def clear(self) -> None:
+        self.size = 0
+
+    @allocating
+    def grow(self) -> None:
+        self.items = doubled(self.items)
+
+
+@allocating
+def no_indices() -> Indices:
+    return Indices(zeros(8, np.int64), 0)

@@ -1,0 +1,119 @@
+"""Times steps, and keeps what a replay measures beyond each request's own timestamps."""
+
+import numpy as np
+
+from planner.simulator.jit import Array, allocating, doubled, record_type, struct, wide
+from planner.simulator.settings import Rates
+from planner.simulator.shape import Shape
+
+LONGEST_STEP = 2.0**59  # keeps the clock from overflowing
+
+# Gaps between tokens are binned by the top bits of their float: 256 bins to a doubling.
+GAP_SHIFT = 44
+GAP_BINS = 64 << (52 - GAP_SHIFT)
+GAP_OF_ONE = 1023 << (52 - GAP_SHIFT)
+GAP = record_type(tokens=np.int64, total=np.float64)
+
+# Sums over all replicas. Fields ending in `_time` are weighted by nanoseconds.
+TOTALS = record_type(
+    steps=np.int64,
+    request_steps=np.int64,
+    tokens=np.int64,
+    padding_tokens=np.int64,
+    retries=np.int64,
+    busy_time=np.float64,
+    uncovered_time=np.float64,
+    sequence_time=np.float64,
+    block_time=np.float64,
+    empty_time=np.float64,  # token slots that are allocated and hold nothing
+    peak_blocks=np.int64,
+    peak_running=np.int64,
+    peak_tokens=np.int64,
+)
+
+STEP_ROW = record_type(
+    start=np.int64,
+    end=np.int64,
+    step=np.int64,
+    replica=np.int32,
+    request=np.int32,
+    scheduled=np.int32,  # 0 for a victim
+    computed=np.int32,
+)
+Step = tuple[int, int, int, int]  # replica, number, start, end
+
+
+@struct
+class Meter:
+    rates: Rates
+    curve: Array  # nanoseconds by batched tokens
+    overlap: bool
+    gaps: Array  # one histogram after another
+    totals: Array
+    rows: Array
+    rows_used: int
+    fuel: int  # work left before control returns to Python
+
+    def duration(self, shape: Shape) -> int:
+        rates = self.rates
+        tabulated = min(shape.tokens, len(self.curve) - 1)
+        gpu = (
+            self.curve[tabulated]
+            + rates.token * (shape.tokens - tabulated)
+            + rates.sequence * shape.sequences
+            + rates.kv_token * shape.kv_tokens
+            + rates.pair * shape.pairs
+            + rates.prefill * (shape.tokens > shape.sequences)
+            + rates.window_kv_token * shape.window_kv_tokens
+            + rates.window_pair * shape.window_pairs
+        )
+        host = rates.host + rates.host_sequence * shape.sequences
+        return max(1, wide(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
+
+    def count_steps(self, steps: int, time: int, last: Shape, padding: Shape) -> None:
+        rates, totals = self.rates, self.totals[0]
+        totals.steps += steps
+        totals.request_steps += steps * last.sequences
+        totals.tokens += steps * last.tokens
+        totals.padding_tokens += steps * padding.tokens
+        totals.busy_time += time
+        totals.sequence_time += float(time) * last.sequences
+        totals.peak_tokens = max(totals.peak_tokens, last.tokens)
+        if (
+            last.tokens + padding.tokens > rates.covered_tokens
+            or last.sequences + padding.sequences > rates.covered_sequences
+            or last.kv_tokens + padding.kv_tokens > rates.covered_kv_tokens
+        ):
+            totals.uncovered_time += time
+        self.fuel -= steps
+
+    def count_memory(self, time: int, running: int, blocks: int, grown: int, empty: int) -> None:
+        """Over `time` the blocks in use rose by `grown` to `blocks`, with `empty` slots in them."""
+        totals = self.totals[0]
+        totals.block_time += float(time) * (blocks - grown / 2)
+        totals.empty_time += float(time) * empty
+        totals.peak_blocks = max(totals.peak_blocks, blocks)
+        totals.peak_running = max(totals.peak_running, running)
+        self.fuel -= running + 1
+
+    def grouped(self) -> bool:
+        return len(self.gaps) > GAP_BINS
+
+    def count_gaps(self, gap: int, tokens: int, group: int) -> None:
+        bits = np.float64(max(gap, 1)).view(np.int64)
+        cell = self.gaps[group * GAP_BINS + (bits >> GAP_SHIFT) - GAP_OF_ONE]
+        cell.tokens += tokens
+        cell.total += float(gap) * tokens
+
+    def log(self, step: Step, request: int, scheduled: int, computed: int) -> None:
+        if self.rows_used == len(self.rows):
+            self.grow()
+        row = self.rows[self.rows_used]
+        row.replica, row.step, row.start, row.end = step
+        row.request, row.scheduled, row.computed = request, scheduled, computed
+        self.rows_used += 1
+        self.fuel -= 1
+
+    @allocating
+    def grow(self) -> None:
+        self.rows = doubled(self.rows)

@@ -1,0 +1,39 @@
+"""Numbers by replica, with the least of them always at hand."""
+
+import numpy as np
+
+from planner.simulator.jit import Array, allocating, struct, zeros
+from planner.simulator.request import NEVER
+
+
+@struct
+class Tournament:
+    values: Array  # padded to a power of two
+    winners: Array  # a binary tree from node 1: each node holds the place of the least below it
+
+    def least(self) -> int:
+        """The place of the least value; the first of equals."""
+        place: int = self.winners[1]
+        return place
+
+    def set(self, place: int, value: int) -> None:
+        values, winners = self.values, self.winners
+        values[place] = value
+        node = (len(values) + place) >> 1
+        while node:
+            left, right = winners[2 * node], winners[2 * node + 1]
+            winners[node] = right if values[right] < values[left] else left
+            node >>= 1
+
+
+@allocating
+def all_zero(size: int) -> Tournament:
+    padded = 1
+    while padded < size:
+        padded *= 2
+    tournament = Tournament(zeros(padded, np.int64), zeros(2 * padded, np.int64))
+    for place in range(padded):
+        tournament.winners[padded + place] = place
+    for place in range(padded):
+        tournament.set(place, 0 if place < size else NEVER)
+    return tournament

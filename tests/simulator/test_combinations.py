@@ -1,0 +1,159 @@
+"""What holds under every scheduler, memory mode, queue order, router and mishap."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from planner.catalog.models import find_model
+from planner.deployment.spec import ALLOCATIONS, POLICIES, ROUTERS, SCHEDULERS, WHOLE_BATCHES
+from planner.engines import deploy
+from planner.metrics.attribution import parts_ns
+from planner.replay import replay
+from planner.simulator import request as state
+from planner.simulator import run
+from tests.simulator.workloads import COST, draw_workload, settings_of, trace_of
+
+MODEL = find_model("llama-3.1-8b")
+OUTCOME = ["status", "first_token", "last_token", "known", "preemptions", "cached"]
+STEP = ["replica", "step", "start", "end", "request", "scheduled", "computed"]
+seeds = st.integers(0, 2**32)
+
+
+def draw(seed, **fixed):
+    config, requests = draw_workload(seed)
+    rng = np.random.default_rng((seed, 1))
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    trace = trace_of(requests, config["tokens_per_hash"])
+    trace = replace(
+        trace,
+        tenant=rng.choice(["a", "b", "c"], len(trace)),
+        max_tokens=pick(None, trace.output_tokens + rng.integers(0, 30, len(trace), np.int32)),
+    )
+    chosen = settings_of(config) | {
+        "model": MODEL,
+        "scheduler": pick(*SCHEDULERS),
+        "kv_allocation": pick(None, "paged", *ALLOCATIONS),
+        "router": pick(*ROUTERS),
+        "replicas": pick(1, 1, 2, 3),
+        "scheduling_policy": pick(*POLICIES[:4]),
+        "preemption_mode": pick("recompute", "swap"),
+        "parallel_samples": pick(1, 1, 1, 3),
+        "max_queued_requests": pick(None, None, None, 3),
+        "max_concurrent_requests": pick(None, None, None, 5),
+        "timeout_s": pick(None, None, 0.04, 0.5),
+        "fail_replica_at_s": pick(None, None, rng.exponential(0.3)),
+        "batch_window_ms": pick(0, 20, 500),
+        "enable_mixed_chunk": pick(False, True),
+        "schedule_conservativeness": pick(0, 0.2, 1),
+        "waiting_served_ratio": pick(0.3, 1.2),
+        "max_waiting_tokens": pick(0, 4, 20),
+        "kv_link_gb_s": pick(0.1, 50),
+    }
+    for name in ("num_gpu_blocks_override", "max_num_batched_tokens"):
+        chosen[name] = pick(chosen[name], chosen[name], max(2, chosen[name] // 2))
+    chosen |= fixed
+    if chosen["scheduler"] in WHOLE_BATCHES and chosen["kv_allocation"] != "paged" and pick(0, 1):
+        off = dict.fromkeys(("enable_chunked_prefill", "enable_prefix_caching"), False)
+        chosen |= off | {"pad_prompts": True, "long_prefill_token_threshold": 0}
+    if chosen["scheduler"] not in (*WHOLE_BATCHES, "tgi") and chosen["parallel_samples"] == 1:
+        chosen["prefill_replicas"] = pick(0, 0, 1, 2)
+    return trace, deploy(chosen)
+
+
+def served(trace, deployment, **options):
+    return replay(trace, deployment, COST, keep_steps=True, explain=True, **options)
+
+
+def steps_of(result):
+    rows = result.measured.step_rows
+    return rows[np.lexsort((rows["step"], rows["replica"]))][STEP].tolist()
+
+
+def check_invariants(result):
+    deployment, rows, done = result.deployment, result.requests, result.completed
+    assert (rows["status"] >= state.COMPLETED).all()
+    assert not rows["blocks"].any() and not rows["hold"].any()
+    totals = result.measured.totals
+    assert totals.peak_blocks <= result.settings.blocks and totals.block_time >= 0
+    assert totals.peak_running <= deployment.max_num_seqs
+    if deployment.scheduler not in ("sglang", "tgi"):  # whose budgets are for prefills
+        assert totals.peak_tokens <= deployment.max_num_batched_tokens
+    if deployment.kv_allocation != "paged":
+        assert not rows["preemptions"].any()
+
+    limit = deployment.max_model_len - rows["prompt"]
+    assert (result.generated == np.minimum(result.trace.output_tokens, limit))[done].all()
+    assert (rows["first_token"] - rows["arrival"] > 5e6)[done].all()
+    assert (rows["last_token"] - rows["first_token"] >= (result.generated - 1) * 5e6)[done].all()
+    assert (result.latency_ms("e2e")[done] <= 1000 * (deployment.timeout_s or np.inf)).all()
+
+    steps = result.measured.step_rows
+    assert (steps["start"] >= rows["arrival"][steps["request"]]).all()
+    for replica in np.unique(steps["replica"]):
+        own = np.unique(steps[steps["replica"] == replica][["step", "start", "end"]])
+        assert (own["start"][1:] >= own["end"][:-1]).all()
+    computed = np.bincount(steps["request"], steps["scheduled"], len(rows))
+    assert (computed + rows["shareable"] * deployment.block_size >= rows["known"] - 1)[done].all()
+
+    for metric, moment in (("ttft", "first_token"), ("e2e", "last_token")):
+        parts = parts_ns(result, metric)[done]
+        assert (parts >= 0).all()
+        assert (parts.sum(axis=1) == (rows[moment] - rows["arrival"])[done]).all()
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+@pytest.mark.parametrize("allocation", ALLOCATIONS)
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_invariants_hold_in_every_combination(scheduler, allocation, router, request):
+    first = int.from_bytes(request.node.name.encode()) % 2**31
+    for seed in range(first, first + 6):
+        case = draw(seed, scheduler=scheduler, kv_allocation=allocation, router=router)
+        check_invariants(served(*case))
+
+
+@settings(max_examples=400)
+@given(seeds)
+def test_fast_forwarding_changes_nothing(seed):
+    quick, slow = (served(*draw(seed), fast_forward=on) for on in (True, False))
+    assert quick.requests[OUTCOME].tolist() == slow.requests[OUTCOME].tolist()
+    assert steps_of(quick) == steps_of(slow)
+    assert quick.measured.gaps.tolist() == slow.measured.gaps.tolist()
+    for name in ("steps", "request_steps", "tokens", "padding_tokens", "busy_time"):
+        assert quick.measured.totals[name] == slow.measured.totals[name]
+    parts = [parts_ns(result, "e2e")[result.completed] for result in (quick, slow)]
+    assert np.allclose(*parts, rtol=0, atol=200)
+
+
+@given(seeds)
+def test_neither_slicing_nor_explaining_changes_anything(seed):
+    whole = replay(*draw(seed), COST)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "SLICE_FUEL", 3)
+        sliced = served(*draw(seed))
+    assert sliced.requests[OUTCOME].tolist() == whole.requests[OUTCOME].tolist()
+
+
+def fingerprint():
+    # These routers need the full build, which holds all the code, so only one is compiled.
+    results = [served(*draw(seed, router=ROUTERS[2 + seed % 3])) for seed in range(60)]
+    return [(r.requests.tolist(), r.measured.parts.tolist()) for r in results]
+
+
+@pytest.mark.parametrize("switch", ["NUMBA_DISABLE_JIT", "NUMBA_BOUNDSCHECK"])
+def test_compiled_equals_interpreted_and_stays_in_bounds(switch, tmp_path):
+    code = "from tests.simulator.test_combinations import fingerprint; print(fingerprint())"
+    environment = os.environ | {switch: "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    other = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    same = other.stdout.strip() == str(fingerprint())
+    assert same, other.stderr
