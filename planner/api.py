@@ -12,7 +12,7 @@ import pandas as pd
 from planner.cost.select import Costs
 from planner.deployment.slo import METRICS, parse_slo
 from planner.engines import deploy
-from planner.engines.dialects import ALIASES
+from planner.engines.aliases import ALIASES
 from planner.errors import InputError, unknown
 from planner.metrics.summary import summarize
 from planner.replay import explains_quickly, replay

@@ -94,7 +94,7 @@ def endpoint(
     from calibration.endpoint.run import Calibrator, Setup
     from calibration.endpoint.server import survey
     from calibration.steps.live import doubts
-    from planner.engines.vllm_config import read_vllm
+    from planner.engines.vllm.config import read_vllm
     from planner.store.store import open_store
 
     flags = {

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from calibration.serving.runs import METRICS, Load, Run
 from planner.deployment import Deployment
-from planner.engines.vllm_config import async_default
+from planner.engines.vllm.config import async_default
 from planner.errors import InputError
 from planner.trace import grids, numbers
 from planner.trace.source import MAX_LINE, opened

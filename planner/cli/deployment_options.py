@@ -7,10 +7,9 @@ from typer import Option
 
 from planner.cli.console import warn
 from planner.cli.db import DbOption
-from planner.deployment import Deployment, flag
-from planner.deployment.spec import NAMED
-from planner.engines.dialects import ALIASES, translate
-from planner.engines.vllm_config import read_vllm
+from planner.deployment import NAMED, Deployment, flag
+from planner.engines.aliases import ALIASES, translate
+from planner.engines.vllm.config import read_vllm
 
 if TYPE_CHECKING:
     from planner.cost.select import Costs

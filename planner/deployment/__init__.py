@@ -1,5 +1,19 @@
 """Frozen descriptions of a fleet and of an SLO."""
 
-from planner.deployment.spec import MAX_REPLICAS, NO_BUDGET, Deployment, flag
+from planner.deployment.engine_settings import EngineSettings
+from planner.deployment.layout import ParallelLayout
+from planner.deployment.pool import Pool
+from planner.deployment.setting import MAX_COUNT, MAX_REPLICAS, NAMED, NO_BUDGET, flag
+from planner.deployment.spec import Deployment
 
-__all__ = ["MAX_REPLICAS", "NO_BUDGET", "Deployment", "flag"]
+__all__ = [
+    "MAX_COUNT",
+    "MAX_REPLICAS",
+    "NAMED",
+    "NO_BUDGET",
+    "Deployment",
+    "EngineSettings",
+    "ParallelLayout",
+    "Pool",
+    "flag",
+]

@@ -17,11 +17,10 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from planner.cost.profile import Cost
-from planner.deployment import Deployment
+from planner.deployment import NAMED, Deployment
 from planner.deployment.slo import Objective, parse_slo
-from planner.deployment.spec import NAMED
 from planner.engines import deploy
-from planner.engines.dialects import ALIASES, translate
+from planner.engines.aliases import ALIASES, translate
 from planner.errors import InputError
 from planner.store.costs import load_costs
 from planner.trace.options import ReadOptions, Shape

@@ -9,7 +9,8 @@ from typing import Any, get_args
 from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
 from planner.deployment import MAX_REPLICAS, Deployment, flag
 from planner.deployment.slo import Objective, parse_slo
-from planner.engines.dialects import DIALECTS, translate
+from planner.engines import ENGINES
+from planner.engines.aliases import translate
 from planner.errors import InputError, check_range, unknown
 
 # US dollars per GPU-hour. Round figures that make a first report readable, not quotes.
@@ -165,7 +166,7 @@ def read_setting(name: str, text: str) -> Any:
 def _every(name: str) -> list[Any]:
     if name == SPLIT:
         return []
-    servers = [scheduler for scheduler, dialect in DIALECTS.items() if dialect.command]
+    servers = [engine.name for engine in ENGINES.values() if engine.has_server]
     known = {"gpu": list(GPUS), "prefill_gpu": list(GPUS), "scheduler": servers}
     values = known.get(name, SETTINGS[name].metadata["choices"])
     if not (values or bool in _kinds(name)):

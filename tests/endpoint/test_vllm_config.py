@@ -3,7 +3,7 @@
 import pytest
 
 from planner.engines import deploy, launch_command
-from planner.engines.vllm_config import read_vllm
+from planner.engines.vllm.config import read_vllm
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"

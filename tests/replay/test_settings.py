@@ -4,8 +4,7 @@ import shlex
 
 import pytest
 
-from planner.deployment.spec import SCHEDULERS
-from planner.engines import deploy, launch_command
+from planner.engines import SCHEDULERS, deploy, launch_command
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100"}
 
@@ -99,7 +98,7 @@ def test_two_pools_have_two_launch_lines():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--pad-prompts", "--pad-prompts needs --scheduler static or dynamic"),
+        ("--pad-prompts", "--pad-prompts needs --scheduler dynamic or static"),
         ("--scheduler static --pad-prompts --enable-prefix-caching", "does not go with"),
         ("--kv-allocation max-model-len", "Give --max-model-len"),
         ("--preemption-mode swap", "--preemption-mode swap needs"),

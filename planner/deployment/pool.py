@@ -1,0 +1,84 @@
+"""A pool: alike replicas of one engine, serving one model on one kind of GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+from planner.catalog.gpus import Gpu
+from planner.catalog.model import Model
+from planner.catalog.shard import check_tp
+from planner.deployment.engine_settings import EngineSettings
+from planner.deployment.layout import ParallelLayout
+from planner.deployment.setting import MAX_REPLICAS, flag, setting
+from planner.errors import InputError, check_range, unknown
+
+NEEDS_A_MODEL = "needs the size of a token's KV. Give --model, even with --step-cost."
+
+
+@dataclass(frozen=True)
+class _Essentials:
+    """A base of its own, so that these lead every list of settings."""
+
+    model: Model | None = setting(None, "A built-in name, Hugging Face id or path to config.json.")
+    gpu: Gpu | None = setting(None, "h100, h200, b200, a100, l40s, or a datasheet file.")
+    replicas: int = setting(1, "Copies of the engine.", within=(1, MAX_REPLICAS))
+    scheduler: str = setting("vllm", "Whose batching rules to follow.")
+
+
+@dataclass(frozen=True)
+class Pool(EngineSettings, ParallelLayout, _Essentials):
+    # A server is not told these: they are what it meets when it runs.
+    swap_gb_s: float = setting(
+        25.0, "Each GPU's PCIe bandwidth.", within=(1e-3, 1e6), needs={"preemption_mode": "swap"}
+    )
+    acceptance_length: float | None = setting(
+        None, "Mean tokens that such a step emits, from 1 to drafts + 1.", within=(1, 65)
+    )
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value, notes = getattr(self, item.name), item.metadata
+            if notes["within"]:
+                check_range(flag(item.name), value, *notes["within"])
+            if notes["choices"] and value not in notes["choices"]:
+                raise unknown(flag(item.name), value, notes["choices"])
+        if self.model:
+            check_tp(self.model, self.tp, self.enable_expert_parallel)
+        for why in self._conflicts():
+            raise InputError(why)
+
+    @property
+    def length_limit(self) -> int | None:
+        return self.max_model_len or (self.model.max_positions if self.model else None)
+
+    def _conflicts(self) -> Iterator[str]:
+        """Those that hold for every engine."""
+        if self.kv_cache_tokens and self.num_gpu_blocks_override:
+            yield "Give --kv-cache-tokens or --num-gpu-blocks-override, not both."
+        if self.kv_allocation == "max-model-len" and not self.length_limit:
+            yield "--kv-allocation max-model-len needs a length. Give --max-model-len or --model."
+        if self.preemption_mode == "swap" and not self.model:
+            yield f"--preemption-mode swap {NEEDS_A_MODEL}"
+        if self.model and self.pipeline_parallel_size > self.model.layers:
+            yield (
+                f"{self.model.name} has {self.model.layers} layers, too few for "
+                f"{self.pipeline_parallel_size} pipeline stages. Give at most one stage a layer."
+            )
+        yield from _speculation_conflicts(self.num_speculative_tokens, self.acceptance_length)
+
+
+def _speculation_conflicts(drafts: int, accepted: float | None) -> Iterator[str]:
+    if accepted is None:
+        if drafts:
+            yield (
+                f"Speculative decoding needs --acceptance-length, from 1 to {drafts + 1}: the mean "
+                "tokens that a step emits. vLLM logs it as 'Mean acceptance length'."
+            )
+    elif not drafts:
+        yield "--acceptance-length needs drafts. Give --num-speculative-tokens, or leave it out."
+    elif accepted > drafts + 1:
+        yield (
+            f"--acceptance-length is {accepted:g}, but a step that verifies {drafts} drafts emits "
+            f"at most {drafts + 1} tokens. Lower it, or raise --num-speculative-tokens."
+        )
+    elif round(accepted, 2) != accepted:
+        yield f"--acceptance-length is {accepted}. Give at most two decimals: {accepted:.2f}."

@@ -1,0 +1,81 @@
+"""Everything that sets one serving engine apart from the others, as one record."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from planner.deployment import Pool
+
+Policy = Literal["running-first", "decode-first", "sglang", "tgi", "whole-batch"]
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a server is started. A setting that is named nowhere has no flag in this engine."""
+
+    command: str  # up to the model's name
+    same_flags: tuple[str, ...] = ()  # settings that it spells as we do
+    # What is not a flag and its value. A key is a setting, or a setting and one of its values.
+    phrases: Mapping[Any, str] = field(default_factory=dict)
+    # Its memory fraction means something else, so the line states the KV size that was replayed.
+    states_kv_size: bool = True
+    amend: Callable[[Pool, Settings], Settings] = lambda pool, stated: stated
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str  # as --scheduler takes it
+    label: str
+    launch: Launch | Callable[[Pool], str]  # or the remark on a design that has no server
+
+    # How it schedules.
+    policy: Policy  # the simulator's
+    unchunked_policy: Policy | None = None  # if it is another without chunked prefill
+    allocates_whole_prompt: bool = False  # when paged: on admission, not chunk by chunk
+    reserves_for_max_tokens: bool = False  # even when paged
+    waits_for_batch: bool = False  # for up to --batch-window-ms
+    budget_covers_decodes: bool = True
+    keeps_to_budget: bool = False  # no step ever has more tokens
+
+    # What its predictions rest on.
+    checked_against: str | None = None  # the release whose recorded steps it reproduces
+    own_costs: bool = False  # otherwise vLLM's step costs and memory rule stand in
+    # Its limits may be unbounded, so they count towards memory only up to vLLM's largest defaults.
+    most_profiled_tokens: int = 16_384
+    most_profiled_seqs: int = 1024
+
+    # Its defaults, where they are not those that the settings declare.
+    defaults: Settings = field(default_factory=dict)
+    # Those that depend on the GPU, or on what else was given.
+    defaults_for: Callable[[Settings], Settings] = lambda given: {}
+    unchunked_budget_grows: bool = True  # by default, to the longest request allowed
+
+    # Its own words. They are accepted as aliases, and written in launch lines.
+    flags: Mapping[str, str] = field(default_factory=dict)  # a `--disable-` flag negates
+    values: Mapping[str, str] = field(default_factory=dict)
+    other_aliases: Mapping[str, str] = field(default_factory=dict)  # accepted, by setting
+    # Replaces those of its own names that mean more than one setting's value.
+    interpret: Callable[[Settings], Settings] = lambda settings: settings
+
+    # What it cannot do.
+    disaggregates: bool = True  # takes over requests that another pool prefilled
+    pipelines: bool = True
+    speculates: bool = True
+    own_policies: tuple[str, ...] = ()  # values of --scheduling-policy that others lack
+    conflicts: Callable[[Pool], Iterable[str]] = lambda pool: ()  # these are not replayed
+    refusals: Callable[[Pool], Iterable[str]] = lambda pool: ()  # why it would not start
+
+    @property
+    def whole_batches(self) -> bool:
+        """Whether a batch runs until its last request ends, with none joining."""
+        return self.policy == "whole-batch"
+
+    @property
+    def has_server(self) -> bool:
+        return isinstance(self.launch, Launch)
+
+    def policy_of(self, pool: Pool) -> Policy:
+        if self.unchunked_policy and not pool.enable_chunked_prefill:
+            return self.unchunked_policy
+        return self.policy

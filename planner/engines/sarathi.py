@@ -1,0 +1,49 @@
+"""Sarathi-Serve."""
+
+from collections.abc import Iterator
+
+from planner.deployment import Pool
+from planner.engines.engine import Engine, Launch, Settings
+
+
+def _refusals(pool: Pool) -> Iterator[str]:
+    if pool.model and pool.model.layers % pool.pipeline_parallel_size:
+        yield f"--pipeline-parallel-size does not divide the model's {pool.model.layers} layers"
+
+
+def _amend(pool: Pool, stated: Settings) -> Settings:
+    # Its own default is two stages.
+    return {"tp": pool.tp, "pipeline_parallel_size": pool.pipeline_parallel_size, **stated}
+
+
+SARATHI = Engine(
+    name="sarathi",
+    label="Sarathi-Serve",
+    policy="decode-first",
+    allocates_whole_prompt=True,
+    defaults={
+        "max_num_seqs": 128,
+        "max_num_batched_tokens": 512,
+        "watermark": 0.01,
+        "enable_prefix_caching": False,
+        "async_scheduling": False,
+    },
+    flags={"max_num_batched_tokens": "--chunk-size"},
+    speculates=False,
+    refusals=_refusals,
+    launch=Launch(
+        "python -m sarathi.entrypoints.openai.api_server --model_config_model",
+        phrases={
+            "tp": "--parallel_config_tensor_parallel_size {}",
+            "pipeline_parallel_size": "--parallel_config_pipeline_parallel_size {}",
+            "max_num_batched_tokens": (
+                "--scheduler_config_type SARATHI --sarathi_scheduler_config_chunk_size {}"
+            ),
+            "max_num_seqs": "--sarathi_scheduler_config_max_num_seqs {}",
+            "max_model_len": "--model_config_max_model_len {}",
+            "gpu_memory_utilization": "--worker_config_gpu_memory_utilization {}",
+        },
+        states_kv_size=False,
+        amend=_amend,
+    ),
+)

@@ -1,0 +1,113 @@
+"""SGLang."""
+
+from collections.abc import Iterator
+
+from planner.deployment import Pool
+from planner.engines.engine import Engine, Launch, Settings
+from planner.engines.vllm import default_limits
+from planner.errors import InputError
+
+BUDGET = "max_num_batched_tokens"
+MAX_PREFILL_TOKENS = 16_384  # its default, which is the budget when prompts are not chunked
+
+
+def _defaults_for(given: Settings) -> Settings:
+    chunked = given.get("enable_chunked_prefill", True)
+    stages = (given.get(f"{pool}pipeline_parallel_size", 1) for pool in ("", "prefill_"))
+    return {
+        BUDGET: default_limits(given.get("gpu"))[BUDGET] if chunked else MAX_PREFILL_TOKENS,
+        "async_scheduling": max(stages) == 1,
+    }
+
+
+def _interpret(settings: Settings) -> Settings:
+    given = dict(settings)
+    if given.get("chunked_prefill_size") == -1:
+        del given["chunked_prefill_size"]
+        if given.setdefault("enable_chunked_prefill", False):
+            raise InputError(
+                "--chunked-prefill-size and --enable-chunked-prefill are one setting. "
+                "Give only one."
+            )
+    if "max_prefill_tokens" in given and given.get("enable_chunked_prefill") is not False:
+        raise InputError(
+            "--max-prefill-tokens is modelled only with --chunked-prefill-size -1. With chunking "
+            "the chunk size is the limit, so leave it out."
+        )
+    return given
+
+
+def _conflicts(pool: Pool) -> Iterator[str]:
+    if pool.pipeline_parallel_size > 1 and pool.async_scheduling:
+        yield "SGLang turns its overlap off in a pipeline. Leave out --async-scheduling."
+    if pool.num_speculative_tokens and pool.enable_mixed_chunk:
+        yield "SGLang turns mixed chunks off when it speculates. Leave out --enable-mixed-chunk."
+
+
+def _refusals(pool: Pool) -> Iterator[str]:
+    if pool.pipeline_parallel_size > 1 and pool.num_speculative_tokens:
+        yield "it has no n-gram speculation in a pipeline"
+
+
+def _amend(pool: Pool, stated: Settings) -> Settings:
+    amended = dict(stated)
+    if not pool.enable_chunked_prefill:
+        amended["max_prefill_tokens"] = amended.pop(BUDGET)
+    elif pool.max_num_batched_tokens > MAX_PREFILL_TOKENS:
+        amended["max_prefill_tokens"] = pool.max_num_batched_tokens
+    if pool.num_speculative_tokens:
+        amended["num_speculative_tokens"] += 1  # it counts the token that the drafts follow
+    return amended
+
+
+SGLANG = Engine(
+    name="sglang",
+    label="SGLang",
+    policy="sglang",
+    reserves_for_max_tokens=True,
+    budget_covers_decodes=False,
+    checked_against="SGLang 1.0.1",
+    defaults={"max_num_seqs": 2048, "block_size": 1},
+    defaults_for=_defaults_for,
+    unchunked_budget_grows=False,
+    flags={
+        "tp": "--tp-size",
+        "pipeline_parallel_size": "--pp-size",
+        "max_num_seqs": "--max-running-requests",
+        BUDGET: "--chunked-prefill-size",
+        "max_model_len": "--context-length",
+        "kv_cache_tokens": "--max-total-tokens",
+        "block_size": "--page-size",
+        "scheduling_policy": "--schedule-policy",
+        "enable_prefix_caching": "--disable-radix-cache",
+        "async_scheduling": "--disable-overlap-schedule",
+    },
+    values={"shortest-prompt": "shortest-prefill-first"},
+    other_aliases={BUDGET: "--max-prefill-tokens"},
+    interpret=_interpret,
+    own_policies=("lpm",),
+    conflicts=_conflicts,
+    refusals=_refusals,
+    launch=Launch(
+        "python -m sglang.launch_server --model-path",
+        same_flags=(
+            *("enable_mixed_chunk", "schedule_conservativeness", "max_queued_requests"),
+            *("kv_cache_dtype", "quantization", "max_prefill_tokens"),
+        ),
+        phrases={
+            ("enable_chunked_prefill", False): "--chunked-prefill-size -1",
+            ("scheduling_policy", "priority"): (
+                "--enable-priority-scheduling --schedule-low-priority-values-first"
+            ),
+            ("scheduling_policy", "lpm"): "--schedule-policy lpm",
+            ("kv_cache_dtype", "fp8"): "--kv-cache-dtype fp8_e4m3",
+            # A breadth of one makes the drafts a chain, as replayed, and not a tree.
+            "num_speculative_tokens": (
+                "--speculative-algorithm NGRAM --speculative-num-draft-tokens {} "
+                "--speculative-ngram-max-bfs-breadth 1"
+            ),
+            "role": "--disaggregation-mode {}",
+        },
+        amend=_amend,
+    ),
+)

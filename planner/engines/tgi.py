@@ -1,0 +1,45 @@
+"""Hugging Face's Text Generation Inference."""
+
+from planner.deployment import Pool
+from planner.engines.engine import Engine, Launch, Settings
+
+CONCURRENCY = 65_536  # its own 128 would shed requests that the replay served
+
+
+def _amend(pool: Pool, stated: Settings) -> Settings:
+    return {**stated, "max_concurrent_requests": pool.max_concurrent_requests or CONCURRENCY}
+
+
+TGI = Engine(
+    name="tgi",
+    label="TGI",
+    policy="decode-first",
+    unchunked_policy="tgi",
+    allocates_whole_prompt=True,
+    defaults={
+        "max_num_seqs": 4096,
+        "max_num_batched_tokens": 4096,
+        "block_size": 1,
+        "kv_allocation": "max-tokens",
+        "async_scheduling": False,
+    },
+    flags={
+        "tp": "--num-shard",
+        "max_num_seqs": "--max-batch-size",
+        "max_num_batched_tokens": "--max-batch-prefill-tokens",
+        "max_model_len": "--max-total-tokens",
+        "kv_cache_tokens": "--max-batch-total-tokens",
+    },
+    disaggregates=False,
+    pipelines=False,
+    speculates=False,
+    launch=Launch(
+        "text-generation-launcher --model-id",
+        same_flags=("waiting_served_ratio", "max_waiting_tokens", "max_concurrent_requests"),
+        phrases={
+            ("quantization", "fp8"): "--quantize fp8",
+            ("kv_cache_dtype", "fp8"): "--kv-cache-dtype fp8_e4m3fn",
+        },
+        amend=_amend,
+    ),
+)

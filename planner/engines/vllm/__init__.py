@@ -1,0 +1,67 @@
+"""vLLM, whose names and defaults the settings take."""
+
+from collections.abc import Iterator
+
+from planner.catalog.gpus import Gpu
+from planner.deployment import NO_BUDGET, Pool
+from planner.engines.engine import Engine, Launch, Settings
+
+_KV_CONNECTOR = '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+
+
+def default_limits(gpu: Gpu | None) -> dict[str, int]:
+    seqs, tokens = 1024, 8192
+    if gpu and (gpu.memory_gib < 70 or "a100" in gpu.name):
+        seqs, tokens = 256, 2048
+    elif gpu and gpu.memory_gib >= 160:
+        tokens = 16384
+    return {"max_num_seqs": seqs, "max_num_batched_tokens": tokens}
+
+
+def _defaults_for(given: Settings) -> Settings:
+    return default_limits(given.get("gpu"))
+
+
+def _refusals(pool: Pool) -> Iterator[str]:
+    length, budget = pool.length_limit, pool.max_num_batched_tokens
+    if length and budget < length and not pool.enable_chunked_prefill:
+        yield (
+            f"without chunked prefill --max-num-batched-tokens must reach {length:,}, the longest "
+            "request allowed"
+        )
+    if budget < pool.max_num_seqs:
+        yield "--max-num-batched-tokens is under --max-num-seqs"
+
+
+VLLM = Engine(
+    name="vllm",
+    label="vLLM",
+    policy="running-first",
+    keeps_to_budget=True,
+    checked_against="vLLM 0.33.0",
+    own_costs=True,
+    most_profiled_tokens=NO_BUDGET,
+    most_profiled_seqs=NO_BUDGET,
+    defaults_for=_defaults_for,
+    refusals=_refusals,
+    launch=Launch(
+        "vllm serve",
+        same_flags=(
+            *("pipeline_parallel_size", "enable_expert_parallel", "quantization", "kv_cache_dtype"),
+            *("max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization"),
+            *("num_gpu_blocks_override", "block_size", "watermark", "long_prefill_token_threshold"),
+            *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"),
+            "scheduler_reserve_full_isl",
+        ),
+        phrases={
+            "tp": "--tensor-parallel-size {}",
+            ("scheduling_policy", "priority"): "--scheduling-policy priority",
+            "kv_cache_tokens": "",  # read from its log, not set
+            "num_speculative_tokens": (
+                """--speculative-config '{"method":"ngram","num_speculative_tokens":{}}'"""
+            ),
+            "role": f"--kv-transfer-config '{_KV_CONNECTOR}'",
+        },
+        states_kv_size=False,
+    ),
+)
