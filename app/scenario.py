@@ -84,7 +84,7 @@ def question(settings: Settings, **asked: Any) -> Question:
 
 
 @dataclass(frozen=True)
-class Scenario:
+class WhatIf:
     """One fleet on one trace."""
 
     traffic: Traffic
@@ -136,17 +136,17 @@ class Scenario:
 
 
 @_keep_result
-def _examine(key: str, _of: Scenario) -> Json:
+def _examine(key: str, _of: WhatIf) -> Json:
     return whatif.examine(_of.traffic.load(), _of.question, _of.costs, _of.origin)
 
 
 @_keep_result
-def _margins(key: str, _of: Scenario, _trace: Trace, _tick: Callable[[], None]) -> Json:
+def _margins(key: str, _of: WhatIf, _trace: Trace, _tick: Callable[[], None]) -> Json:
     return whatif.margins(_trace, _of.question, _of.costs, _tick)
 
 
 @_keep_result
 def _steps(
-    key: str, _of: Scenario, window_s: tuple[float, float], replica: int | None, request: int
+    key: str, _of: WhatIf, window_s: tuple[float, float], replica: int | None, request: int
 ) -> Json:
     return steps_between(_of.traffic.load(), _of.deployment, _of.cost, window_s, replica, request)

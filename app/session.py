@@ -16,7 +16,7 @@ from planner.sizing.question import SETTINGS
 if TYPE_CHECKING:
     from app.profiles import Fitted
 
-MOST_UPLOADS = 3  # of each kind
+MAX_UPLOADS = 3  # of each kind
 BASELINE = "baseline"
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ def keep(held: dict[str, T], name: str, value: T) -> None:
     """Add an upload, and let the oldest go."""
     held.pop(name, None)
     held[name] = value
-    for old in list(held)[:-MOST_UPLOADS]:
+    for old in list(held)[:-MAX_UPLOADS]:
         del held[old]
 
 

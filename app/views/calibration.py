@@ -6,7 +6,7 @@ from dataclasses import asdict
 import streamlit as st
 
 from app import offered, profiles, session, ui
-from app.scenario import KEPT_FOR, Scenario
+from app.scenario import KEPT_FOR, WhatIf
 from app.settings import NONE, deployment
 from calibration.cli.display import profile_facts, profile_lines
 from calibration.serving.runs import LABELS
@@ -140,7 +140,7 @@ def _coverage(profile: Profile) -> None:
         return
     settings = session.current().settings
     try:
-        fleet = Scenario.of(settings).examine()
+        fleet = WhatIf.of(settings).examine()
     except InputError as error:
         ui.notice("warning", f"The What-if fleet cannot be replayed. {error}")
         return

@@ -5,7 +5,7 @@ from typing import Any
 import streamlit as st
 
 from app import controls, offered, session, ui, verdict
-from app.scenario import Scenario
+from app.scenario import WhatIf
 from app.settings import changes, pick
 from planner.deployment.slo import METRICS
 from planner.errors import InputError
@@ -21,40 +21,40 @@ def page() -> None:
     visitor = session.current()
     controls.sidebar()
     controls.stop_at_problems()
-    scenario = Scenario.of(visitor.settings)
+    what_if = WhatIf.of(visitor.settings)
     top, notes = st.container(), st.container()
-    if not is_compiled(engine_build(scenario.deployment)):
+    if not is_compiled(engine_build(what_if.deployment)):
         with notes, st.spinner("Compiling the engine. This happens once, and takes some seconds."):
-            scenario.examine()
-    with scenario.margins() as margins:
-        fleet = scenario.examine()
+            what_if.examine()
+    with what_if.margins() as margins:
+        fleet = what_if.examine()
         with notes:
             before, had = _baseline()
             ui.warnings(fleet["predicted"]["warnings"])
         with top:
-            figures = _heading(scenario, fleet)
+            figures = _heading(what_if, fleet)
         _verdict(figures, fleet, None, before, had)
-        _evidence(scenario, fleet, before)
+        _evidence(what_if, fleet, before)
         _verdict(figures, fleet, margins(), before, had)
 
 
-def _evidence(scenario: Scenario, fleet: Json, before: Json | None) -> None:
-    _latency(scenario, fleet, before)
+def _evidence(what_if: WhatIf, fleet: Json, before: Json | None) -> None:
+    _latency(what_if, fleet, before)
     ui.heading("Load over time")
     levels = [n for n in replay_charts.LEVELS if n != "kv_use" or fleet["predicted"]["kv_use"]]
     ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 190)
     if fleet["attribution"]:
         _tail(fleet["attribution"])
-        _steps(scenario, fleet["slowest"])
+        _steps(what_if, fleet["slowest"])
     _details(fleet["predicted"])
     ui.command(fleet["replay_command"])
     ui.text("", "Start each replica with:")
     ui.code(fleet["launch_command"])
 
 
-def _heading(scenario: Scenario, fleet: Json) -> Any:
+def _heading(what_if: WhatIf, fleet: Json) -> Any:
     """Returns the place for the verdict's figures."""
-    visitor, traffic = session.current(), scenario.traffic.describe()
+    visitor, traffic = session.current(), what_if.traffic.describe()
     outcome = "meets the SLO" if fleet["met"] else "misses the SLO"
     name, rate = visitor.settings["trace"], traffic["requests_per_s"]["mean"]
     trace = "Synthetic demo trace, not real traffic" if name == offered.SYNTHETIC else name
@@ -83,7 +83,7 @@ def _baseline() -> tuple[Json | None, Json | None]:
     kept = {name: value for name, value in visitor.baseline.items() if name != "slo_window"}
     settings = kept | pick(visitor.settings, ("slo", "slo_window"))
     try:
-        pinned = Scenario.of(settings)
+        pinned = WhatIf.of(settings)
         with pinned.margins() as margins:
             found = pinned.examine(), margins()
     except InputError as error:
@@ -104,8 +104,8 @@ def _verdict(
         ui.text(verdict.binding(fleet), verdict.basis(fleet, room))
 
 
-def _latency(scenario: Scenario, fleet: Json, before: Json | None) -> None:
-    objectives = scenario.question.objectives()
+def _latency(what_if: WhatIf, fleet: Json, before: Json | None) -> None:
+    objectives = what_if.question.objectives()
     limited = {metric for objective in objectives for metric, _ in objective.limits_ms}
     shown = [m for m in METRICS if (m != "itl" or m in limited) and fleet["distributions"][m]]
     ui.side_by_side([replay_charts.distribution(m, fleet, before, objectives) for m in shown], 200)
@@ -119,13 +119,13 @@ def _tail(causes: Json) -> None:
 
 
 @st.fragment
-def _steps(scenario: Scenario, slowest: Json) -> None:
+def _steps(what_if: WhatIf, slowest: Json) -> None:
     ui.heading(
         "Steps of one replica",
         "Each bar is a step, as wide as it lasted. Decoding requests wait out every prefill above "
         "them. Drag to pan, pinch or Ctrl-scroll to zoom, and double-click to reset.",
     )
-    fleet, (first, second, third) = scenario.deployment, st.columns(3)
+    fleet, (first, second, third) = what_if.deployment, st.columns(3)
     start = first.number_input(
         "From (s)",
         0.0,
@@ -151,7 +151,7 @@ def _steps(scenario: Scenario, slowest: Json) -> None:
     if start is None:
         start = max(0.0, round(slowest["first_token_s"] - 0.6 * length, 2))
     window = (start, start + length)
-    timeline = scenario.steps(window, replica, slowest["request"])
+    timeline = what_if.steps(window, replica, slowest["request"])
     if timeline["steps"]:
         ui.chart(replay_charts.step_timeline(timeline, window), 280)
     drawn = len(timeline["steps"])

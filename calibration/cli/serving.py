@@ -16,7 +16,7 @@ from planner.errors import InputError
 
 if TYPE_CHECKING:
     from calibration.serving.predict import Pricing
-    from calibration.serving.runs import Run
+    from calibration.serving.runs import BenchmarkRun
     from planner.trace.trace import Trace
 
 LOG_PARTS = 8  # a log of requests is judged in this many stretches
@@ -114,7 +114,7 @@ def refine(
 
 def _load(
     source: TraceOptions, settings: DeploymentOptions, pricing: "Pricing", parts: int
-) -> tuple[list["Run"], list[str]]:
+) -> tuple[list["BenchmarkRun"], list[str]]:
     """`parts` is how many runs to make of a benchmark that lists its requests."""
     from calibration.serving.results import read_results
     from calibration.serving.runs import Sent, runs_of_trace
@@ -126,7 +126,7 @@ def _load(
         return replace(source, paths=[log], run=None).load()
 
     flags = resolve_names(vars(settings))
-    runs: list[Run] = []
+    runs: list[BenchmarkRun] = []
     notes, logs = [], []
     for path in source.paths:
         # A pipe can be read only once, so it is taken for a log.

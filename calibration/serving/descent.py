@@ -11,7 +11,7 @@ import numpy as np
 from scipy.optimize import lsq_linear
 
 from calibration.serving.predict import Pricing, predict_all
-from calibration.serving.runs import Load, Run
+from calibration.serving.runs import BenchmarkRun, Load
 from planner.cost.step import Floats
 
 PROBE = 0.15
@@ -20,7 +20,7 @@ TYPICAL_ERROR, OUTLIER = 0.02, 0.3  # below one an error counts squared; beyond 
 STEPS_PER_JACOBIAN = 3
 
 
-def weights(run: Run) -> dict[str, float]:
+def weights(run: BenchmarkRun) -> dict[str, float]:
     """How far each figure of a run is to be trusted as a measure of step cost."""
     if run.saturated:
         trust = {"throughput_rps": 1.0, "tpot_mean_ms": 0.2}
@@ -34,7 +34,7 @@ def weights(run: Run) -> dict[str, float]:
 
 @dataclass
 class Descent:
-    runs: Sequence[Run]
+    runs: Sequence[BenchmarkRun]
     pricing: Callable[[Floats], Pricing]  # of the multipliers
     prior: float  # the pull of each multiplier towards 1
     tick: Callable[[], None] = lambda: None

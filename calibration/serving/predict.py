@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from calibration.serving.runs import MOST_REQUESTS, Load, Run, Sent, figures
+from calibration.serving.runs import MOST_REQUESTS, BenchmarkRun, Load, Sent, figures
 from planner.cost.profile import Cost
 from planner.deployment import Deployment
 from planner.engines import deploy
@@ -23,10 +23,10 @@ Pricing = Callable[[Deployment], Cost]
 ROUNDS = 10  # requests per client, in a closed loop with no recorded duration
 UNTIMED_REQUESTS = 1000  # in an open loop with none
 # A run of few requests is repeated with other lengths, so that their luck averages out.
-ENOUGH_REQUESTS, MOST_REPEATS = 200, 8
+ENOUGH_REQUESTS, MAX_REPEATS = 200, 8
 
 
-def predict(run: Run, pricing: Pricing) -> dict[str, float]:
+def predict(run: BenchmarkRun, pricing: Pricing) -> dict[str, float]:
     """The run's figures as the planner predicts them."""
     try:
         deployment = deploy(run.settings)
@@ -37,7 +37,7 @@ def predict(run: Run, pricing: Pricing) -> dict[str, float]:
             return _figures(result, run.load.counted, pooled=False)
         repeats: list[dict[str, float]] = []
         sent, random = 0, run.load.length_spread or run.load.arrival == "poisson"
-        while not repeats or (random and sent < ENOUGH_REQUESTS and len(repeats) < MOST_REPEATS):
+        while not repeats or (random and sent < ENOUGH_REQUESTS and len(repeats) < MAX_REPEATS):
             count, found = _drive(run.load, deployment, cost, seed=len(repeats))
             sent += count
             repeats.append(found)
@@ -48,7 +48,9 @@ def predict(run: Run, pricing: Pricing) -> dict[str, float]:
 
 
 def predict_all(
-    runs: Sequence[Run], pricing: Pricing, progress: Callable[[float], None] = lambda _: None
+    runs: Sequence[BenchmarkRun],
+    pricing: Pricing,
+    progress: Callable[[float], None] = lambda _: None,
 ) -> list[dict[str, float]]:
     pool, found = ThreadPoolExecutor(os.cpu_count()), []
     try:
@@ -60,7 +62,7 @@ def predict_all(
     return found
 
 
-def shortened(run: Run, requests: int) -> Run:
+def shortened(run: BenchmarkRun, requests: int) -> BenchmarkRun:
     """A run in steady state, cut to about so many requests. It then replays sooner."""
     load = run.load
     if not (isinstance(load, Load) and load.duration_s) or (run.saturated and load.rate_rps):

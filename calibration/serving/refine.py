@@ -10,7 +10,7 @@ import numpy as np
 
 from calibration.serving.descent import STEPS_PER_JACOBIAN, Descent
 from calibration.serving.predict import Pricing, shortened
-from calibration.serving.runs import FEWEST_IN_PART, Run, Sent
+from calibration.serving.runs import FEWEST_IN_PART, BenchmarkRun, Sent
 from calibration.serving.validation import Compared, compare, errors
 from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.roofline import Rank
@@ -56,7 +56,7 @@ class Refined:
 
 
 def refine(
-    runs: Sequence[Run], pricing: Pricing, origin: str, progress: Callable[[float], None]
+    runs: Sequence[BenchmarkRun], pricing: Pricing, origin: str, progress: Callable[[float], None]
 ) -> list[Refined]:
     """One new profile for each model, GPU and TP among the scored runs."""
     by_target = targets(runs)
@@ -69,7 +69,7 @@ def refine(
     ]
 
 
-def targets(runs: Sequence[Run]) -> dict[tuple[str, Target], list[Run]]:
+def targets(runs: Sequence[BenchmarkRun]) -> dict[tuple[str, Target], list[BenchmarkRun]]:
     by_target = defaultdict(list)
     for run in (run for run in runs if run.scored):
         deployment = deploy(run.settings)
@@ -81,7 +81,7 @@ def targets(runs: Sequence[Run]) -> dict[tuple[str, Target], list[Run]]:
     return by_target
 
 
-def _folds(runs: list[Run], target: Target) -> list[list[Run]]:
+def _folds(runs: list[BenchmarkRun], target: Target) -> list[list[BenchmarkRun]]:
     """What to hold out: a log's later half, or each half of a table's length mixes in turn."""
     if len(runs) < 2:
         raise InputError(
@@ -97,7 +97,11 @@ def _folds(runs: list[Run], target: Target) -> list[list[Run]]:
 
 
 def _refine(
-    runs: list[Run], folds: list[list[Run]], pricing: Pricing, origin: str, tick: Callable[[], None]
+    runs: list[BenchmarkRun],
+    folds: list[list[BenchmarkRun]],
+    pricing: Pricing,
+    origin: str,
+    tick: Callable[[], None],
 ) -> Refined:
     deployment = deploy(runs[0].settings)
     model, gpu, base = deployment.model, deployment.gpu, pricing(deployment)
@@ -108,7 +112,7 @@ def _refine(
         cost = replace(base, step=rank.floored(_scaled(base.step, multipliers.tolist())))
         return lambda _: cost
 
-    def fit(seen: list[Run]) -> Floats:
+    def fit(seen: list[BenchmarkRun]) -> Floats:
         prior = PRIOR * len(seen) / max(base.band, NARROWEST_BAND)
         descent = Descent([shortened(run, 1000) for run in seen], adjusted, prior, tick)
         return descent.fit(len(MULTIPLIERS), ROUNDS)

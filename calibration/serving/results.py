@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from calibration.serving.runs import Load, Run, runs_of_trace
+from calibration.serving.runs import BenchmarkRun, Load, runs_of_trace
 from planner.errors import InputError
 from planner.trace.source import MAX_DOCUMENT, check_size, opened
 from planner.trace.trace import Trace
@@ -25,7 +25,7 @@ SUMMARY_ONLY = (
 
 
 @dataclass(frozen=True)
-class Summary:
+class ClientSummary:
     """A result without its requests. What the file does not say is None."""
 
     measured: dict[str, float | None]
@@ -45,7 +45,7 @@ def read_results(
     read: Callable[[bytes], Trace],
     only: int | None,
     parts: int,
-) -> tuple[list[Run], list[str]] | None:
+) -> tuple[list[BenchmarkRun], list[str]] | None:
     """A run for each benchmark in the file, and warnings. None if it is another kind of file.
 
     `read` makes a trace of a benchmark that lists its requests. A lone one is cut into `parts`.
@@ -132,7 +132,7 @@ def _lateness(result: Result, name: str) -> list[str]:
     ]
 
 
-def _summary(result: Result) -> Summary:
+def _summary(result: Result) -> ClientSummary:
     if "metrics" in result:
         return _guidellm(result)
     return _aiperf(result) if "input_config" in result else _vllm(result)
@@ -150,11 +150,11 @@ def _figures(
     return {k: v for k, v in found.items() if k not in ("tpot_p50_ms", "e2e_p50_ms", "e2e_p99_ms")}
 
 
-def _vllm(result: Result) -> Summary:
+def _vllm(result: Result) -> ClientSummary:
     count, burstiness = _number(result, "completed"), _number(result, "burstiness") or 1
     prompt, output = (_number(result, f"total_{side}_tokens") for side in ("input", "output"))
     steady = not result.get("ramp_up_strategy")
-    return Summary(
+    return ClientSummary(
         _figures(result, ("ttft", "tpot", "e2el"), "mean_{}_ms", "median_{}_ms", "p99_{}_ms"),
         prompt and count and prompt / count,
         output and count and output / count,
@@ -166,7 +166,7 @@ def _vllm(result: Result) -> Summary:
     )
 
 
-def _guidellm(result: Result) -> Summary:
+def _guidellm(result: Result) -> ClientSummary:
     strategy = _at(result, "config.strategy") or _at(result, "args.strategy")
     kind, metrics = _at(strategy, "type_"), result["metrics"]
     # Its "time per output token" counts the first token in.
@@ -174,7 +174,7 @@ def _guidellm(result: Result) -> Summary:
     statistics = (f"{{}}.successful.{name}" for name in ("mean", "median", "percentiles.p99"))
     measured = _figures(metrics, names, *statistics)
     closed = kind in ("synchronous", "concurrent", "throughput")
-    return Summary(
+    return ClientSummary(
         measured | {"e2e_mean_ms": 1e3 * (measured["e2e_mean_ms"] or 0)},
         _number(metrics, "prompt_token_count.successful.mean"),
         _number(metrics, "output_token_count.successful.mean"),
@@ -187,7 +187,7 @@ def _guidellm(result: Result) -> Summary:
     )
 
 
-def _aiperf(result: Result) -> Summary:
+def _aiperf(result: Result) -> ClientSummary:
     config = result["input_config"]
     listed = _at(config, "phases")
     phases = [
@@ -199,7 +199,7 @@ def _aiperf(result: Result) -> Summary:
     kind = _at(phase, "type") or _at(phase, "request_rate_mode") or "poisson"
     rate, concurrency = _number(phase, "rate", "request_rate"), _number(phase, "concurrency")
     names = ("time_to_first_token", "inter_token_latency", "request_latency")
-    return Summary(
+    return ClientSummary(
         _figures(result, names, "{}.avg", "{}.p50", "{}.p99"),
         _number(result, "input_sequence_length.avg"),
         _number(result, "output_sequence_length.avg"),
@@ -211,7 +211,7 @@ def _aiperf(result: Result) -> Summary:
     )
 
 
-def _run(summary: Summary, name: str, flags: Mapping[str, Any]) -> Run:
+def _run(summary: ClientSummary, name: str, flags: Mapping[str, Any]) -> BenchmarkRun:
     measured = {k: v for k, v in summary.measured.items() if v and math.isfinite(v)}
     facts = (summary.prompt_tokens, summary.output_tokens, summary.requests, summary.seconds)
     prompt, output, count, seconds = (fact if fact and fact < 1e15 else 0 for fact in facts)
@@ -239,7 +239,7 @@ def _run(summary: Summary, name: str, flags: Mapping[str, Any]) -> Run:
         duration_s=seconds if summary.cut_off else None,
         requests=None if summary.cut_off else round(count),
     )
-    return Run(
+    return BenchmarkRun(
         name,
         flags,
         load,

@@ -67,7 +67,7 @@ class Sent:
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchmarkRun:
     name: str
     settings: Mapping[str, Any]  # those of `Deployment`, as far as they are recorded
     load: Load | Sent
@@ -76,6 +76,9 @@ class Run:
     mix: str = ""  # runs of one mix are held out together
     saturated: bool = False
     scored: bool = True
+
+
+Run = BenchmarkRun
 
 
 def figures(ttft_ms: Any, e2e_ms: Any, output_tokens: Any, pooled: bool) -> dict[str, float]:
@@ -96,7 +99,7 @@ def figures(ttft_ms: Any, e2e_ms: Any, output_tokens: Any, pooled: bool) -> dict
 
 def runs_of_trace(
     trace: Trace, settings: Mapping[str, Any], parts: int = 1, on_time: bool = False
-) -> list[Run]:
+) -> list[BenchmarkRun]:
     """A log with measured latencies, as one run or as several that follow each other.
 
     `on_time` says that the arrivals are known not to have followed the server's speed.
@@ -117,7 +120,7 @@ def runs_of_trace(
     for counted in np.array_split(timed, min(parts, math.ceil(len(timed) / FEWEST_IN_PART))):
         name = f"requests {counted[0] + 1:,} to {counted[-1] + 1:,}"
         measured = figures(ttft[counted], e2e[counted], trace.output_tokens[counted], pooled=False)
-        runs.append(Run(name, settings, Sent(trace, counted, clients), measured, mix=name))
+        runs.append(BenchmarkRun(name, settings, Sent(trace, counted, clients), measured, mix=name))
     if not all(run.measured for run in runs):
         raise InputError("The log's measured latencies are zero. Check their columns.")
     return runs

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from calibration.serving.predict import Pricing, predict_all, shortened
-from calibration.serving.runs import METRICS, Load, Run
+from calibration.serving.runs import METRICS, BenchmarkRun, Load
 from planner.engines import deploy
 
 WORST_SHOWN = 5
 # Async scheduling is inferred from at least so many runs, and only if it is clearly at odds.
-FEWEST_TO_INFER, MOST_TO_INFER, CLEARLY_BETTER = 5, 32, 0.7
+FEWEST_TO_INFER, MAX_TO_INFER, CLEARLY_BETTER = 5, 32, 0.7
 
 
 @dataclass(frozen=True)
 class Compared:
-    run: Run
+    run: BenchmarkRun
     predicted: dict[str, float]
 
     def error(self, metric: str) -> float | None:
@@ -45,7 +45,9 @@ class Compared:
 
 
 def compare(
-    runs: Sequence[Run], pricing: Pricing, progress: Callable[[float], None] = lambda _: None
+    runs: Sequence[BenchmarkRun],
+    pricing: Pricing,
+    progress: Callable[[float], None] = lambda _: None,
 ) -> list[Compared]:
     return list(map(Compared, runs, predict_all(runs, pricing, progress)))
 
@@ -68,7 +70,9 @@ def errors(compared: Iterable[Compared]) -> dict[str, dict[str, float]]:
     }
 
 
-def infer_scheduling(runs: Sequence[Run], pricing: Pricing) -> tuple[list[Run], list[str]]:
+def infer_scheduling(
+    runs: Sequence[BenchmarkRun], pricing: Pricing
+) -> tuple[list[BenchmarkRun], list[str]]:
     """Find servers that ran without async scheduling, where the runs do not say.
 
     With it, a request that meets a busy engine waits one step longer for its first token.
@@ -83,7 +87,7 @@ def infer_scheduling(runs: Sequence[Run], pricing: Pricing) -> tuple[list[Run], 
     for server, evidence in telling.items():
         if len(evidence) < FEWEST_TO_INFER:
             continue
-        sample = [shortened(run, 500) for run in evidence[:: 1 + len(evidence) // MOST_TO_INFER]]
+        sample = [shortened(run, 500) for run in evidence[:: 1 + len(evidence) // MAX_TO_INFER]]
         on, off = (
             _latency_error(compare([_scheduled(run, overlap) for run in sample], pricing))
             for overlap in (True, False)
@@ -104,7 +108,7 @@ def _latency_error(compared: Sequence[Compared]) -> float:
     return sum(means) / len(means)
 
 
-def _scheduled(run: Run, overlap: bool) -> Run:
+def _scheduled(run: BenchmarkRun, overlap: bool) -> BenchmarkRun:
     return replace(run, settings={"async_scheduling": overlap, **run.settings})
 
 

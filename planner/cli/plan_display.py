@@ -14,14 +14,14 @@ def print_plan(plan: Json) -> None:
     out.print(f"Recommended: {findings.size(fleet)}, as {findings.layout(fleet)}", style="bold")
     out.print(f"{findings.margins(plan)}\nStart each replica, behind a {fleet['router']} router:")
     out.print(f"\n{textwrap.indent(fleet['launch_command'], '  ')}\n")
-    print_facts([*findings.decision(plan), *findings.rivals(plan)])
+    print_facts([*findings.decision(plan), *findings.runners_up(plan)])
     out.print()
     print_slo(predicted["slo"])
     out.print()
     rows = [(m.upper(), *map(wording.ms, predicted[f"{m}_ms"].values())) for m in METRICS]
     print_table(("Latency", *predicted["ttft_ms"]), rows)
     out.print()
-    print_facts([*findings.outlook(plan), findings.basis(plan)])
+    print_facts([*findings.stress_results(plan), findings.basis(plan)])
 
 
 def print_slo(checks: list[Json]) -> None:

@@ -47,10 +47,10 @@ def too_short(trace: Trace, cost: StepCost) -> bool:
 
 
 def longest_s(trace: Trace, cost: StepCost) -> float:
-    return float(np.percentile(alone_ms(trace, cost), 99)) / 1000
+    return float(np.percentile(isolated_ms(trace, cost), 99)) / 1000
 
 
-def alone_ms(trace: Trace, cost: StepCost) -> Array:
+def isolated_ms(trace: Trace, cost: StepCost) -> Array:
     """About how long each request takes on a replica of its own."""
     prompt, output = trace.prompt_tokens.astype(float), trace.output_tokens
     prefill = cost.gpu_ms(plain_work(prompt, 1, 0, prompt**2 / 2))

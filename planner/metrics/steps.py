@@ -10,7 +10,7 @@ from planner.replay import replay
 from planner.replay.inputs import NS_PER_MS
 from planner.trace.trace import NS, Trace
 
-MOST_STEPS = 2000
+MAX_STEPS = 2000
 
 
 def steps_between(
@@ -21,7 +21,7 @@ def steps_between(
     replica: int | None = None,
     request: int | None = None,
 ) -> dict[str, Any]:
-    """The first `MOST_STEPS` that start in a window, counted from the first arrival.
+    """The first `MAX_STEPS` that start in a window, counted from the first arrival.
 
     Without `replica`, it is the one that worked on `request` then, or else the first.
     """
@@ -41,6 +41,6 @@ def steps_between(
         "decode": np.bincount(step, rows["scheduled"] * ~prefills).astype(int),
         "preempted": np.bincount(step, rows["scheduled"] == 0).astype(int),
     }
-    shown = zip(*(column[:MOST_STEPS].tolist() for column in columns.values()), strict=True)
+    shown = zip(*(column[:MAX_STEPS].tolist() for column in columns.values()), strict=True)
     steps = [dict(zip(columns, values, strict=True)) for values in shown]
     return {"replica": replica, "count": len(first), "steps": steps}

@@ -6,7 +6,7 @@ from typing import Any
 from planner.deployment.slo import METRICS, Objective
 from planner.engines import launch_command
 from planner.metrics.attribution import attribution
-from planner.metrics.cells import on_time
+from planner.metrics.buckets import on_time
 from planner.metrics.groups import by_group, counts, statistics, waits_ms
 from planner.metrics.samples import samples
 from planner.metrics.verdict import judge

@@ -7,7 +7,7 @@ from typing import Any
 
 from planner.deployment.slo import Objective
 from planner.metrics import backlog
-from planner.metrics.cells import Cells, check_scope, divide, figures, windowed
+from planner.metrics.buckets import Buckets, check_scope, figures, split_into_buckets, windowed
 from planner.replay import Replay
 
 BACKLOG = "backlog"
@@ -15,11 +15,11 @@ TAIL_SAMPLES = 10  # a percentile with fewer samples beyond it is mostly chance
 
 
 @dataclass(frozen=True)
-class Check:
-    """An objective in the cell where it fares worst."""
+class SloCheck:
+    """An objective in the bucket where it fares worst."""
 
     objective: Objective
-    value: float  # as in `Figures`; infinite where unserved requests decide it
+    value: float  # as in `BucketFigures`; infinite where unserved requests decide it
     use: float  # the share of the limit that is used up
     samples: int = 0
     start_s: float = 0.0
@@ -47,27 +47,27 @@ def finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def worst(replay: Replay, cells: Cells) -> Check:
-    if not len(cells):
-        return Check(cells.objective, 0.0, 0.0)
-    found = figures(replay, cells)
-    cell = int(found.use.argmax())
-    if cells.objective.attainment and found.value.min() < 1:
-        cell = int(found.value.argmin())
-    return Check(
-        cells.objective,
-        float(found.value[cell]),
+def worst(replay: Replay, buckets: Buckets) -> SloCheck:
+    if not len(buckets):
+        return SloCheck(buckets.objective, 0.0, 0.0)
+    found = figures(replay, buckets)
+    bucket = int(found.use.argmax())
+    if buckets.objective.attainment and found.value.min() < 1:
+        bucket = int(found.value.argmin())
+    return SloCheck(
+        buckets.objective,
+        float(found.value[bucket]),
         float(found.use.max()),
-        int(found.samples[cell]),
-        float(cells.start_s[cell]),
-        str(cells.member[cell]),
+        int(found.samples[bucket]),
+        float(buckets.start_s[bucket]),
+        str(buckets.member[bucket]),
     )
 
 
-def check(replay: Replay, objectives: Sequence[Objective]) -> list[Check]:
+def check(replay: Replay, objectives: Sequence[Objective]) -> list[SloCheck]:
     for objective in objectives:
         check_scope(replay.trace, objective)
-    return [worst(replay, divide(replay.trace, objective)) for objective in objectives]
+    return [worst(replay, split_into_buckets(replay.trace, objective)) for objective in objectives]
 
 
 def judge(
@@ -101,7 +101,7 @@ def backlog_row(growth_per_s: float) -> dict[str, Any]:
     return {"slo": BACKLOG, **blank, "growth_per_s": growth_per_s, "met": False}
 
 
-def _too_few(result: Check) -> list[str]:
+def _too_few(result: SloCheck) -> list[str]:
     objective = result.objective
     if not result.samples:
         return [f"{objective} tests nothing: no request that it covers makes a second token."]

@@ -6,13 +6,13 @@ from typing import Any
 import altair as alt
 
 from planner.deployment.slo import Objective
-from planner.report.findings import Json, duration, family, fate, size
+from planner.report.findings import Json, candidate_outcome, duration, family, size
 from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS
 
 WIDTH, WIDE, HEIGHT = 330, 720, 170
 CEILING = 3  # latencies are drawn up to this many times their limit
 USE_TICKS = [0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10]
-MOST_USE = 20
+MAX_USE = 20
 
 
 def chart_of(rows: Iterable[Json], **properties: Any) -> Any:
@@ -122,12 +122,12 @@ def frontier(candidates: list[Json]) -> Any:
     rows = [
         {
             "expense": fleet["cost_per_month" if priced else "gpus"],
-            "value": min(max(MOST_USE if fleet["use"] is None else fleet["use"], 0.01), MOST_USE),
+            "value": min(max(MAX_USE if fleet["use"] is None else fleet["use"], 0.01), MAX_USE),
             "family": family(fleet, candidates),
             "verdict": "meets the SLO" if fleet["met"] else "misses it",
             "chosen": fleet["role"] == "recommended",
             "fleet": size(fleet),
-            "fate": fate(fleet),
+            "fate": candidate_outcome(fleet),
         }
         for fleet in candidates
     ]

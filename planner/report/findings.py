@@ -143,7 +143,7 @@ def decision(plan: Json) -> list[Fact]:
     ]
 
 
-def outlook(plan: Json) -> list[Fact]:
+def stress_results(plan: Json) -> list[Fact]:
     facts = [("Breaks at", _breaks(plan)), ("Losing a replica", _loss(plan))]
     grown = (f"{row['gpus'] or 'no number of'} at {row['load']:g}×" for row in plan["growth"])
     growth = f"{', '.join(grown)} the traffic, same settings and margins"
@@ -230,7 +230,7 @@ def family(fleet: Json, among: list[Json]) -> str:
     return ", ".join([*gpu, f"TP {fleet['tp']}", *words])
 
 
-def rivals(plan: Json) -> list[Fact]:
+def runners_up(plan: Json) -> list[Fact]:
     """The cheapest fleet of each other GPU type, scheduler or router that was searched."""
 
     def kind(fleet: Json) -> tuple[Any, ...]:
@@ -246,11 +246,13 @@ def rivals(plan: Json) -> list[Fact]:
         if cost and least["cost_per_month"]:  # the recommended fleet's would include margins
             cost += f" against the minimum's {money(least['cost_per_month'])}"
         text = ", ".join(filter(None, (layout(fleet), *others, cost)))
-        facts.append(("Runner-up", f"{size(fleet)} with no margin: {text}. {fate(fleet)}."))
+        facts.append(
+            ("Runner-up", f"{size(fleet)} with no margin: {text}. {candidate_outcome(fleet)}.")
+        )
     return facts
 
 
-def fate(candidate: Json) -> str:
+def candidate_outcome(candidate: Json) -> str:
     """Why a candidate won or lost."""
     return {
         "recommended": "Recommended",

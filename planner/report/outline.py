@@ -10,8 +10,8 @@ from planner.report import charts, findings
 from planner.report.findings import Fact, Json, duration, money
 from planner.report.wording import count, ms
 
-MOST_PANELS = 6
-MOST_ROWS = 48
+MAX_PANELS = 6
+MAX_ROWS = 48
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def byline(plan: Json) -> str:
 
 def outline(plan: Json) -> list[Block]:
     parts: tuple[Callable[[Json], Iterator[Block]], ...]
-    parts = (_decision, _outlook, _traffic, _load, _frontier, _latency, _tail, _basis)
+    parts = (_decision, _stress, _traffic, _load, _frontier, _latency, _tail, _basis)
     return [block for part in parts for block in part(plan)]
 
 
@@ -67,9 +67,9 @@ def _decision(plan: Json) -> Iterator[Block]:
         yield Block("items", plan["warnings"])
 
 
-def _outlook(plan: Json) -> Iterator[Block]:
+def _stress(plan: Json) -> Iterator[Block]:
     yield Block("heading", "Margins, and what breaks them")
-    yield Block("facts", [findings.decision(plan)[0], *findings.outlook(plan)])
+    yield Block("facts", [findings.decision(plan)[0], *findings.stress_results(plan)])
     if plan["current"] and plan["current"]["fix"]:
         yield Block("text", "To fix today's fleet, restart each replica with:")
         yield Block("code", plan["current"]["fix"]["launch_command"])
@@ -84,7 +84,7 @@ def _outlook(plan: Json) -> Iterator[Block]:
         for p in schedule["periods"]
     ]
     header = ("From", "Requests per second", "Replicas needed")
-    yield Block("charts", ([partial(charts.schedule, plan)], rows[:MOST_ROWS]), header)
+    yield Block("charts", ([partial(charts.schedule, plan)], rows[:MAX_ROWS]), header)
     yield Block(
         "text",
         "Each period is replayed alone and must meet the SLO by itself, with the same settings and "
@@ -128,7 +128,7 @@ def _load(plan: Json) -> Iterator[Block]:
         "The recommended fleet at the central step cost, with the trace played slower and faster. "
         f"It holds up to {plan['holds_to_load']:g}×{beyond}.",
     )
-    yield Block("charts", (panels[:MOST_PANELS], rows), ("Traffic", *names))
+    yield Block("charts", (panels[:MAX_PANELS], rows), ("Traffic", *names))
 
 
 def _frontier(plan: Json) -> Iterator[Block]:
@@ -149,7 +149,7 @@ def _frontier(plan: Json) -> Iterator[Block]:
             f"{count(fleet['replicas'], 'replica')}, {findings.family(fleet, candidates)}",
             f"{fleet['max_num_seqs']} / {findings.budget(fleet)}",
             money(fleet["cost_per_month"]),
-            findings.fate(fleet),
+            findings.candidate_outcome(fleet),
         )
         for fleet in candidates
     ]
@@ -163,7 +163,7 @@ def _latency(plan: Json) -> Iterator[Block]:
     panels = [partial(charts.latency_over_time, line, span) for line in plan["timeline"]]
     rows = [(m.upper(), *map(ms, predicted[f"{m}_ms"].values())) for m in METRICS]
     yield Block("heading", "Latency over time")
-    yield Block("charts", (panels[:MOST_PANELS], []))
+    yield Block("charts", (panels[:MAX_PANELS], []))
     yield Block("table", rows, ("Whole trace", *predicted["ttft_ms"]))
 
 

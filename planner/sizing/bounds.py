@@ -7,8 +7,8 @@ import numpy as np
 
 from planner.deployment import MAX_REPLICAS, NO_BUDGET
 from planner.deployment.slo import Objective
-from planner.metrics.backlog import alone_ms
-from planner.metrics.cells import Cells, rank
+from planner.metrics.backlog import isolated_ms
+from planner.metrics.buckets import Buckets, rank
 from planner.replay.inputs import NS_PER_MS
 from planner.simulator.jit import Array
 from planner.simulator.request import COMPLETED
@@ -16,28 +16,29 @@ from planner.sizing.space import Design
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
 
-LUCK = {"random": 64, "power-of-two": 8}  # these routers collide until most replicas are idle
+# These routers collide until most replicas are idle.
+ROUTER_SLACK = {"random": 64, "power-of-two": 8}
 ROUNDING = 1 + 1e-9
 
 
-class Allowance:
+class ErrorBudget:
     """How much lateness an objective forgives, so that a replay can stop once it is spent."""
 
-    def __init__(self, cells: Cells) -> None:
-        self.cells, objective = cells, cells.objective
-        sizes = cells.total()
+    def __init__(self, buckets: Buckets) -> None:
+        self.buckets, objective = buckets, buckets.objective
+        sizes = buckets.total()
         mean = objective.percentile is None
         self.allowed = sizes if mean else sizes - 1 - np.floor(rank(objective, sizes))
 
     def spent(self, requests: Array) -> bool:
         """Whether the requests so far prove that the objective is missed."""
-        objective = self.cells.objective
+        objective = self.buckets.objective
         if objective.metric == "itl":
             return False
         use = np.maximum.reduce([_so_far_ms(requests, m) / ms for m, ms in objective.limits_ms])
         use /= ROUNDING
         late = use if objective.percentile is None else use > 1
-        return bool((self.cells.total(late) > self.allowed).any())
+        return bool((self.buckets.total(late) > self.allowed).any())
 
 
 def _so_far_ms(requests: Array, metric: str) -> Array:
@@ -51,7 +52,7 @@ def _so_far_ms(requests: Array, metric: str) -> Array:
     return np.where(status > COMPLETED, np.inf, ns * (generated > 0) / NS_PER_MS)
 
 
-def punctual_tokens_per_ms(trace: Trace, objectives: Sequence[Objective]) -> float:
+def min_prefill_tokens_per_ms(trace: Trace, objectives: Sequence[Objective]) -> float:
     """The least pace of prefill that could meet the objectives.
 
     The requests that must be on time, at best the shortest, have to be prefilled between the first
@@ -64,10 +65,10 @@ def punctual_tokens_per_ms(trace: Trace, objectives: Sequence[Objective]) -> flo
     for objective in objectives:
         deadlines = [limit for metric, limit in objective.limits_ms if metric in ("ttft", "e2e")]
         if deadlines and objective.percentile is not None and not objective.member:
-            # Every cell may round its own rank down, so a divided objective gets no credit.
+            # Every bucket may round its own rank down, so a divided objective gets no credit.
             whole = not (objective.scope or objective.window_s)
-            punctual = int(rank(objective, np.array(len(trace)))) + 1 if whole else 0
-            tokens = np.sort(prompts)[:punctual].sum()
+            on_time = int(rank(objective, np.array(len(trace)))) + 1 if whole else 0
+            tokens = np.sort(prompts)[:on_time].sum()
             paces.append(tokens / (trace.span_s * 1000 + min(deadlines)))
     return max(paces)
 
@@ -85,10 +86,10 @@ def fewest_replicas(design: Design, tokens_per_ms: float, slowdown: float) -> in
     return max(1, math.ceil(tokens_per_ms * token_ms / ROUNDING))
 
 
-def ample_replicas(trace: Trace, design: Design) -> int:
+def max_useful_replicas(trace: Trace, design: Design) -> int:
     """Enough for each request to have a replica to itself, so that more cannot help."""
-    longest_s = min(3 * alone_ms(trace, design.cost.step).max() / 1000, trace.span_s + 1)
-    crowd = fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1]
+    longest_s = min(3 * isolated_ms(trace, design.cost.step).max() / 1000, trace.span_s + 1)
+    concurrency = fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1]
     deployment = design.deployment
     lost = deployment.fail_replica_at_s is not None
-    return min(crowd * LUCK.get(deployment.router, 1) + lost, MAX_REPLICAS)
+    return min(concurrency * ROUTER_SLACK.get(deployment.router, 1) + lost, MAX_REPLICAS)

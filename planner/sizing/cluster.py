@@ -11,7 +11,7 @@ from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
 from planner import __version__
 from planner.errors import InputError
-from planner.sizing.trial import Bench, Outcome, Trial
+from planner.sizing.trial import Evaluator, Outcome, Trial
 from planner.sizing.workers import Workers
 
 CONNECT_TIMEOUT_S = 10
@@ -22,24 +22,24 @@ POLL_S = 2
 class _Holder(WorkerPlugin):  # type: ignore[misc]
     """The scheduler keeps a plugin and hands it to each worker, so a new worker gets the trace."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench, self.version = bench, __version__
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator, self.version = evaluator, __version__
 
     def setup(self, worker: Any) -> None:
         if self.version != __version__:
             raise InputError(f"a worker has servecast {__version__}")
 
     def teardown(self, worker: Any) -> None:
-        self.bench.abandoned = True
+        self.evaluator.abandoned = True
 
 
 def _run(trial: Trial, holder: str) -> Outcome:
-    bench: Bench = get_worker().plugins[holder].bench
-    return bench.run(trial)
+    evaluator: Evaluator = get_worker().plugins[holder].evaluator
+    return evaluator.run(trial)
 
 
 @contextmanager
-def cluster_workers(bench: Bench, address: str) -> Iterator[Workers]:
+def cluster_workers(evaluator: Evaluator, address: str) -> Iterator[Workers]:
     try:
         client = Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -61,7 +61,7 @@ def cluster_workers(bench: Bench, address: str) -> Iterator[Workers]:
 
     with client:
         try:
-            client.register_plugin(_Holder(bench), name=name)
+            client.register_plugin(_Holder(evaluator), name=name)
         except (ImportError, AttributeError, InputError) as error:
             raise InputError(
                 f"The cluster cannot run this search: {error}. Install servecast {__version__} "

@@ -5,25 +5,29 @@ from typing import Any
 
 from planner.cost.select import Costs
 from planner.errors import InputError
-from planner.sizing.fleets import Fleets
+from planner.sizing.fleets import FleetDescriber
 from planner.sizing.search import Search
 from planner.sizing.space import LIMITS, Design, build_space
 from planner.sizing.trial import Conditions, Trial
 
 
-def assess_current(search: Search, design: Design, fleets: Fleets, costs: Costs) -> dict[str, Any]:
+def assess_current(
+    search: Search, design: Design, describer: FleetDescriber, costs: Costs
+) -> dict[str, Any]:
     today = Trial(design, design.deployment.replicas)
-    fleet = fleets.describe(today)
-    fix = None if fleet["met"] else _fix(search, today, fleets, costs)
+    fleet = describer.describe(today)
+    fix = None if fleet["met"] else _fix(search, today, describer, costs)
     return fleet | {
-        "holds_at_slow_end": search.outcome(replace(today, conditions=Conditions(side=1.0))).met,
-        "fix": fix and fleets.describe(fix),
+        "holds_at_slow_end": search.outcome(
+            replace(today, conditions=Conditions(band_position=1.0))
+        ).met,
+        "fix": fix and describer.describe(fix),
     }
 
 
-def _fix(search: Search, today: Trial, fleets: Fleets, costs: Costs) -> Trial | None:
+def _fix(search: Search, today: Trial, describer: FleetDescriber, costs: Costs) -> Trial | None:
     """Other limits on the same replicas, or failing that another TP on the same GPUs."""
-    question = fleets.question
+    question = describer.question
     searched = {"tp", "replicas", *LIMITS, *question.choices()} - {"gpu"}
     kept = {name: value for name, value in today.design.settings.items() if name not in searched}
     held = {name: value for name, value in question.given().items() if name in ("tp", *LIMITS)}
@@ -33,7 +37,7 @@ def _fix(search: Search, today: Trial, fleets: Fleets, costs: Costs) -> Trial | 
         search=[text for text in question.search if text.partition("=")[0].strip() != "gpu"],
     )
     try:
-        designs = build_space(fleets.trace, same_gpus, costs).designs
+        designs = build_space(describer.trace, same_gpus, costs).designs
     except InputError:
         return None
     by_gpus = replace(search, by_cost=False)

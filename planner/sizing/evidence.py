@@ -11,18 +11,18 @@ import numpy as np
 from planner.deployment.slo import Objective
 from planner.engines.dialects import DIALECTS
 from planner.metrics.attribution import PARTS, attribution
-from planner.metrics.cells import divide, figures
+from planner.metrics.buckets import figures, split_into_buckets
 from planner.metrics.verdict import finite
 from planner.replay import Replay
-from planner.sizing.fleets import Fleets, brief
+from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.search import Search
 from planner.sizing.space import LIMITS, Design
 from planner.sizing.trial import Conditions, Trial
 from planner.trace.summary import rate_over_time, summarize
 from planner.trace.trace import Trace
 
-MOST_FAMILIES = 8
-RIVALRY = 4
+MAX_FAMILIES = 8
+MAX_EXPENSE_RATIO = 4
 TIME_BINS = 60
 REQUESTS_PER_BIN = 100
 LENGTH_BINS = 24
@@ -30,16 +30,16 @@ LENGTH_BINS = 24
 
 def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[str, Any]]:
     """The chosen fleets, the engine's defaults, and the best that other families have to offer."""
-    chosen = {recommended.whole(): "recommended", minimum.whole(): "minimum"}
+    chosen = {recommended.to_completion(): "recommended", minimum.to_completion(): "minimum"}
     defaults = next(d for d in search.designs if d.family == minimum.design.family)
     trials = [*chosen, Trial(defaults, minimum.replicas)]
-    for fleet in (minimum, *_rivals(search, minimum)):
+    for fleet in (minimum, *_runners_up(search, minimum)):
         steps = (0,) if search.replicas else (-1, 0, 1) if fleet is minimum else (-1, 0)
         trials += [Trial(fleet.design, fleet.replicas + n) for n in steps if fleet.replicas + n]
-    outcomes = search.run(trial.whole() for trial in trials)
+    outcomes = search.run(trial.to_completion() for trial in trials)
 
     def role(trial: Trial) -> str:
-        if trial == recommended.whole():
+        if trial == recommended.to_completion():
             return "recommended"
         if trial in chosen or not outcomes[trial].met:
             return chosen.get(trial, "misses")
@@ -47,10 +47,10 @@ def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[
         return "less headroom" if equal else "costs more"
 
     ranked = sorted(outcomes, key=lambda trial: (search.expense(trial), outcomes[trial].use))
-    return [brief(trial, outcomes[trial]) | {"role": role(trial)} for trial in ranked]
+    return [judged_fleet(trial, outcomes[trial]) | {"role": role(trial)} for trial in ranked]
 
 
-def _rivals(search: Search, minimum: Trial) -> list[Trial]:
+def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
     """The cheapest other families, each sized with its likely limits and with the winner's."""
 
     def limits(design: Design) -> list[int]:
@@ -58,7 +58,7 @@ def _rivals(search: Search, minimum: Trial) -> list[Trial]:
 
     likely: dict[int, list[Design]] = {}
     for design in [
-        *search.seeds(),
+        *search.likely_designs(),
         *(d for d in search.designs if limits(d) == limits(minimum.design)),
     ]:
         likely.setdefault(design.family, []).append(design)
@@ -68,23 +68,23 @@ def _rivals(search: Search, minimum: Trial) -> list[Trial]:
         family = replace(search, designs=designs, at_least=search.expense(minimum), lookback=1)
         # A family that needs many times the expense is no rival, and may never pass.
         if found := family.best_of(
-            family.within(designs, Conditions(), RIVALRY * search.expense(minimum))
+            family.within(designs, Conditions(), MAX_EXPENSE_RATIO * search.expense(minimum))
         ):
             sized.append(family.cheapest(Conditions(), found) or found)
         else:
             failed.append(Trial(designs[0], family.sizes(designs[0], Conditions())[0]))
-    return [*sorted(sized, key=search.expense), *failed][:MOST_FAMILIES]
+    return [*sorted(sized, key=search.expense), *failed][:MAX_FAMILIES]
 
 
-def of_inputs(fleets: Fleets, recommended: Trial) -> dict[str, Any]:
-    trace, cost, deployment = fleets.trace, recommended.design.cost, recommended.deployment
+def of_inputs(describer: FleetDescriber, recommended: Trial) -> dict[str, Any]:
+    trace, cost, deployment = describer.trace, recommended.design.cost, recommended.deployment
     profile, model = cost.profile, deployment.model
-    result = fleets.replay(recommended, explain=True)
-    named = [*fleets.origin.files, *map(recommended.design.settings.get, ("model", "gpu"))]
+    result = describer.replay(recommended, explain=True)
+    named = [*describer.origin.files, *map(recommended.design.settings.get, ("model", "gpu"))]
     causes = attribution(result)
     return {
         "traffic": traffic(trace),
-        "timeline": [timeline(result, objective) for objective in fleets.question.objectives()],
+        "timeline": [timeline(result, objective) for objective in describer.question.objectives()],
         "attribution": causes and causes | {"labels": PARTS},
         "engine": DIALECTS[deployment.scheduler].label,
         "model": model
@@ -95,13 +95,13 @@ def of_inputs(fleets: Fleets, recommended: Trial) -> dict[str, Any]:
             "max_model_len": deployment.length_limit,
         },
         "profile": {
-            **fleets.describe(recommended)["predicted"]["profile"],
+            **describer.describe(recommended)["predicted"]["profile"],
             "coverage": profile.coverage and asdict(profile.coverage),
             "held_out_error": profile.held_out_error,
             "provenance": list(profile.provenance),
         },
         "reproduce": {
-            "command": fleets.origin.command("plan", fleets.question.words()),
+            "command": describer.origin.command("plan", describer.question.words()),
             "files": {str(name): digest for name in named if name and (digest := _file(name))},
             "trace_sha256": _requests(trace),
             "step_cost_sha256": hashlib.sha256(repr(cost.step).encode()).hexdigest(),
@@ -128,12 +128,12 @@ def timeline(result: Replay, objective: Objective) -> dict[str, Any]:
     width: float = math.floor(trace.span_s / _bins(trace)) + 1
     if objective.window_s and trace.span_s / objective.window_s <= 4 * TIME_BINS:
         width = objective.window_s
-    cells = divide(trace, replace(objective, window_s=width))
-    found = figures(result, cells)
+    buckets = split_into_buckets(trace, replace(objective, window_s=width))
+    found = figures(result, buckets)
     worst = {
-        cells.start_s[cell]: found.value[cell]
-        for cell in np.argsort(found.use)
-        if found.samples[cell]
+        buckets.start_s[bucket]: found.value[bucket]
+        for bucket in np.argsort(found.use)
+        if found.samples[bucket]
     }
     return {
         "slo": str(objective),

@@ -15,7 +15,7 @@ from planner.trace.trace import Trace
 HOURS_PER_MONTH = 730
 
 
-def shape(trial: Trial) -> dict[str, Any]:
+def fleet_spec(trial: Trial) -> dict[str, Any]:
     deployment = trial.deployment
     gpu = deployment.gpu
     labels = list(dict.fromkeys(each.label if each else "GPU" for each in pool_gpus(deployment)))
@@ -35,16 +35,16 @@ def shape(trial: Trial) -> dict[str, Any]:
     }
 
 
-def brief(trial: Trial, outcome: Outcome) -> dict[str, Any]:
+def judged_fleet(trial: Trial, outcome: Outcome) -> dict[str, Any]:
     """A fleet that was replayed to the end, and its verdict."""
     checks = [check.to_json() for check in outcome.checks]
     if outcome.growth_per_s:
         checks.append(backlog_row(outcome.growth_per_s))
-    return shape(trial) | {"met": outcome.met, "use": finite(outcome.use), "slo": checks}
+    return fleet_spec(trial) | {"met": outcome.met, "use": finite(outcome.use), "slo": checks}
 
 
 @dataclass(frozen=True)
-class Fleets:
+class FleetDescriber:
     trace: Trace
     question: Question
     origin: Origin
@@ -64,7 +64,7 @@ class Fleets:
 
     def describe_replay(self, trial: Trial, result: Replay) -> dict[str, Any]:
         question, deployment = self.question, trial.deployment
-        predicted, fleet = summarize(result, question.objectives()), shape(trial)
+        predicted, fleet = summarize(result, question.objectives()), fleet_spec(trial)
         flags = fleet["settings"] | {"slo": question.slo, "slo_window": question.slo_window}
         output = int(result.generated[result.completed].sum()) * deployment.parallel_samples
         tokens = output + int(self.trace.prompt_tokens[result.completed].sum())

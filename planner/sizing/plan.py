@@ -14,20 +14,20 @@ from planner.catalog.gpus import GPUS, Gpu
 from planner.cost.select import Costs
 from planner.errors import InputError, unknown
 from planner.metrics import backlog
-from planner.metrics.cells import check_scope
-from planner.sizing import FORMAT, evidence, outlook
+from planner.metrics.buckets import check_scope
+from planner.sizing import FORMAT, evidence, stress
 from planner.sizing.current import assess_current
-from planner.sizing.fleets import Fleets, brief
+from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.question import Origin, Question
 from planner.sizing.search import Search
 from planner.sizing.space import Space, build_space, design_of, pool_gpus
-from planner.sizing.trial import Bench, Conditions, Trial
+from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.sizing.unattainable import Unattainable
 from planner.sizing.workers import workers
 from planner.trace.trace import Trace
 
 SLOW_SIDES = (1.0, 0.5, 0.0)  # how much of the band to cover, if no fleet covers it all
-MOST_RETRIES = 8
+MAX_RETRIES = 8
 NOTABLE_REUSE = 0.15  # of prompt tokens
 FIGURES = re.compile(r"[\d,.]+")
 
@@ -72,34 +72,36 @@ def make_plan(
     space = build_space(trace, question, costs)
     today = question.today()
     current = None if today is None else design_of(today, question, costs)
-    bench, fleets = Bench(trace, objectives), Fleets(trace, question, origin)
-    with workers(bench, cluster) as run:
+    evaluator, describer = Evaluator(trace, objectives), FleetDescriber(trace, question, origin)
+    with workers(evaluator, cluster) as run:
         by_cost, replicas = _by_cost(question, space), question.given().get("replicas")
-        search = Search(bench, space.designs, run, by_cost, replicas, tick=bar.tick)
+        search = Search(evaluator, space.designs, run, by_cost, replicas, tick=bar.tick)
         bar.stage(0.4)
         found = search.cheapest(Conditions())
         if not found:
-            raise Unattainable.of(search, Conditions(), fleets, space.left_out)
-        minimum = search.roomiest(found)
+            raise Unattainable.of(search, Conditions(), describer, space.left_out)
+        minimum = search.most_headroom(found)
         bar.stage(0.75)
         # Steps beyond what the profile measured widen its band.
         band = minimum.design.cost.band
-        edge = (
-            fleets.describe(minimum)["predicted"]["profile"]["band"] / band if band > 1e-9 else 1.0
+        band_scale = (
+            describer.describe(minimum)["predicted"]["profile"]["band"] / band
+            if band > 1e-9
+            else 1.0
         )
-        span = _gpus_range(search, minimum, edge)
-        robust = _robust(search, minimum, question.load(), edge)
+        span = _gpus_range(search, minimum, band_scale)
+        robust = _robust(search, minimum, question.load(), band_scale)
         if not robust:
-            raise Unattainable.of(search, Conditions(question.load()), fleets, space.left_out)
+            raise Unattainable.of(search, Conditions(question.load()), describer, space.left_out)
         recommended = _with_spares(search, robust, question.spare)
         bar.stage(1.0)
         free = replace(search, replicas=None)
         candidates = evidence.candidates(search, minimum, recommended)
-        today_fares = current and assess_current(free, current, fleets, costs)
-        outlooks = outlook.outlook(free, recommended, robust, fleets)
+        current_fleet = current and assess_current(free, current, describer, costs)
+        stressed = stress.stress_test(free, recommended, robust, describer)
         fewer = _one_fewer(search, minimum)
-        replays = len({trial.whole() for trial in search.tried})
-    least, chosen = fleets.describe(minimum), fleets.describe(recommended)
+        replays = len({trial.to_completion() for trial in search.tried})
+    least, chosen = describer.describe(minimum), describer.describe(recommended)
     plan = {
         "format": FORMAT,
         "servecast": __version__,
@@ -109,13 +111,13 @@ def make_plan(
         "gpus_range": span,
         "margins": {
             "slowdown": robust.conditions.slowdown(robust.design) - 1,
-            "band": robust.design.cost.band * edge,
+            "band": robust.design.cost.band * band_scale,
             "headroom": round(question.load() - 1, 9),
             "spare": question.spare,
         },
         "one_fewer": fewer,
-        "current": today_fares,
-        **outlooks,
+        "current": current_fleet,
+        **stressed,
         "search": {
             "minimized": "cost" if by_cost else "gpus",
             "designs": len(space.designs),
@@ -123,7 +125,7 @@ def make_plan(
             "left_out": space.left_out,
         },
         "candidates": candidates,
-        **evidence.of_inputs(fleets, recommended),
+        **evidence.of_inputs(describer, recommended),
     }
     found_warnings = _merged(chosen["predicted"]["warnings"], least["predicted"]["warnings"])
     found_warnings += _warnings(plan, question, space) + _too_brief(plan, trace, recommended)
@@ -161,39 +163,44 @@ def _by_cost(question: Question, space: Space) -> bool:
     return by_cost
 
 
-def _gpus_range(search: Search, minimum: Trial, edge: float) -> list[int]:
+def _gpus_range(search: Search, minimum: Trial, band_scale: float) -> list[int]:
     """The fewest GPUs of the minimum's type at each end of the error band."""
     if not any(design.cost.band for design in search.designs):
         return [minimum.gpus, minimum.gpus]
     gpu = minimum.design.deployment.gpu
     search = replace(search, designs=[d for d in search.designs if d.deployment.gpu == gpu])
-    fast = replace(search, lookback=1).cheapest(Conditions(side=-edge), minimum) or minimum
-    slow = _slowest(search, minimum, 1.0, edge) or minimum
+    fast = (
+        replace(search, lookback=1).cheapest(Conditions(band_position=-band_scale), minimum)
+        or minimum
+    )
+    slow = _slowest(search, minimum, 1.0, band_scale) or minimum
     return [min(fast.gpus, minimum.gpus), slow.gpus]
 
 
-def _slowest(search: Search, minimum: Trial, load: float, edge: float) -> Trial | None:
+def _slowest(search: Search, minimum: Trial, load: float, band_scale: float) -> Trial | None:
     """The cheapest fleet at the slowest step cost at which any can pass."""
     search = replace(search, at_least=search.expense(minimum))
-    for side in SLOW_SIDES if any(design.cost.band for design in search.designs) else (0.0,):
-        if (conditions := Conditions(load, side * edge)) == minimum.conditions:
+    for band_position in (
+        SLOW_SIDES if any(design.cost.band for design in search.designs) else (0.0,)
+    ):
+        if (conditions := Conditions(load, band_position * band_scale)) == minimum.conditions:
             return minimum
         if found := search.cheapest(conditions, minimum):
             return found
     return None
 
 
-def _robust(search: Search, minimum: Trial, load: float, edge: float) -> Trial | None:
-    found = _slowest(search, minimum, load, edge)
+def _robust(search: Search, minimum: Trial, load: float, band_scale: float) -> Trial | None:
+    found = _slowest(search, minimum, load, band_scale)
     if found and (found.design, found.replicas) != (minimum.design, minimum.replicas):
-        return search.roomiest(found)
+        return search.most_headroom(found)
     return found
 
 
 def _with_spares(search: Search, robust: Trial, spare: int) -> Trial:
     """The fleet that is bought must itself pass, both at its margins and as things are expected."""
     first = robust.replicas + spare
-    for replicas in range(first, first + (1 if search.replicas else MOST_RETRIES)):
+    for replicas in range(first, first + (1 if search.replicas else MAX_RETRIES)):
         fleet = Trial(robust.design, replicas)
         outcomes = search.run((fleet, replace(robust, replicas=replicas)))
         if all(outcome.met for outcome in outcomes.values()):
@@ -204,8 +211,8 @@ def _with_spares(search: Search, robust: Trial, spare: int) -> Trial:
 def _one_fewer(search: Search, minimum: Trial) -> dict[str, Any] | None:
     if minimum.replicas == 1:
         return None
-    fewer = replace(minimum, replicas=minimum.replicas - 1).whole()
-    return brief(fewer, search.outcome(fewer))
+    fewer = replace(minimum, replicas=minimum.replicas - 1).to_completion()
+    return judged_fleet(fewer, search.outcome(fewer))
 
 
 def _merged(first: list[str], second: list[str]) -> list[str]:
@@ -256,7 +263,7 @@ def _lost_prefixes(plan: Plan, question: Question) -> list[str]:
 
 def _too_brief(plan: Plan, trace: Trace, fleet: Trial) -> list[str]:
     """More traffic plays the trace faster, until it is only a burst."""
-    grown = outlook.GROWTH[-1] * (1 + plan["margins"]["headroom"])
+    grown = stress.GROWTH[-1] * (1 + plan["margins"]["headroom"])
     most = trace.span_s / backlog.longest_s(trace, fleet.design.cost.step)
     if not 0 < most < max(grown, plan["holds_to_load"]):
         return []

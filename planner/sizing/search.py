@@ -12,21 +12,21 @@ from dataclasses import dataclass, field, replace
 from planner.deployment.spec import WHOLE_BATCHES
 from planner.sizing import bounds
 from planner.sizing.space import Design
-from planner.sizing.trial import Bench, Conditions, Outcome, Trial
+from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial
 from planner.sizing.workers import Workers
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3
-FIRST_LOAD, MOST_LOAD, LOAD_PRECISION = 1.25, 64.0, 1.02
+FIRST_LOAD, MAX_LOAD, LOAD_PRECISION = 1.25, 64.0, 1.02
 EPSILON = 1e-7  # between expenses that differ
-SEED_BUDGET = 1024  # a small token budget to start from, beside the engine's default
+SMALL_BUDGET = 1024  # a small token budget to start from, beside the engine's default
 
 
 @dataclass(frozen=True)
 class Search:
     """A copy made with `replace` searches other designs or sizes, and shares what was tried."""
 
-    bench: Bench
+    evaluator: Evaluator
     designs: Sequence[Design]
     workers: Workers
     by_cost: bool = False
@@ -35,8 +35,8 @@ class Search:
     lookback: int = LOOKBACK  # how many sizes below the best each design is tried at
     tick: Callable[[], None] = lambda: None
     tried: dict[Trial, Outcome] = field(default_factory=dict)
-    _ample: dict[tuple[int, float], int] = field(default_factory=dict)
-    _pace: dict[float, float] = field(default_factory=dict)
+    _max_useful: dict[tuple[int, float], int] = field(default_factory=dict)
+    _min_prefill_rate: dict[float, float] = field(default_factory=dict)
 
     def run(self, trials: Iterable[Trial]) -> dict[Trial, Outcome]:
         trials = list(trials)
@@ -44,7 +44,9 @@ class Search:
         for trial, outcome in zip(new, self.workers(new), strict=True):
             self.tried[trial] = outcome
             if outcome.checks:  # it ran to the end, so it answers for both kinds of trial
-                self.tried[trial.whole()] = self.tried[replace(trial, stop_early=True)] = outcome
+                self.tried[trial.to_completion()] = self.tried[replace(trial, stop_early=True)] = (
+                    outcome
+                )
             self.tick()
         return {trial: self.tried[trial] for trial in trials}
 
@@ -75,16 +77,18 @@ class Search:
         if self.replicas:
             return range(self.replicas, self.replicas + 1)
         load, key = conditions.load, (design.family, conditions.load)
-        if key not in self._ample:
-            trace = Conditions(load).traffic(self.bench.trace)
-            self._pace[load] = bounds.punctual_tokens_per_ms(trace, self.bench.objectives)
-            self._ample[key] = bounds.ample_replicas(trace, design)
-        pace = 0.0 if conditions.period_s else self._pace[load]
+        if key not in self._max_useful:
+            trace = Conditions(load).traffic(self.evaluator.trace)
+            self._min_prefill_rate[load] = bounds.min_prefill_tokens_per_ms(
+                trace, self.evaluator.objectives
+            )
+            self._max_useful[key] = bounds.max_useful_replicas(trace, design)
+        pace = 0.0 if conditions.period_s else self._min_prefill_rate[load]
         fewest = bounds.fewest_replicas(design, pace, conditions.slowdown(design))
         fewest = max(
-            min(fewest, self._ample[key]), self.affords(design, self.at_least - EPSILON) + 1
+            min(fewest, self._max_useful[key]), self.affords(design, self.at_least - EPSILON) + 1
         )
-        return range(fewest, max(fewest, self._ample[key]) + 1)
+        return range(fewest, max(fewest, self._max_useful[key]) + 1)
 
     def fewest(self, start: Trial) -> Trial | None:
         """The size at which a design passes and one replica fewer does not, from a first guess."""
@@ -108,7 +112,7 @@ class Search:
         while best and depth < self.lookback:
             budget = self.expense(best) - EPSILON
             # A likely design that passes saves trying all the others at this size.
-            better = self.best_of(self.within(self.seeds(), conditions, budget, depth))
+            better = self.best_of(self.within(self.likely_designs(), conditions, budget, depth))
             better = better or self.best_of(self.within(self.designs, conditions, budget, depth))
             best, depth = (self.fewest(better), 0) if better else (best, depth + 1)
         return best
@@ -117,16 +121,16 @@ class Search:
         """Close multiples of the traffic at which a fleet that passes still does, and does not."""
         holds, breaks = 1.0, FIRST_LOAD
         while self.outcome(fleet.loaded(breaks)).met:
-            if breaks >= MOST_LOAD:
+            if breaks >= MAX_LOAD:
                 return breaks, None
-            holds, breaks = breaks, min(round(breaks**2, 2), MOST_LOAD)
+            holds, breaks = breaks, min(round(breaks**2, 2), MAX_LOAD)
         while breaks / holds > LOAD_PRECISION:
             middle = round(math.sqrt(holds * breaks), 2)
             met = self.outcome(fleet.loaded(middle)).met
             holds, breaks = (middle, breaks) if met else (holds, middle)
         return holds, breaks
 
-    def roomiest(self, best: Trial) -> Trial:
+    def most_headroom(self, best: Trial) -> Trial:
         """Of the fleets that cost the same as `best`, the one that can take most extra traffic.
 
         The lowest latency would be a worse guide: a tight sequence limit shaves a little off it,
@@ -135,7 +139,10 @@ class Search:
         equals = self.within(self.designs, best.conditions, self.expense(best) + EPSILON)
         equals = [trial for trial in equals if self.expense(trial) == self.expense(best)]
         best = self.best_of(t for t in equals if (t.hourly or 0) < (best.hourly or 0)) or best
-        equals, likely = [trial for trial in equals if trial.hourly == best.hourly], self.seeds()
+        equals, likely = (
+            [trial for trial in equals if trial.hourly == best.hourly],
+            self.likely_designs(),
+        )
         # Likely designs go first: the load that they set stops the others' replays sooner.
         for rivals in ([trial for trial in equals if trial.design in likely], equals):
             while rivals and (load := self.breaking_load(best)[1]):
@@ -146,19 +153,19 @@ class Search:
                 best = rivals.pop(0) if rivals else best
         return best
 
-    def seeds(self) -> list[Design]:
+    def likely_designs(self) -> list[Design]:
         """In each family, the engine's defaults and a small token budget."""
-        seeds: dict[tuple[int, bool], Design] = {}
+        likely: dict[tuple[int, bool], Design] = {}
         for design in self.designs:
-            small = design.deployment.max_num_batched_tokens <= SEED_BUDGET
-            seeds.setdefault((design.family, small), design)
-        return list(seeds.values())
+            small = design.deployment.max_num_batched_tokens <= SMALL_BUDGET
+            likely.setdefault((design.family, small), design)
+        return list(likely.values())
 
-    def utmost(self, conditions: Conditions) -> list[Trial]:
+    def best_attainable(self, conditions: Conditions) -> list[Trial]:
         """The fleets that come closest to any SLO, replayed to the end."""
         designs: dict[object, Design] = {}
         for design in self.designs:  # the sequence limit does not bind a request that is alone
-            crowded = self.replicas or _waits_to_fill(design)
+            crowded = self.replicas or _batches_whole_requests(design)
             alike = design if crowded else design.deployment.max_num_batched_tokens
             designs.setdefault((design.family, alike), design)
         trials = []
@@ -166,25 +173,27 @@ class Search:
             sizes = self.sizes(design, conditions)
             # A smaller fleet can be faster, if its batches fill sooner or its caches hit more.
             shifts = range(sizes[-1].bit_length() + 1)
-            if not _waits_to_fill(design):
-                shifts = shifts[::2] if self.bench.trace.prefixes else shifts[:1]
+            if not _batches_whole_requests(design):
+                shifts = shifts[::2] if self.evaluator.trace.prefixes else shifts[:1]
             counts = dict.fromkeys(max(sizes[-1] >> shift, sizes[0]) for shift in shifts)
-            trials += [Trial(design, count, conditions).whole() for count in counts]
+            trials += [Trial(design, count, conditions).to_completion() for count in counts]
         return trials
 
     def _first(self, conditions: Conditions) -> Trial | None:
         """Some fleet that passes, found by doubling the expense."""
-        seeds = self.seeds()
+        likely = self.likely_designs()
         ends = [
-            self.expense(Trial(d, self.sizes(d, conditions)[end])) for d in seeds for end in (0, -1)
+            self.expense(Trial(d, self.sizes(d, conditions)[end]))
+            for d in likely
+            for end in (0, -1)
         ]
         budget, found = min(ends), None
         while not found and budget < 2 * max(ends):
             found, budget = (
-                self.best_of(self.within(seeds, conditions, budget + EPSILON)),
+                self.best_of(self.within(likely, conditions, budget + EPSILON)),
                 budget * 2,
             )
-        found = found or self.best_of(self.utmost(conditions))
+        found = found or self.best_of(self.best_attainable(conditions))
         return found and self.fewest(found)
 
     def within(
@@ -200,5 +209,5 @@ class Search:
         return trials
 
 
-def _waits_to_fill(design: Design) -> bool:
+def _batches_whole_requests(design: Design) -> bool:
     return design.deployment.scheduler in WHOLE_BATCHES

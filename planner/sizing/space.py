@@ -96,7 +96,7 @@ def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
     if choices.get(SPLIT) == [] and not model:
         raise InputError("--search split needs the size of a token's KV. Give --model.")
 
-    cramped: list[Design] = []
+    too_small: list[Design] = []
     refused: list[tuple[Mapping[str, Any], str]] = []
     for family, settings in enumerate(_families(trace, choices, model, costs)):
         try:
@@ -106,13 +106,15 @@ def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
             continue
         prices = _prices(question, designs[0].deployment)
         designs = [replace(design, prices=prices, family=family) for design in designs]
-        roomy = [d for d in designs if _holds(trace, d.deployment, "max_model_len" in settings)]
-        space.designs += roomy
-        if not roomy:
-            cramped += designs
+        large_enough = [
+            d for d in designs if _holds(trace, d.deployment, "max_model_len" in settings)
+        ]
+        space.designs += large_enough
+        if not large_enough:
+            too_small += designs
     if space.designs:
-        refused += [(design.settings, _too_small(design.deployment)) for design in cramped]
-    space.designs = space.designs or cramped
+        refused += [(design.settings, _too_small(design.deployment)) for design in too_small]
+    space.designs = space.designs or too_small
     if not space.designs:
         raise InputError(refused[-1][1])
     space.left_out = list(dict.fromkeys(why for _, why in refused))

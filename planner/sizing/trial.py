@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from planner.deployment import Deployment
 from planner.deployment.slo import Objective
 from planner.metrics import backlog
-from planner.metrics.cells import divide
-from planner.metrics.verdict import Check, worst
+from planner.metrics.buckets import split_into_buckets
+from planner.metrics.verdict import SloCheck, worst
 from planner.replay import replay
 from planner.simulator.jit import Array
-from planner.sizing.bounds import Allowance
+from planner.sizing.bounds import ErrorBudget
 from planner.sizing.space import Design
 from planner.trace.shape import scale_rate, window
 from planner.trace.trace import Trace
@@ -23,11 +23,11 @@ KEPT_TRACES = 4
 @dataclass(frozen=True)
 class Conditions:
     load: float = 1.0  # the multiple of the trace's arrival rate
-    side: float = 0.0  # where in the step cost's error band: -1 is its fast end, 1 its slow end
+    band_position: float = 0.0  # in the step cost's error band: -1 is the fast end, 1 the slow
     period_s: tuple[float, float] | None = None  # a stretch of the trace, replayed alone
 
     def slowdown(self, design: Design) -> float:
-        return max(1 + self.side * design.cost.band, FASTEST)
+        return max(1 + self.band_position * design.cost.band, FASTEST)
 
     def traffic(self, trace: Trace) -> Trace:
         return scale_rate(window(trace, *self.period_s) if self.period_s else trace, self.load)
@@ -52,7 +52,7 @@ class Trial:
     def hourly(self) -> float | None:
         return self.design.hourly(self.replicas)
 
-    def whole(self) -> "Trial":
+    def to_completion(self) -> "Trial":
         return replace(self, stop_early=False)
 
     def loaded(self, multiple: float) -> "Trial":
@@ -62,7 +62,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Outcome:
-    checks: tuple[Check, ...] = ()  # none if the replay was stopped
+    checks: tuple[SloCheck, ...] = ()  # none if the replay was stopped
     growth_per_s: float = 0.0  # of the backlog; looked for only where every check is met
 
     @property
@@ -74,45 +74,45 @@ class Outcome:
         return self.use <= 1 and not self.growth_per_s
 
 
-class _Hopeless(Exception):
+class _StoppedEarly(Exception):
     pass
 
 
-class Bench:
+class Evaluator:
     """Holds the trace, so that a trial is small enough to send to another machine."""
 
     def __init__(self, trace: Trace, objectives: Sequence[Objective]) -> None:
         self.trace, self.objectives = trace, objectives
         self.abandoned = False
-        self._prepared: dict[Conditions, tuple[Trace, list[Allowance]]] = {}
+        self._prepared: dict[Conditions, tuple[Trace, list[ErrorBudget]]] = {}
 
     def run(self, trial: Trial) -> Outcome:
-        trace, allowances = self._prepare(replace(trial.conditions, side=0))
-        cells = [allowance.cells for allowance in allowances]
-        divided = [c for c in cells if c.objective.metric == "itl" and c.of_request.any()]
+        trace, budgets = self._prepare(replace(trial.conditions, band_position=0))
+        buckets = [budget.buckets for budget in budgets]
+        divided = [c for c in buckets if c.objective.metric == "itl" and c.of_request.any()]
 
         # A request that is retried starts its stream again, so its pace so far proves nothing.
         stoppable = trial.stop_early and trial.design.deployment.fail_replica_at_s is None
 
         def watch(requests: Array) -> None:
-            if self.abandoned or (stoppable and any(a.spent(requests) for a in allowances)):
-                raise _Hopeless
+            if self.abandoned or (stoppable and any(a.spent(requests) for a in budgets)):
+                raise _StoppedEarly
 
         cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
         groups = divided[0].groups() if divided else None
         try:
             result = replay(trace, trial.deployment, cost, groups=groups, watch=watch)
-        except _Hopeless:
+        except _StoppedEarly:
             return Outcome()
-        outcome = Outcome(tuple(worst(result, each) for each in cells))
+        outcome = Outcome(tuple(worst(result, each) for each in buckets))
         return (
             replace(outcome, growth_per_s=backlog.growth_per_s(result)) if outcome.met else outcome
         )
 
-    def _prepare(self, conditions: Conditions) -> tuple[Trace, list[Allowance]]:
+    def _prepare(self, conditions: Conditions) -> tuple[Trace, list[ErrorBudget]]:
         if not (prepared := self._prepared.get(conditions)):
             trace = conditions.traffic(self.trace)
-            prepared = trace, [Allowance(divide(trace, o)) for o in self.objectives]
+            prepared = trace, [ErrorBudget(split_into_buckets(trace, o)) for o in self.objectives]
             # Replaced, not changed, since other threads are reading it.
             self._prepared = dict([*self._prepared.items(), (conditions, prepared)][-KEPT_TRACES:])
         return prepared

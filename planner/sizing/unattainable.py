@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from planner.deployment import NO_BUDGET, flag
-from planner.metrics.verdict import Check
+from planner.metrics.verdict import SloCheck
 from planner.metrics.warnings import warnings
-from planner.sizing.fleets import Fleets, brief, shape
+from planner.sizing.fleets import FleetDescriber, fleet_spec, judged_fleet
 from planner.sizing.search import Search
 from planner.sizing.space import BUDGET
 from planner.sizing.trial import Conditions, Trial
@@ -25,16 +25,20 @@ class Unattainable(Exception):
 
     @classmethod
     def of(
-        cls, search: Search, conditions: Conditions, fleets: Fleets, left_out: Sequence[str]
+        cls,
+        search: Search,
+        conditions: Conditions,
+        describer: FleetDescriber,
+        left_out: Sequence[str],
     ) -> Self:
-        outcomes = search.run(search.utmost(conditions))
+        outcomes = search.run(search.best_attainable(conditions))
         closest = min(outcomes, key=lambda trial: outcomes[trial].use)
         best = []
-        for index in range(len(search.bench.objectives)):
+        for index in range(len(search.evaluator.objectives)):
             uses = {trial: outcome.checks[index].use for trial, outcome in outcomes.items()}
             trial = min(uses, key=uses.__getitem__)
             best.append((trial, outcomes[trial].checks[index]))
-        nearest = fleets.replay(closest)
+        nearest = describer.replay(closest)
         missed = [(trial, check) for trial, check in best if not check.met]
         reasons = _too_slow(missed, search) + _unserved(missed, float(nearest.completed.mean()))
         if not reasons and outcomes[closest].growth_per_s:
@@ -57,20 +61,22 @@ class Unattainable(Exception):
                 "recommended": None,
                 "gpus_range": None,
                 "reason": f"No fleet{size} meets the SLO{load}. {' '.join(reasons)}",
-                "best_attainable": [check.to_json() | {"fleet": shape(t)} for t, check in best],
-                "closest": brief(closest, outcomes[closest]),
+                "best_attainable": [
+                    check.to_json() | {"fleet": fleet_spec(t)} for t, check in best
+                ],
+                "closest": judged_fleet(closest, outcomes[closest]),
                 "warnings": [*warnings(nearest), *left_out],
             }
         )
 
 
-def _value(check: Check) -> str:
+def _value(check: SloCheck) -> str:
     if check.objective.attainment:
         return _share(check.value)
     return f"{check.value:,.2f} ms" if math.isfinite(check.value) else "no bound"
 
 
-def _too_slow(missed: Sequence[tuple[Trial, Check]], search: Search) -> list[str]:
+def _too_slow(missed: Sequence[tuple[Trial, SloCheck]], search: Search) -> list[str]:
     found = []
     for deployment, check in ((t.deployment, c) for t, c in missed if math.isfinite(c.use)):
         gpu = f"{deployment.gpu.label} at " if deployment.gpu else ""
@@ -88,7 +94,7 @@ def _too_slow(missed: Sequence[tuple[Trial, Check]], search: Search) -> list[str
     return found and [*found, remedy]
 
 
-def _unserved(missed: Sequence[tuple[Trial, Check]], served: float) -> list[str]:
+def _unserved(missed: Sequence[tuple[Trial, SloCheck]], served: float) -> list[str]:
     names = " and ".join(str(check.objective) for _, check in missed if math.isinf(check.use))
     text = (
         f"Too many requests are never served for {names}: at best {_share(served)} complete. "

@@ -12,11 +12,11 @@ from planner.metrics.attribution import PARTS, attribution
 from planner.metrics.samples import Samples, samples
 from planner.metrics.series import series
 from planner.replay import Replay
-from planner.sizing.fleets import Fleets
+from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Origin, Question
 from planner.sizing.search import Search
 from planner.sizing.space import design_of
-from planner.sizing.trial import Bench, Conditions, Trial
+from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.trace.trace import NS, Trace
 
 POINTS = 90
@@ -29,10 +29,10 @@ SLOWER = np.array(
 
 def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> dict[str, Any]:
     """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size."""
-    trial, fleets = _trial(question, costs), Fleets(trace, question, origin)
-    result = fleets.replay(trial, explain=True)
+    trial, describer = _trial(question, costs), FleetDescriber(trace, question, origin)
+    result = describer.replay(trial, explain=True)
     totals, causes = result.measured.totals, attribution(result)
-    return fleets.describe_replay(trial, result) | {
+    return describer.describe_replay(trial, result) | {
         "attribution": causes and causes | {"labels": PARTS},
         "series": series(result, POINTS),
         "distributions": {m: _distribution(samples(result, m).served()) for m in METRICS},
@@ -54,11 +54,11 @@ def margins(
     the verdict is the same at the end of the error band that could overturn it. `tick` is called
     after each replay, and may raise to stop them.
     """
-    trial, bench = _trial(question, costs), Bench(trace, question.objectives())
-    search = Search(bench, [trial.design], lambda trials: map(bench.run, trials), tick=tick)
+    trial, evaluator = _trial(question, costs), Evaluator(trace, question.objectives())
+    search = Search(evaluator, [trial.design], lambda trials: map(evaluator.run, trials), tick=tick)
     met = search.outcome(trial).met
     holds, breaks = search.breaking_load(trial) if met else (_lighter(search, trial), 1.0)
-    other_end = replace(trial, conditions=Conditions(side=1.0 if met else -1.0))
+    other_end = replace(trial, conditions=Conditions(band_position=1.0 if met else -1.0))
     steady = search.outcome(other_end).met == met if trial.design.cost.band else None
     return {"holds_to_load": holds, "breaks_at_load": breaks, "steady": steady}
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from planner.errors import InputError
-from planner.sizing.trial import Bench, Outcome, Trial
+from planner.sizing.trial import Evaluator, Outcome, Trial
 
 Workers = Callable[[Sequence[Trial]], Iterable[Outcome]]
 
@@ -14,7 +14,7 @@ REQUESTS_AT_ONCE = 30_000_000  # over all threads: some gigabytes of engine stat
 
 
 @contextmanager
-def workers(bench: Bench, cluster: str | None = None) -> Iterator[Workers]:
+def workers(evaluator: Evaluator, cluster: str | None = None) -> Iterator[Workers]:
     """Yield a function from trials to their outcomes, in order. Any thread may call it."""
     if cluster:
         try:
@@ -23,15 +23,15 @@ def workers(bench: Bench, cluster: str | None = None) -> Iterator[Workers]:
             raise InputError(
                 "--cluster needs Dask. In the checkout: pip install '.[cluster]'."
             ) from None
-        with cluster_workers(bench, cluster) as run:
+        with cluster_workers(evaluator, cluster) as run:
             yield run
         return
     # The engine releases the GIL, so threads use every core and share one copy of the trace.
-    pool = ThreadPoolExecutor(max(1, min(cores(), REQUESTS_AT_ONCE // len(bench.trace))))
+    pool = ThreadPoolExecutor(max(1, min(cores(), REQUESTS_AT_ONCE // len(evaluator.trace))))
     try:
-        yield lambda trials: pool.map(bench.run, trials)
+        yield lambda trials: pool.map(evaluator.run, trials)
     finally:
-        bench.abandoned = True
+        evaluator.abandoned = True
         pool.shutdown(wait=False, cancel_futures=True)
 
 

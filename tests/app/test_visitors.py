@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from app.session import MOST_UPLOADS, Session
+from app.session import MAX_UPLOADS, Session
 from tests.app import samples
 
 SHEET = {"memory_gib": 80, "bandwidth_tb_s": 2, "bf16_tflops": 700, "link_gb_s": 64}
@@ -40,10 +40,10 @@ def test_uploads_and_settings_stay_with_their_visitor(visit, log):
 
 def test_only_the_latest_uploads_are_held(visit, log):
     visitor = visit("traces")
-    for number in range(MOST_UPLOADS + 1):
+    for number in range(MAX_UPLOADS + 1):
         visitor.upload(log, f"{number}.csv")
     held = [option for option in visitor.app.selectbox("trace").options if "upload" in option]
-    assert held == [f"{number + 1}.csv (your upload)" for number in range(MOST_UPLOADS)]
+    assert held == [f"{number + 1}.csv (your upload)" for number in range(MAX_UPLOADS)]
 
 
 @pytest.mark.parametrize(

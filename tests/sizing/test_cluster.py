@@ -10,7 +10,7 @@ from planner.errors import InputError
 from planner.sizing import cluster as remote
 from planner.sizing.plan import make_plan
 from planner.sizing.question import Question
-from planner.sizing.trial import Bench
+from planner.sizing.trial import Evaluator
 from tests.sizing.workloads import SMALL, chat, costs, trace_of
 
 QUESTION = Question({}, ["ttft.p99=150ms", "tpot.p99=15ms"], search=SMALL)
@@ -49,8 +49,8 @@ def test_a_cluster_gives_the_local_answer_and_is_sent_the_trace_once(
     cluster, expected, monkeypatch
 ):
     sent = []
-    monkeypatch.setattr(Bench, "__getstate__", lambda self: sent.append(1) or vars(self), False)
-    monkeypatch.setattr(Bench, "run", None)  # nothing is searched in this process
+    monkeypatch.setattr(Evaluator, "__getstate__", lambda self: sent.append(1) or vars(self), False)
+    monkeypatch.setattr(Evaluator, "run", None)  # nothing is searched in this process
     assert planned(cluster=cluster.scheduler_address) == expected
     assert len(sent) == 1
     assert not [name for name in cluster.scheduler.worker_plugins if "servecast" in name]

@@ -16,7 +16,7 @@ from planner.sizing.plan import make_plan
 from planner.sizing.question import Question
 from planner.sizing.search import Search
 from planner.sizing.space import build_space
-from planner.sizing.trial import Bench, Conditions, Trial
+from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.trace.shape import scale_rate, window
 from tests.sizing.workloads import SMALL, chat, costs, steady, trace_of
 
@@ -171,20 +171,20 @@ def test_shortcuts_never_discard_a_fleet_that_passes(slo, slo_window, scheduler,
     given = {"scheduler": scheduler, "max_num_seqs": 32, "max_num_batched_tokens": 4096}
     question = Question(given, slo, slo_window)
     (design,) = build_space(trace, question, costs()).designs
-    bench = Bench(trace, question.objectives())
-    search = Search(bench, [design], lambda trials: map(bench.run, trials))
+    evaluator = Evaluator(trace, question.objectives())
+    search = Search(evaluator, [design], lambda trials: map(evaluator.run, trials))
     truth = passes(trace, question, costs(), replicas=replicas)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("planner.simulator.run.SLICE_FUEL", 500)  # so that it looks often
-        assert bench.run(Trial(design, replicas)).met == truth
+        assert evaluator.run(Trial(design, replicas)).met == truth
     assert not truth or replicas >= search.sizes(design, Conditions())[0]
 
 
 def test_hopeless_fleets_are_pruned_or_stopped():
     trace, question = trace_of(chat(20_000, 200)), Question({}, SLOS[0])
     design = build_space(trace, question, costs()).designs[0]
-    bench = Bench(trace, question.objectives())
+    evaluator = Evaluator(trace, question.objectives())
     # The prompts alone are over three replicas' worth of work.
-    assert Search(bench, [design], list).sizes(design, Conditions())[0] >= 4
-    assert not bench.run(Trial(design, 4)).checks
-    assert bench.run(Trial(design, 4).whole()).use > 1
+    assert Search(evaluator, [design], list).sizes(design, Conditions())[0] >= 4
+    assert not evaluator.run(Trial(design, 4)).checks
+    assert evaluator.run(Trial(design, 4).to_completion()).use > 1

@@ -7,7 +7,7 @@ import pytest
 from planner.deployment.slo import Objective, parse_slo
 from planner.engines import deploy
 from planner.errors import InputError
-from planner.metrics import backlog, cells
+from planner.metrics import backlog, buckets
 from planner.metrics.verdict import check, judge
 from planner.replay import replay
 from tests.sizing.workloads import STEP, chat, costs, steady, trace_of, written
@@ -78,7 +78,7 @@ def test_percentiles_by_window_and_tenant(busy, metric, statistic):
 
 @pytest.mark.parametrize("most_groups", [3, 2048])
 def test_itl_by_window_and_tenant(busy, monkeypatch, most_groups):
-    monkeypatch.setattr(cells, "MAX_GROUPS", most_groups)
+    monkeypatch.setattr(buckets, "MAX_GROUPS", most_groups)
     result, frame = busy
     rows = pd.DataFrame(result.measured.step_rows).join(frame, on="request")
     step = rows.groupby(["replica", "step"])

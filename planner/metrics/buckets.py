@@ -1,4 +1,4 @@
-"""An objective is judged in cells: one for each window, and tenant or priority, that it names."""
+"""An objective is judged in buckets: one for each window, and tenant or priority, that it names."""
 
 from dataclasses import dataclass, replace
 
@@ -17,39 +17,39 @@ WINDOWS_S = (1, 10, 60, 300, 3600, 86_400)
 
 
 @dataclass(frozen=True)
-class Cells:
+class Buckets:
     objective: Objective
-    of_request: Array  # each request's cell, or OUTSIDE
-    start_s: Array  # each cell's window, counted from the first arrival
-    member: Array  # each cell's tenant or priority
+    of_request: Array  # each request's bucket, or OUTSIDE
+    start_s: Array  # each bucket's window, counted from the first arrival
+    member: Array  # each bucket's tenant or priority
 
     def __len__(self) -> int:
         return len(self.start_s)
 
     def total(self, values: Array | None = None) -> Array:
-        """Sum a figure of the leading requests in each cell, or count all requests."""
-        cells = self.of_request[: None if values is None else len(values)]
-        return np.bincount(cells + 1, values, len(self) + 1)[1:]
+        """Sum a figure of the leading requests in each bucket, or count all requests."""
+        buckets = self.of_request[: None if values is None else len(values)]
+        return np.bincount(buckets + 1, values, len(self) + 1)[1:]
 
     def groups(self, first: int = 0) -> Array:
-        """Groups for a replay to keep gaps by, that tell apart the cells from `first` on."""
+        """Groups for a replay to keep gaps by, that tell apart the buckets from `first` on."""
         chosen = (self.of_request >= first) & (self.of_request < first + MAX_GROUPS)
         return np.where(chosen, self.of_request - first + 1, 0)
 
 
 @dataclass(frozen=True)
-class Figures:
-    """One entry for each cell. A cell without samples uses none of its limit."""
+class BucketFigures:
+    """One entry for each bucket. A bucket without samples uses none of its limit."""
 
     value: Array  # milliseconds, or for an attainment the share of requests that meet it
     use: Array  # the share of the limit that is used up
     samples: Array
 
 
-def divide(trace: Trace, objective: Objective) -> Cells:
+def split_into_buckets(trace: Trace, objective: Objective) -> Buckets:
     members, keys = np.array([""]), np.zeros(len(trace), np.int64)
     if not (objective.scope or objective.window_s):
-        return Cells(objective, keys, np.zeros(1), members)
+        return Buckets(objective, keys, np.zeros(1), members)
     if objective.scope:
         members, keys = np.unique(_column(trace, objective), return_inverse=True)
     inside = members[keys] == objective.member if objective.member else np.ones(len(trace), bool)
@@ -59,7 +59,7 @@ def divide(trace: Trace, objective: Objective) -> Cells:
     of_request = np.full(len(trace), OUTSIDE)
     used, of_request[inside] = np.unique(keys[inside], return_inverse=True)
     window, member = np.divmod(used, len(members))
-    return Cells(objective, of_request, window * (width_ns / NS), members[member])
+    return Buckets(objective, of_request, window * (width_ns / NS), members[member])
 
 
 def check_scope(trace: Trace, objective: Objective) -> None:
@@ -94,22 +94,22 @@ def windowed(trace: Trace, objective: Objective) -> Objective:
     return replace(objective, window_s=objective.window_s or usual_window_s(trace))
 
 
-def figures(result: Replay, cells: Cells) -> Figures:
-    objective = cells.objective
-    values, counts, cell = _samples(result, cells)
-    order = np.argsort(values) if len(cells) == 1 else np.lexsort((values, cell))
+def figures(result: Replay, buckets: Buckets) -> BucketFigures:
+    objective = buckets.objective
+    values, counts, bucket = _samples(result, buckets)
+    order = np.argsort(values) if len(buckets) == 1 else np.lexsort((values, bucket))
     pool = Samples(values[order], counts[order])
-    sizes = np.bincount(cell, counts, len(cells))
+    sizes = np.bincount(bucket, counts, len(buckets))
     filled = sizes > 0
     starts, size = (np.cumsum(sizes) - sizes)[filled], sizes[filled]
-    value = np.zeros(len(cells))
+    value = np.zeros(len(buckets))
     if objective.percentile is None:
-        value[filled] = np.bincount(cell, values * counts, len(cells))[filled] / size
+        value[filled] = np.bincount(bucket, values * counts, len(buckets))[filled] / size
     else:
         value[filled] = pool.at(starts + rank(objective, size))
     if not objective.attainment:
-        return Figures(value, value / objective.limit_ms, sizes)
-    return Figures(np.bincount(cell, values <= 1, len(cells)) / sizes, value, sizes)
+        return BucketFigures(value, value / objective.limit_ms, sizes)
+    return BucketFigures(np.bincount(bucket, values <= 1, len(buckets)) / sizes, value, sizes)
 
 
 def rank(objective: Objective, size: Array) -> Array:
@@ -132,28 +132,32 @@ def request_use(result: Replay, objective: Objective) -> Array:
 
 def on_time(result: Replay, objective: Objective) -> Array:
     """Which requests are within the objective's limits, or none of its concern."""
-    outside = divide(result.trace, objective).of_request == OUTSIDE if objective.member else False
+    outside = (
+        split_into_buckets(result.trace, objective).of_request == OUTSIDE
+        if objective.member
+        else False
+    )
     return np.logical_or(request_use(result, objective) <= 1, outside)
 
 
-def _samples(result: Replay, cells: Cells) -> tuple[Array, Array, Array]:
-    """Values, their counts and their cells."""
-    objective = cells.objective
+def _samples(result: Replay, buckets: Buckets) -> tuple[Array, Array, Array]:
+    """Values, their counts and their buckets."""
+    objective = buckets.objective
     if objective.metric == "itl":
-        parts = [_gaps(result, cells, first) for first in range(0, len(cells) or 1, MAX_GROUPS)]
-        values, counts, cell = map(np.concatenate, zip(*parts, strict=True))
-        return values, counts, cell
+        parts = [_gaps(result, buckets, first) for first in range(0, len(buckets) or 1, MAX_GROUPS)]
+        values, counts, bucket = map(np.concatenate, zip(*parts, strict=True))
+        return values, counts, bucket
     if objective.attainment:
         values = request_use(result, objective)
     else:
         values = result.latency_ms(objective.metric)
-    kept = ~np.isnan(values) & (cells.of_request != OUTSIDE)
-    return values[kept], np.ones(kept.sum(), np.int8), cells.of_request[kept]
+    kept = ~np.isnan(values) & (buckets.of_request != OUTSIDE)
+    return values[kept], np.ones(kept.sum(), np.int8), buckets.of_request[kept]
 
 
-def _gaps(result: Replay, cells: Cells, first: int) -> tuple[Array, Array, Array]:
-    """The engine pools gaps by group. If its groups cut across the cells, replay again."""
-    wanted, kept = cells.groups(first), result.requests["group"]
+def _gaps(result: Replay, buckets: Buckets, first: int) -> tuple[Array, Array, Array]:
+    """The engine pools gaps by group. If its groups cut across the buckets, replay again."""
+    wanted, kept = buckets.groups(first), result.requests["group"]
     renamed = np.zeros(kept.max() + 1, np.int64)
     renamed[kept] = wanted
     if (renamed[kept] != wanted).any():

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from planner.metrics.attribution import attribution
-from planner.metrics.cells import usual_window_s
-from planner.sizing.fleets import Fleets, brief
+from planner.metrics.buckets import usual_window_s
+from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.search import Search
 from planner.sizing.trial import Trial
 from planner.trace.shape import fullest
@@ -24,11 +24,13 @@ HOUR_S, DAY_S = 3600, 86_400
 QUESTIONS_AT_ONCE = 32
 
 
-def outlook(search: Search, fleet: Trial, robust: Trial, fleets: Fleets) -> dict[str, Any]:
+def stress_test(
+    search: Search, fleet: Trial, robust: Trial, describer: FleetDescriber
+) -> dict[str, Any]:
     """`robust` is `fleet` without its spares, under the conditions that it was sized for."""
-    spare = fleets.question.spare
+    spare = describer.question.spare
     periods = _periods(search)
-    jobs: list[Callable[[], Any]] = [partial(_breaking_point, search, fleet, fleets)]
+    jobs: list[Callable[[], Any]] = [partial(_breaking_point, search, fleet, describer)]
     jobs += [partial(_needed, search, robust, spare, load, None, load) for load in GROWTH]
     busiest = max((count for _, _, count in periods), default=1)
     jobs += [
@@ -42,21 +44,26 @@ def outlook(search: Search, fleet: Trial, robust: Trial, fleets: Fleets) -> dict
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     # Played fast enough, a short trace is a burst that fewer replicas survive.
-    least, grown = 0 if "replicas" in fleets.question.given() else fleet.replicas, []
+    least, grown = 0 if "replicas" in describer.question.given() else fleet.replicas, []
     for load, found in zip(GROWTH, needed, strict=False):
         least = max(least, found.replicas if found else 0)
         gpus = found and found.design.gpus(least)
         grown.append({"load": load, "replicas": found and least, "gpus": gpus})
     schedule = _schedule(search, fleet, periods, needed[len(GROWTH) :])
-    return {**breaking, "replica_loss": _loss(fleet, fleets), "growth": grown, "schedule": schedule}
+    return {
+        **breaking,
+        "replica_loss": _loss(fleet, describer),
+        "growth": grown,
+        "schedule": schedule,
+    }
 
 
-def _loss(fleet: Trial, fleets: Fleets) -> dict[str, Any]:
+def _loss(fleet: Trial, describer: FleetDescriber) -> dict[str, Any]:
     """One replica goes as the busiest stretch begins, and does not come back."""
-    arrival = fleets.trace.arrival_ns
-    first, _ = fullest(arrival, round(usual_window_s(fleets.trace) * NS))
+    arrival = describer.trace.arrival_ns
+    first, _ = fullest(arrival, round(usual_window_s(describer.trace) * NS))
     at_s = round(int(arrival[first] - arrival[0]) / NS, 3)
-    after = fleets.describe(replace(fleet, design=fleet.design.changed(fail_replica_at_s=at_s)))
+    after = describer.describe(replace(fleet, design=fleet.design.changed(fail_replica_at_s=at_s)))
     return {
         "at_s": at_s,
         "met": after["met"],
@@ -66,17 +73,17 @@ def _loss(fleet: Trial, fleets: Fleets) -> dict[str, Any]:
     }
 
 
-def _breaking_point(search: Search, fleet: Trial, fleets: Fleets) -> dict[str, Any]:
+def _breaking_point(search: Search, fleet: Trial, describer: FleetDescriber) -> dict[str, Any]:
     """The multiple of the traffic at which the fleet first misses, at the central step cost."""
     holds, breaks = search.breaking_load(fleet)
     loads = {1.0, breaks or holds, *(round(share * holds, 2) for share in CURVE)}
-    curve = search.run(fleet.loaded(load).whole() for load in sorted(loads))
+    curve = search.run(fleet.loaded(load).to_completion() for load in sorted(loads))
     found = None
     if breaks:
-        broken = fleet.loaded(breaks).whole()
-        missed = [check for check in brief(broken, curve[broken])["slo"] if not check["met"]]
+        broken = fleet.loaded(breaks).to_completion()
+        missed = [check for check in judged_fleet(broken, curve[broken])["slo"] if not check["met"]]
         first = max(missed, key=lambda check: check["use"] or math.inf)["slo"]
-        causes = attribution(fleets.replay(broken, explain=True))
+        causes = attribution(describer.replay(broken, explain=True))
         cause = causes["ttft" if first.startswith("ttft") else "e2e"] if causes else {}
         cause = causes if causes and "%:" in first else cause
         found = {"load": breaks, "first": first} | {
@@ -113,7 +120,7 @@ def _needed(
 
 def _periods(search: Search) -> list[tuple[float, float, int]]:
     """Each hour's start, end and requests. A short trace has shorter periods, a long one days."""
-    trace = search.bench.trace
+    trace = search.evaluator.trace
     width = HOUR_S if trace.span_s > 1.5 * HOUR_S else usual_window_s(trace)
     if trace.span_s > 31 * DAY_S:
         width = DAY_S * math.ceil(trace.span_s / (366 * DAY_S))
@@ -133,7 +140,7 @@ def _schedule(
 ) -> dict[str, Any] | None:
     if not periods:
         return None
-    span, rows, used = search.bench.trace.span_s, [], 0.0
+    span, rows, used = search.evaluator.trace.span_s, [], 0.0
     for (start, end, count), found in zip(periods, needed, strict=True):
         seconds = min(end, span) - start
         used += (found or fleet).gpus * seconds
