@@ -30,7 +30,8 @@ BATCH_ROWS = 65_536
 
 def read_delimited(table: Table, blocks: Iterator[str], is_header: IsHeader) -> None:
     csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
-    lines = next(blocks, "").split("\n", TITLE_LINES)
+    top = "".join(itertools.islice(blocks, 2))  # the first may end just before a long header
+    lines = top.split("\n", TITLE_LINES)
     rows = [
         (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for number, line in enumerate(lines[:TITLE_LINES], 1)

@@ -1,6 +1,5 @@
 """The bytes of a log: opened, decompressed and decoded, within limits."""
 
-import codecs
 import io
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from planner.errors import InputError
+from planner.files import decode_stream
 
 MIB = 2**20
 HEAD = 65_536
@@ -71,11 +71,18 @@ class Stream(io.RawIOBase):
 
     def blocks(self, size: int, max_line: int) -> Iterator[str]:
         """The text, in blocks of whole lines that end in a line feed (but for the last)."""
-        text = io.TextIOWrapper(io.BufferedReader(self), _encoding(self.head), "windows-1252")
-        while block := text.read(size):
-            rest = text.readline(max_line + 1)
-            check_size(len(block) - block.rfind("\n") + len(rest), max_line, "A line")
-            yield block + rest
+        parts: list[str] = []  # of the line that has not ended yet
+        length = 0
+        for piece in decode_stream(io.BufferedReader(self), size):
+            end = piece.rfind("\n") + 1
+            length += piece.find("\n") if end else len(piece)
+            check_size(length, max_line, "A line")
+            if end:
+                yield "".join([*parts, piece[:end]])
+                parts, length = [], len(piece) - end
+            parts.append(piece[end:])
+        if length:
+            yield "".join(parts)
 
 
 @contextmanager
@@ -106,21 +113,3 @@ def opened(source: str | Path | bytes) -> Iterator[Stream]:
 def check_size(size: int, limit: int, what: str) -> None:
     if size > limit:
         raise InputError(f"{what} is over the limit of {limit // MIB:,} MiB. Split the log.")
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.count(0) > len(head) / 3:  # UTF-16 without its mark
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("windows-1252", _as_windows_1252)

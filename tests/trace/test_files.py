@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import itertools
 import json
 from datetime import datetime, timedelta
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pytest
 
 from planner.errors import InputError
+from planner.files import decode
 from planner.trace import grids, records
 
 HEADER = "arrival_s,prompt_tokens,output_tokens\n"
@@ -75,9 +77,20 @@ def test_same_result_however_it_was_saved(read, rows, monkeypatch, way, block):
     assert (rows(trace), trace.skipped, trace.warnings) == (EXPECTED, {}, ())
 
 
-def test_windows_1252(read):
-    text = "arrival_s,prompt_tokens,output_tokens,tenant\n0,1,1,Café €"
-    assert read(text.encode("cp1252")).tenant.tolist() == ["Café €"]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_text_is_decoded_as_it_was_written(encoding):
+    names = ["Café €", "é", "ÉÀ", "a\xa0b", "\x1b[31mRED\x1b[2J é", "↑,↓", "日本語", "██▌ 50%|"]
+    for name, before in itertools.product(names, ["", "vllm serve m # ", "0,1,1\r\n" * 99]):
+        data = f"{before}{name}\r\n".encode(encoding, "ignore")
+        assert decode(data) == data.decode(encoding).replace("\r\n", "\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_late_first_accent_wherever_a_block_ends(read, monkeypatch, encoding):
+    text = "arrival_s,prompt_tokens,output_tokens,tenant\n" + "0,1,1,a\n" * 9 + "1,1,1,é€\n"
+    for block in range(len(text) - 6, len(text) + 4):
+        monkeypatch.setattr(grids, "BLOCK", block)
+        assert read(text.encode(encoding)).tenant[-1] == "é€"
 
 
 def test_typed_dates_durations_and_lists(read):
