@@ -59,6 +59,8 @@ def facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     rate, unit = summary["requests_per_s"], summary["time_unit"]
     times = {"date": "times as dates", "none": "no times"}.get(unit, f"times in {unit}")
     yield "Format", f"{summary['format']}, {times}"
+    if summary["synthetic"]:
+        yield "Origin", "synthetic: no real traffic went into it"
     yield "Requests", f"{summary['requests']:,}"
     for reason, count in summary["skipped"].items():
         yield "Skipped", f"{count:,} {reason}"
@@ -70,9 +72,11 @@ def facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Burstiness", f"{summary['arrival_gap_cv']:.2f} (CV of the gaps; Poisson is 1)"
     if span := summary["tokens_per_hash"]:
         share = summary["reusable_prefix_tokens"] / summary["prompt_tokens"]
-        yield "Reusable prefix", f"{share:.1%} of prompt tokens, in blocks of {span:,}"
+        notes = {"logged hits": ", from logged cache hits", "assumed": ", assumed"}
+        note = notes.get(summary["prefix_reuse"], "")
+        yield "Reusable prefix", f"{share:.1%} of prompt tokens, in blocks of {span:,}{note}"
     else:
-        yield "Reusable prefix", "unknown: the log has no hashes"
+        yield "Reusable prefix", "unknown: the log has no hashes or cache hits"
 
 
 def _rate(value: float) -> str:

@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 from planner.trace.trace import Mask, offsets_of
 
 Text: TypeAlias = Any  # an Arrow array of strings, chunked or not, without nulls
+FORMULA = r"'*[-=+@\t\r].*"  # what a spreadsheet would run, after any apostrophes that escape it
 
 
 def strings(values: Iterable[str]) -> Text:

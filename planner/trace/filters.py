@@ -11,10 +11,7 @@ from planner.trace.arrays import distinct, strings
 from planner.trace.formats import CANCELLED, FAILED, REJECTED
 from planner.trace.log import BAD_COUNT, BAD_TIME, NO_OUTPUT, Log
 from planner.trace.table import MALFORMED
-from planner.trace.trace import (
-    check_rows,
-    offsets_of,
-)
+from planner.trace.trace import check_rows, offsets_of
 
 
 def skip_outer_spans(logs: list[Log]) -> None:
@@ -53,18 +50,24 @@ def choose(logs: list[Log], field: str, only: str | None) -> list[str]:
             if name == field:
                 kept = np.bincount(codes[log.table.keep], minlength=len(names)).tolist()
                 for value, count in zip(names, kept, strict=True):
-                    counts[value] += count * bool(value)
+                    counts[value] += count
         if only:
             log.table.skip(f"another {field}", ~wanted)
+    del counts[""]
     counts = +counts
     listed = ", ".join(f"{name[:80]!r} ({count:,})" for name, count in counts.most_common(8))
-    listed += ", …" * (len(counts) > 8)
+    if len(counts) > 8:
+        listed += ", …"
     if only and not any(log.table.keep.any() for log in logs):
         found = f"It has {listed}." if counts else f"Name its column with --columns {field}=NAME."
         raise InputError(f"No request in the log is for {field} {only!r}. {found}")
     if only or len(counts) < 2:
         return []
     return [f"The log mixes {field}s, all counted as one: {listed}. Choose with --only-{field}."]
+
+
+def _plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
 
 
 def account(logs: list[Log]) -> tuple[dict[str, int], list[str]]:
@@ -75,12 +78,12 @@ def account(logs: list[Log]) -> tuple[dict[str, int], list[str]]:
     for table in tables:
         for reason, entry in table.skipped.items():
             skipped[reason] += entry.count
-            lines = f"{entry.place}{'s' * (entry.count > 1)} {', '.join(map(str, entry.first))}"
-            places.setdefault(reason, f"{table.origin} " * (len(tables) > 1) + lines)
+            lines = f"{_plural(entry.place, entry.count)} {', '.join(map(str, entry.first))}"
+            places.setdefault(reason, f"{table.origin} {lines}" if len(tables) > 1 else lines)
             if skipped[reason] > len(entry.first) and not places[reason].endswith("…"):
                 places[reason] += ", …"
     report = [
-        f"Skipped {count:,} row{'s' * (count > 1)}: {reason} ({places[reason]})."
+        f"Skipped {count:,} {_plural('row', count)}: {reason} ({places[reason]})."
         for reason, count in skipped.items()
     ]
     kept = sum(int(table.keep.sum()) for table in tables)

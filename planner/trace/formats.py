@@ -86,6 +86,8 @@ COMMON = {
     "model": "model model_name model_id gen_ai.request.model",
     "max_tokens": "max_tokens max_completion_tokens gen_ai.request.max_tokens",
     "hash_ids": "hash_ids",
+    "prefix_source": "prefix_source",
+    "synthetic": "synthetic",
     "tokens_per_hash": "tokens_per_hash",
     "ttft": _with_units("ttft time_to_first_token", "ms s"),
     "e2e": _with_units("e2e e2e_latency latency duration", "ms s"),

@@ -59,7 +59,7 @@ def generate(
     random = RandomState(seed)
     micros = np.rint(_arrivals(random, arrivals, count, duration_s) * 1e6).astype(np.int64)
     prompt, output, prefixes = _conversations(random, PRESETS[preset], count, rate)
-    return Trace(micros * (NS // 10**6), prompt, output, prefixes=prefixes)
+    return Trace(micros * (NS // 10**6), prompt, output, prefixes=prefixes, synthetic=True)
 
 
 def _arrivals(random: RandomState, kind: str, count: int, duration_s: float) -> NDArray[np.float64]:

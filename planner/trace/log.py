@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from planner.errors import InputError
 from planner.trace.arrays import (
+    FORMULA,
     Text,
     blanks,
     coalesce,
@@ -42,7 +43,7 @@ LENGTHS = ("prompt_tokens", "output_tokens")
 WHOLE = {*LENGTHS, "max_tokens", "priority", "tokens_per_hash", "group_tokens", "served_tokens"}
 INSTANTS = {"sent", "first_token", "finish"}
 LABELS = {"request_id", "tenant", "model", "model_group", "hash_ids", "group"}
-LABELS |= {"trace", "span", "parent"}
+LABELS |= {"trace", "span", "parent", "synthetic", "prefix_source"}
 NO_COUNTS, BAD_COUNT, BAD_TIME = "no token counts", "unreadable token count", "unreadable time"
 NO_OUTPUT = "no output tokens"
 HOW_TO_MAP = "--columns arrival=NAME,prompt_tokens=NAME,output_tokens=NAME"
@@ -84,6 +85,10 @@ def understand(table: Table, chosen: Mapping[str, str], options: ReadOptions, wa
     for name, text in (form.derive(cells, marks) if form.derive else {}).items():
         cells[name], marks[name] = text, "."
     labels = {name: cells.pop(name) for name in LABELS & cells.keys()}
+    if form.name == "native":
+        for name in labels.keys() & {"request_id", "tenant"}:
+            if pc.any(pc.starts_with(labels[name], "'")).as_py():
+                labels[name] = pc.replace_substring_regex(labels[name], f"(?s)^'({FORMULA})", r"\1")
     if "tenant" in labels and re.search("key|token|auth|secret", key(names["tenant"][0])):
         labels["tenant"] = _pseudonyms(labels["tenant"])
 

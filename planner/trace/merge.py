@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from planner.errors import InputError
-from planner.trace.arrays import Text, chunks, distinct, to_arrow
+from planner.trace.arrays import Text, chunks, distinct, encode, matches, to_arrow
+from planner.trace.formats import TRUE
 from planner.trace.hashes import blocks_in, chained, infer_span, split_ids
 from planner.trace.log import Log
 from planner.trace.options import ReadOptions
@@ -52,6 +53,7 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
         **given,
         format="+".join(dict.fromkeys(log.format.name for log in logs)),
         time_unit="+".join(dict.fromkeys(log.time_unit for log in logs)),
+        synthetic=_says(logs, "synthetic", TRUE),
     )
     if side_by_side:
         trace = trace.warn(
@@ -94,6 +96,12 @@ def _poisson(count: int, options: ReadOptions) -> NDArray[np.int64]:
 def _kept(logs: list[Log], name: str) -> Text:
     parts = (log.label(name).filter(to_arrow(log.table.keep)) for log in logs)
     return pa.chunked_array([c.cast(pa.string()) for part in parts for c in chunks(part)])
+
+
+def _says(logs: list[Log], name: str, pattern: str) -> bool:
+    """Whether any row has such a label."""
+    values = (encode(log.labels[name])[0] for log in logs if name in log.labels)
+    return any(matches(cells, pattern).any() for cells in values)
 
 
 def _with_labels(trace: Trace, logs: list[Log]) -> Trace:
@@ -145,4 +153,7 @@ def _with_prefixes(trace: Trace, logs: list[Log], span: int | None, side_by_side
             f"{excess:,} requests have more hash_ids than fit their prompt at {span} tokens each; "
             "the rest were ignored. Check --tokens-per-hash."
         )
+    for basis in ("logged hits", "assumed"):
+        if _says(logs, "prefix_source", basis):
+            trace = replace(trace, prefix_source=basis)
     return replace(trace, prefixes=chained(fitting, codes, span))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import pyarrow as pa
 
 from planner.errors import InputError
-from planner.trace import grids, records
+from planner.trace import records, tabular
 from planner.trace.filters import account, choose, skip_outer_spans
 from planner.trace.formats import detect, parse_columns, wanted_columns
 from planner.trace.log import LENGTHS, Log, understand
@@ -30,12 +30,16 @@ Source: TypeAlias = "str | Path | bytes | DataFrame"  # "-" is standard input
 def read_trace(
     sources: "Source | Sequence[Source]",
     options: ReadOptions = ReadOptions(),  # noqa: B008
+    name: str = "The log",
 ) -> Trace:
-    """Read paths, the bytes of files, or pandas frames, and merge them by arrival."""
+    """Read paths, the bytes of files, or pandas frames, and merge them by arrival.
+
+    Messages call a source by its path, or else by `name`.
+    """
     sources = list(sources) if isinstance(sources, list | tuple) else [sources]
     headers = [Path(s) for s in sources if isinstance(s, str | Path) and Path(s).suffix == ".yaml"]
     logs = [
-        _read(source, options, headers, alone=len(sources) == 1)
+        _read(source, name, options, headers, alone=len(sources) == 1)
         for source in sources
         if not (isinstance(source, str | Path) and Path(source) in headers)
     ]
@@ -54,10 +58,11 @@ def read_trace(
     return replace(trace, skipped=skipped, warnings=(*report, *warnings, *trace.warnings))
 
 
-def _read(source: Source, options: ReadOptions, headers: list[Path], alone: bool) -> Log:
+def _read(source: Source, name: str, options: ReadOptions, headers: list[Path], alone: bool) -> Log:
     chosen = parse_columns(options.columns)
-    named = isinstance(source, str | Path)
-    origin = "The log" if not named else "Standard input" if str(source) == "-" else str(source)
+    origin = name
+    if isinstance(source, str | Path):
+        origin = "Standard input" if str(source) == "-" else str(source)
     table = Table(origin, wanted_columns(chosen), alone)
 
     def is_header(cells: Sequence[str]) -> bool:
@@ -67,17 +72,17 @@ def _read(source: Source, options: ReadOptions, headers: list[Path], alone: bool
 
     try:
         if not isinstance(source, str | Path | bytes):
-            grids.read_frame(table, source)
+            tabular.read_frame(table, source)
             return understand(table, chosen, options, warm_up=0)
         with opened(source) as stream:
             if stream.head.startswith(b"PAR1"):
-                grids.read_parquet(table, stream.seekable_copy())
+                tabular.read_parquet(table, stream.seekable_copy())
             elif stream.head.startswith(b"PK\x03\x04"):
-                grids.read_workbook(table, stream.seekable_copy(), is_header)
+                tabular.read_workbook(table, stream.seekable_copy(), is_header)
             elif records.looks_like_json(stream.head):
                 records.read_json(table, stream.blocks(records.BLOCK, MAX_DOCUMENT), options.run)
             else:
-                grids.read_delimited(table, stream.blocks(grids.BLOCK, MAX_LINE), is_header)
+                tabular.read_delimited(table, stream.blocks(tabular.BLOCK, MAX_LINE), is_header)
         if not isinstance(source, bytes):
             headers = [Path(source).with_name(Path(source).name.split(".")[0] + ".yaml"), *headers]
         return understand(table, chosen, options, _warm_up(headers))

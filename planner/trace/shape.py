@@ -44,6 +44,12 @@ def reshape(trace: Trace, shape: Shape) -> Trace:
         trace = busiest(trace, parse_duration(shape.busiest, "--busiest"))
     trace = scale_lengths(trace, shape.prompt_scale, shape.output_scale)
     trace = scale_rate(overlay(trace, shape.copies, shape.seed), shape.rate_scale)
+    if trace.prefix_reuse == "logged hits" and (
+        shape.shared_prefix is not None or shape.prefix_hit_rate is not None
+    ):
+        trace = replace(trace, prefixes=None).warn(
+            "The log's own cache hits were set aside for --shared-prefix or --prefix-hit-rate."
+        )
     if (shape.shared_prefix or shape.prefix_hit_rate) and trace.prefixes:
         raise InputError(
             "The log has its own prefix hashes. Leave out --shared-prefix and --prefix-hit-rate."
@@ -143,7 +149,7 @@ def scale_lengths(trace: Trace, prompt: float, output: float) -> Trace:
         max_tokens=None
         if trace.max_tokens is None
         else np.where(trace.max_tokens == MAX_TOKENS, MAX_TOKENS, scaled(trace.max_tokens, output)),
-        prefixes=trace.prefixes and _stretch(trace.prefixes, prompt, prompts),
+        prefixes=_stretch(trace.prefixes, prompt, prompts) if trace.prefixes else None,
     ).warn(f"Prompts were scaled by {prompt:g} and outputs by {output:g}.")
 
 
@@ -187,7 +193,7 @@ def share_prefix(trace: Trace, tokens: int) -> Trace:
     note = f"Every prompt is assumed to start with the same {tokens:,} tokens."
     if shorter := np.count_nonzero(trace.prompt_tokens < tokens):
         note += f" But {shorter:,} of {len(trace):,} are shorter than that: check --shared-prefix."
-    return replace(trace, prefixes=prefixes).warn(note)
+    return replace(trace, prefixes=prefixes, prefix_source="assumed").warn(note)
 
 
 def assume_hit_rate(trace: Trace, rate: float, seed: int = 0) -> Trace:
@@ -197,7 +203,8 @@ def assume_hit_rate(trace: Trace, rate: float, seed: int = 0) -> Trace:
         span *= 2
     rounded = shared / span + np.random.RandomState(seed).random_sample(len(trace))
     counts = np.minimum(rounded.astype(np.int64), blocks_in(trace.prompt_tokens, span))
-    return replace(trace, prefixes=Prefixes(offsets_of(counts), ranges(0, counts), span)).warn(
+    prefixes = Prefixes(offsets_of(counts), ranges(0, counts), span)
+    return replace(trace, prefixes=prefixes, prefix_source="assumed").warn(
         f"{rate:.0%} of each prompt is assumed to be one common prefix. Hits on many different "
         "prefixes need more KV memory than that."
     )

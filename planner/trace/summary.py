@@ -34,6 +34,8 @@ def summarize(trace: Trace) -> dict[str, Any]:
         "reusable_prefix_tokens": reusable_tokens(prefixes, trace.prompt_tokens)
         if prefixes
         else None,
+        "prefix_reuse": trace.prefix_reuse,
+        "synthetic": trace.synthetic,
         "warnings": list(trace.warnings),
     }
 

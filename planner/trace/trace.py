@@ -1,7 +1,7 @@
 """A workload in memory: one array per column, sorted by arrival."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ MAX_HASHES = 200_000_000
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+# "logged hits": the log says how much was cached, and which prefix that was is assumed.
+# "assumed": by --shared-prefix or --prefix-hit-rate.
+PrefixSource = Literal["known", "logged hits", "assumed"]
 
 
 def check_rows(count: int) -> None:
@@ -89,6 +92,8 @@ class Trace:
     time_unit: str = "s"  # how the log wrote arrivals: one of UNITS, "date" or "none"
     skipped: dict[str, int] = field(default_factory=dict)  # rows left out, by reason
     warnings: tuple[str, ...] = ()
+    synthetic: bool = False  # whether any of it was generated, rather than logged
+    prefix_source: PrefixSource = "known"  # says nothing without `prefixes`; ask `prefix_reuse`
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
@@ -96,6 +101,10 @@ class Trace:
     @property
     def span_s(self) -> float:
         return int(self.arrival_ns[-1] - self.arrival_ns[0]) / NS
+
+    @property
+    def prefix_reuse(self) -> PrefixSource | Literal["unknown"]:
+        return self.prefix_source if self.prefixes else "unknown"
 
     def ids(self) -> NDArray[Any]:
         return np.arange(len(self)) if self.request_id is None else self.request_id

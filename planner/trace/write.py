@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from planner.errors import InputError
 from planner.files import replacing
-from planner.trace.arrays import Text
+from planner.trace.arrays import FORMULA, Text
 from planner.trace.trace import MAX_TOKENS, NS, Trace
 
 BATCH_ROWS = 65_536
@@ -52,15 +52,22 @@ def _columns(trace: Trace, rows: slice) -> dict[str, Text]:
     for name in ("ttft_ms", "e2e_ms"):
         if (values := getattr(trace, name)) is not None:
             columns[name] = pa.array(values[rows], from_pandas=True)
+    size = len(whole)
+    if trace.synthetic:
+        columns["synthetic"] = pa.repeat(1, size)
     if prefixes := trace.prefixes:
+        if trace.prefix_source != "known":
+            columns["prefix_source"] = pa.repeat(trace.prefix_source, size)
         offsets = prefixes.offsets[rows.start : rows.stop + 1]
         ids = pa.array(prefixes.ids[offsets[0] : offsets[-1]]).cast(pa.string())
         lists = pc.binary_join(pa.ListArray.from_arrays(offsets - offsets[0], ids), ",")
-        columns["tokens_per_hash"] = pa.repeat(prefixes.tokens_per_hash, len(lists))
+        columns["tokens_per_hash"] = pa.repeat(prefixes.tokens_per_hash, size)
         columns["hash_ids"] = pc.binary_join_element_wise('"[', lists, ']"', "")
     return columns
 
 
 def _quoted(text: Text) -> Text:
-    doubled = pc.replace_substring(text, '"', '""')
+    """Cells that stay text in a spreadsheet: an apostrophe goes before a would-be formula."""
+    inert = pc.replace_substring_regex(text, f"(?s)^{FORMULA}$", r"'\0")
+    doubled = pc.replace_substring(inert, '"', '""')
     return pc.replace_substring_regex(doubled, r'(?s)^.*[",\n\r].*$', r'"\0"')

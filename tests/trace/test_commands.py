@@ -1,6 +1,8 @@
 """`servecast trace`, as a user runs it."""
 
+import csv
 import hashlib
+import json
 import shlex
 import threading
 from dataclasses import replace
@@ -55,6 +57,33 @@ def test_convert_loses_nothing(servecast, read, samples, tmp_path, suffix):
             summarize(before)["reusable_prefix_tokens"]
             == summarize(after)["reusable_prefix_tokens"]
         )
+
+
+def test_convert_writes_formulas_as_text_and_reads_them_back(servecast, read, tmp_path):
+    names = ["=1+1", "+1", "-2", "@a", "'=b", "it's", "'tis", '=A("x,y")', "\x1b[31mRED"]
+    log = [{"ts_s": 0, "isl": 1, "osl": 1, "request_id": name, "tenant": name} for name in names]
+    (path := tmp_path / "log.json").write_text(json.dumps(log))
+    servecast("trace", "convert", path, "--out", out := tmp_path / "out.csv")
+    cells = [cell for row in csv.reader(out.read_text().splitlines()) for cell in row]
+    assert "'=1+1" in cells and not any(cell.startswith(tuple("=+-@")) for cell in cells)
+    assert read(out).tenant.tolist() == read(out).request_id.tolist() == names
+
+
+def test_a_tenants_terminal_codes_are_shown_escaped(servecast, tmp_path):
+    (path := tmp_path / "log.csv").write_text("ts_s,isl,osl,tenant\n0,1,1,\x1b[2Ja\n1,1,1,\x9bb")
+    shown = servecast("trace", "inspect", path, "--only-tenant", "nobody", status=2).err
+    assert r"'\x1b[2Ja' (1), '\x9bb' (1)" in shown
+
+
+def test_what_was_generated_or_assumed_stays_marked(servecast, read, samples, tmp_path):
+    out = tmp_path / "out.csv"
+    servecast("trace", "generate", "--duration", "9s", "--out", out)
+    assert (read(out).synthetic, read(out).prefix_reuse) == (True, "known")
+    assert "synthetic: no real traffic" in servecast("trace", "inspect", out).out
+    logged = samples / "azure2024.csv"
+    assert (read(logged).synthetic, read(logged).prefix_reuse) == (False, "unknown")
+    servecast("trace", "convert", logged, "--shared-prefix", 8, "--out", out)
+    assert (read(out).synthetic, read(out).prefix_reuse) == (False, "assumed")
 
 
 def test_convert_shapes_and_prints(servecast, samples):

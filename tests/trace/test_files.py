@@ -13,7 +13,8 @@ import pytest
 
 from planner.errors import InputError
 from planner.files import decode
-from planner.trace import grids, records
+from planner.trace import records, tabular
+from planner.trace.read import read_trace
 
 HEADER = "arrival_s,prompt_tokens,output_tokens\n"
 CLEAN = HEADER + "0,512,7\n1.25,7000,1234\n1500.5,1234567,9\n"
@@ -70,7 +71,7 @@ SAVED = {
 @pytest.mark.parametrize("block", [40, 2**20])
 @pytest.mark.parametrize("way", SAVED)
 def test_same_result_however_it_was_saved(read, rows, monkeypatch, way, block):
-    monkeypatch.setattr(grids, "BLOCK", block)
+    monkeypatch.setattr(tabular, "BLOCK", block)
     monkeypatch.setattr(records, "BLOCK", block)
     monkeypatch.setattr(records, "BATCH_ROWS", block // 40)
     trace = read(SAVED[way])
@@ -89,7 +90,7 @@ def test_text_is_decoded_as_it_was_written(encoding):
 def test_a_late_first_accent_wherever_a_block_ends(read, monkeypatch, encoding):
     text = "arrival_s,prompt_tokens,output_tokens,tenant\n" + "0,1,1,a\n" * 9 + "1,1,1,é€\n"
     for block in range(len(text) - 6, len(text) + 4):
-        monkeypatch.setattr(grids, "BLOCK", block)
+        monkeypatch.setattr(tabular, "BLOCK", block)
         assert read(text.encode(encoding)).tenant[-1] == "é€"
 
 
@@ -136,7 +137,7 @@ def test_blis_prefix_lengths_follow_the_decimal_mark(read):
 
 @pytest.mark.parametrize("block", [40, 2**20])
 def test_skipped_rows_are_counted_with_their_lines(read, monkeypatch, block):
-    monkeypatch.setattr(grids, "BLOCK", block)
+    monkeypatch.setattr(tabular, "BLOCK", block)
     trace = read(
         'note,arrival_s,prompt_tokens,output_tokens\n"two\nlines",0,5,5\n\n'
         ",1,n/a,5\n,1,5.5,5\n,1,-5,5\n,soon,5,5\n,-1,5,5\n,1,5,0\n,1,0,5\n,1,5,5,5\n"
@@ -188,6 +189,12 @@ def test_torn_and_foreign_lines_among_json(read, rows):
 def test_refusals_name_the_cause(read, source, message):
     with pytest.raises(InputError, match=message):
         read(source)
+
+
+@pytest.mark.parametrize("text", ["", HEADER + "0,0,0"])
+def test_errors_use_the_name_given(text):
+    with pytest.raises(InputError, match=r"^upload\.csv: "):
+        read_trace(text.encode(), name="upload.csv")
 
 
 def test_missing_file_and_folder(servecast, tmp_path):
