@@ -17,6 +17,7 @@ from calibration.endpoint.server import Server, disturbed, greet, settled
 from calibration.harness.records import Sample
 from calibration.steps.importers import labelled_model
 from calibration.steps.live import DISTURBED
+from planner.catalog.cache import request_cache
 from planner.catalog.gpus import find_gpu, gpu_key
 from planner.catalog.model import Model
 from planner.errors import InputError, check_range
@@ -162,7 +163,7 @@ class Calibrator:
         return crowded
 
     def _sample(self, step: Step) -> Sample:
-        shape, window = step.shape, self.setup.model.window
+        shape, window = step.shape, request_cache(self.setup.model, self.setup.tp).window
         return Sample(
             shape=str(shape),
             status=step.status,
@@ -171,8 +172,8 @@ class Calibrator:
             decode_requests=shape.decodes,
             kv_tokens=shape.kv_tokens(),
             pairs=shape.pairs(),
-            window_kv_tokens=shape.kv_tokens(window.tokens) if window else None,
-            window_pairs=shape.pairs(window.tokens) if window else None,
+            window_kv_tokens=shape.kv_tokens(window) if window else None,
+            window_pairs=shape.pairs(window) if window else None,
             step_ms=step.ms,
             spread=step.spread,
             repeats=step.repeats,

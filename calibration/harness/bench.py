@@ -111,7 +111,7 @@ class Bench:
 
     def blank(self, shape: Shape, status: str) -> Sample:
         """A sample without times."""
-        window = max(kind.window for kind in self.layers)
+        window = max(kind.attention.window for kind in self.layers)
         return Sample(
             shape=str(shape),
             status=status,
@@ -136,7 +136,7 @@ class Bench:
         for kind, built in self.layers.items():
             scale = self.layout.layers[kind] / built
             layers = [layer for layer in model.layers if layer.kind == kind]
-            q = build.random(batch.rows, kind.heads, kind.head_dim)
+            q = build.random(batch.rows, kind.attention.heads, kind.attention.head_dim)
             attention_ms += scale * time(partial(_attend, layers, q, batch), noise=math.inf).ms
             if scale > 1:
                 x = build.random(batch.rows, self.layout.model.hidden)

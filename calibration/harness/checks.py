@@ -11,6 +11,9 @@ from calibration.harness.batch import Batch, packed
 from calibration.harness.device import Device
 from calibration.harness.model import Builder, Linear, Transformer
 from calibration.harness.shapes import Requests, Shape, padded
+from planner.catalog.mlps import DenseMlp
+from planner.catalog.ops import Gemm
+from planner.catalog.precision import Precision
 from planner.errors import InputError
 
 TOLERANCE = 0.03  # 16-bit rounding gives under 0.01; a wrong mask or index gives about 1
@@ -116,13 +119,13 @@ def _error(got: Tensor, wanted: Tensor) -> float:
 def _attention_error(build: Builder, attend: attention.Attend) -> Callable[[], float]:
     def worst() -> float:
         errors = []
-        for kind in build.layout.layers:
+        for op in dict.fromkeys(kind.attention for kind in build.layout.layers):
             for shape in ATTENTION_SHAPES:
                 slots = shape.kv_tokens() + shape.tokens
-                pool = build.random(slots + 100, 2, kind.kv_heads, kind.head_dim)
-                q = build.random(shape.tokens, kind.heads, kind.head_dim)
-                batch = Batch(packed(shape), shape.tokens, [kind.window], build.device)
-                for segment in batch.segments[kind.window]:
+                pool = build.random(slots + 100, 2, op.kv_heads, op.head_dim)
+                q = build.random(shape.tokens, op.heads, op.head_dim)
+                batch = Batch(packed(shape), shape.tokens, [op.window], build.device)
+                for segment in batch.segments[op.window]:
                     inputs = q[segment.rows], pool, segment
                     errors.append(_error(attend(*inputs), attention.reference(*inputs)))
         return max(errors)
@@ -133,15 +136,16 @@ def _attention_error(build: Builder, attend: attention.Attend) -> Callable[[], f
 def _elementwise_error(build: Builder, most_tokens: int) -> float:
     model, errors = build.layout.model, []
     kind = next(iter(build.layout.layers))
-    width = (1 + model.gated) * (build.layout.mlp_width(kind) or model.hidden)
+    op, gated = kind.attention, kind.mlp.gated
+    width = DenseMlp(kind.mlp.intermediate, gated).up_width(build.layout.shard)
     # The largest batch goes first, since kernels are tuned for the size they first meet.
     for tokens in (most_tokens, 3, 1):
         x, residual = (build.random(tokens, model.hidden) for _ in range(2))
-        qkv = build.random(tokens, kind.heads + 2 * kind.kv_heads, kind.head_dim)
+        qkv = build.random(tokens, op.heads + 2 * op.kv_heads, op.head_dim)
         cases: dict[str, tuple[object, ...]] = {
             "add_norm": (x, residual, build.norm()),
-            "rope": (qkv, build.random(tokens, kind.head_dim), kind.heads),
-            "activate": (build.random(tokens, width), model.gated),
+            "rope": (qkv, build.random(tokens, op.head_dim), op.heads),
+            "activate": (build.random(tokens, width), gated),
         }
         if model.quantization == "fp8":
             cases["to_fp8"] = (x,)
@@ -170,7 +174,8 @@ def _experts_error(build: Builder) -> float:
 
 def _fp8_error(build: Builder) -> float:
     hidden = build.layout.model.hidden
-    layer, x = Linear(build, "mlp", hidden, hidden), build.random(5, hidden)
+    layer = Linear(build, Gemm("check", hidden, hidden, Precision("fp8")))
+    x = build.random(5, hidden)
     wanted = ops.to_fp8(x).float() @ layer.weight.float().T * hidden**-0.5
     return _error(layer(x), wanted)
 

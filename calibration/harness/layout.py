@@ -1,12 +1,17 @@
 """One rank's share of a model: its layers, how many of them fit, and the work of a step."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from calibration.harness.grid import Limits
 from calibration.harness.shapes import Shape
 from planner.catalog import shard
+from planner.catalog.mixers import Attention
+from planner.catalog.mlps import Experts, FeedForward
 from planner.catalog.model import Model
+from planner.catalog.ops import AttentionOp, Gemm, MoeOp, Op
+from planner.catalog.sublayer import Shard
 from planner.errors import InputError
 
 GIB = 2**30
@@ -15,51 +20,51 @@ SORTED_ROWS = 256  # of logits at once, for top-p: more would take memory from t
 
 @dataclass(frozen=True)
 class Kind:
-    """Layers that cost the same."""
+    """Layers that cost the same, as one rank holds them."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    window: int  # 0 for full attention
-    routed: bool  # whether its MLP is a mixture of experts
+    attention: AttentionOp
+    mixer: Attention
+    mlp: FeedForward
 
 
 def check_supported(model: Model, tp: int) -> None:
     """Refuse what PyTorch has no kernel for, since timing something else would mislead."""
     shard.check_tp(model, tp)
-    if model.latent:
-        missing = "latent attention"
-    elif model.kv_cache_dtype != "auto":
-        missing = f"an {model.kv_cache_dtype} KV cache"
-    elif model.experts and model.quantization_of("experts") != "none":
-        missing = f"{model.quantization} experts"
-    elif model.quantization not in ("none", "fp8"):
-        missing = f"{model.quantization} weights"
-    else:
-        return
-    raise InputError(
-        f"The harness cannot time {model.name}: it has no kernel for {missing}. "
-        "Plan with the bundled profile, or import steps timed by the engine itself."
-    )
+    if missing := next(_missing_kernels(model), None):
+        raise InputError(
+            f"The harness cannot time {model.name}: it has no kernel for {missing}. "
+            "Plan with the bundled profile, or import steps timed by the engine itself."
+        )
+
+
+def _missing_kernels(model: Model) -> Iterator[str]:
+    for part in model.parts:
+        if not isinstance(part, Attention | FeedForward):
+            yield part.LABEL
+        elif isinstance(part, Attention) and part.output_gate:
+            yield "attention with an output gate"
+        elif isinstance(part, Experts) and part.latent:
+            yield "experts in a latent space"
+    if not all(group.mixer and group.mlp for group in model.groups):
+        yield "layers that are only attention or only an MLP"
+    if model.kv_cache_dtype != "auto":
+        yield f"an {model.kv_cache_dtype} KV cache"
+    for part in model.parts:
+        if isinstance(part, Experts) and part.precision.quantization != "none":
+            yield f"{part.precision.quantization} experts"
+    if model.quantization not in ("none", "fp8"):
+        yield f"{model.quantization} weights"
 
 
 class Layout:
     def __init__(self, model: Model, tp: int, element_bytes: int) -> None:
         self.model, self.tp, self.element_bytes = model, tp, element_bytes
-        self.vocab = shard.head(model, tp).n
-        attention = [group for group in shard.attention(model, tp) for _ in range(group.layers)]
-        dense = model.layers - model.moe_layers
-        self.layers = Counter(
-            Kind(group.heads, group.kv_heads, group.head_dim, group.window, index >= dense)
-            for index, group in enumerate(attention)
-        )
-
-    def mlp_width(self, kind: Kind) -> int:
-        """Of the MLP that every token visits: in a routed layer, the shared experts."""
-        moe = self.model.experts
-        return (
-            moe.shared_intermediate if moe and kind.routed else self.model.intermediate
-        ) // self.tp
+        self.shard, self.vocab = Shard(model.hidden, tp), shard.head(model, tp).n
+        self.layers: Counter[Kind] = Counter()
+        for group in model.groups:
+            assert isinstance(group.mixer, Attention) and group.mlp  # see check_supported
+            kind = Kind(group.mixer.attention(self.shard), group.mixer, group.mlp)
+            self.layers[kind] += group.count
 
     def fewer(self, layers: int) -> Counter[Kind]:
         """About this many layers, in the model's proportions and with one of every kind."""
@@ -89,42 +94,45 @@ class Layout:
         """The least that a step reads: weights once, and KV."""
         return self.vocab * self.model.hidden * self.element_bytes + sum(
             n * self._weight_bytes(kind, shape.tokens)
-            + n * self._kv_bytes(kind) * shape.kv_tokens(kind.window)
+            + n * self._kv_bytes(kind) * shape.kv_tokens(kind.attention.window)
             for kind, n in layers.items()
         )
 
     def flops(self, shape: Shape, layers: Counter[Kind]) -> float:
         total = 2.0 * shape.sequences * self.vocab * self.model.hidden
-        top_k = self.model.experts.top_k if self.model.experts else 0
         for kind, n in layers.items():
-            active = self._dense_weights(kind) + top_k * self._expert_weights(kind)
-            pairs = shape.pairs(kind.window) + shape.kv_tokens(kind.window)
-            total += n * (2 * shape.tokens * active + 4 * kind.heads * kind.head_dim * pairs)
+            for op in self._ops(kind):
+                if isinstance(op, Gemm):
+                    total += n * 2 * shape.tokens * op.n * op.k
+                elif isinstance(op, MoeOp):
+                    total += n * 2 * shape.tokens * op.top_k * op.expert_weights
+                elif isinstance(op, AttentionOp):
+                    pairs = shape.pairs(op.window) + shape.kv_tokens(op.window)
+                    total += n * 4 * op.heads * op.head_dim * pairs
         return total
 
-    def _dense_weights(self, kind: Kind) -> int:
-        attention = 2 * (kind.heads + kind.kv_heads) * kind.head_dim
-        return self.model.hidden * (attention + (2 + self.model.gated) * self.mlp_width(kind))
-
-    def _expert_weights(self, kind: Kind) -> int:
-        moe = self.model.experts
-        width = moe.intermediate // self.tp if moe and kind.routed else 0
-        return self.model.hidden * (2 + self.model.gated) * width
+    def _ops(self, kind: Kind) -> list[Op]:
+        return kind.mixer.ops(self.shard) + kind.mlp.ops(self.shard)
 
     def _weight_bytes(self, kind: Kind, tokens: float = float("inf")) -> float:
         """With the experts that this many tokens are expected to visit."""
-        moe = self.model.experts
-        visited: float = moe.count * (1 - (1 - moe.top_k / moe.count) ** tokens) if moe else 0
-        dense_bytes = 1 if self.model.quantization == "fp8" else self.element_bytes
-        experts = visited * self._expert_weights(kind)
-        return self._dense_weights(kind) * dense_bytes + experts * self.element_bytes
+        total = 0.0
+        for op in self._ops(kind):
+            if isinstance(op, Gemm):
+                size = 1 if op.precision.quantization == "fp8" else self.element_bytes
+                total += op.n * op.k * size
+            elif isinstance(op, MoeOp):
+                visited = op.experts * (1 - (1 - op.top_k / op.experts) ** tokens)
+                total += visited * op.expert_weights * self.element_bytes
+        return total
 
     def _kv_bytes(self, kind: Kind) -> int:
-        return 2 * kind.kv_heads * kind.head_dim * self.element_bytes
+        return kind.attention.kv_elements * self.element_bytes
 
     def _activation_bytes(self, limits: Limits) -> int:
         model, moe = self.model, self.model.experts
-        width = 4 * model.intermediate // self.tp
+        widest = max(part.intermediate for part in model.parts if isinstance(part, FeedForward))
+        width = 4 * widest // self.tp
         if moe:
             width += moe.top_k * (4 * model.hidden + 4 * moe.intermediate // self.tp)
         per_token = (12 * model.hidden + width) * self.element_bytes

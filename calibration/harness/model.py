@@ -13,7 +13,9 @@ from calibration.harness import attention, ops
 from calibration.harness.batch import Batch, Request
 from calibration.harness.grid import Limits
 from calibration.harness.layout import SORTED_ROWS, Kind, Layout
-from planner.catalog.model import Part
+from planner.catalog.mlps import DenseMlp, Experts
+from planner.catalog.ops import Gemm
+from planner.catalog.sublayer import Sublayer
 
 ROPE_BASE = 10_000.0
 _DISTINCT_VALUES = 1_000_003  # a prime, so that no two rows of a matrix are alike
@@ -52,9 +54,9 @@ class Builder:
 
 
 class Linear:
-    def __init__(self, build: Builder, part: Part, n: int, k: int) -> None:
-        self.kernels = build.kernels
-        self.fp8 = build.layout.model.quantization_of(part) == "fp8"
+    def __init__(self, build: Builder, gemm: Gemm) -> None:
+        self.kernels, n, k = build.kernels, gemm.n, gemm.k
+        self.fp8 = gemm.precision.quantization == "fp8"
         self.weight = ops.to_fp8(build.random(n, k)) if self.fp8 else build.matrix(n, k)
         self.scales = [torch.tensor(scale, device=build.device) for scale in (1.0, k**-0.5)]
 
@@ -66,12 +68,14 @@ class Linear:
         return torch._scaled_mm(small, self.weight.T, x_scale, weight_scale, out_dtype=x.dtype)
 
 
+def _linears(build: Builder, half: Sublayer) -> list[Linear]:
+    return [Linear(build, op) for op in half.ops(build.layout.shard) if isinstance(op, Gemm)]
+
+
 class Mlp:
-    def __init__(self, build: Builder, part: Part, width: int) -> None:
-        model = build.layout.model
-        self.kernels, self.gated = build.kernels, model.gated
-        self.up = Linear(build, part, (1 + model.gated) * width, model.hidden)
-        self.down = Linear(build, part, model.hidden, width)
+    def __init__(self, build: Builder, mlp: DenseMlp) -> None:
+        self.kernels, self.gated = build.kernels, mlp.gated
+        self.up, self.down = _linears(build, mlp)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.kernels.elementwise.activate(self.up(x), self.gated))
@@ -80,16 +84,14 @@ class Mlp:
 class Moe:
     """Each rank holds a slice of every expert. No shape depends on the routing."""
 
-    def __init__(self, build: Builder, shared_width: int) -> None:
-        model = build.layout.model
-        assert model.experts
-        count, width = model.experts.count, model.experts.intermediate // build.layout.tp
-        self.kernels, self.gated, self.top_k = build.kernels, model.gated, model.experts.top_k
-        self.router = build.matrix(count, model.hidden)
-        self.up = build.matrix(count, (1 + model.gated) * width, model.hidden)
-        self.down = build.matrix(count, model.hidden, width)
-        self.shared = Mlp(build, "shared", shared_width) if shared_width else None
-        self.experts = torch.arange(count, device=build.device)
+    def __init__(self, build: Builder, experts: Experts) -> None:
+        moe = experts.routed(build.layout.shard)
+        self.kernels, self.gated, self.top_k = build.kernels, moe.gated, moe.top_k
+        self.router = build.matrix(moe.experts, moe.hidden)
+        self.up = build.matrix(moe.experts, moe.up_width, moe.hidden)
+        self.down = build.matrix(moe.experts, moe.hidden, moe.intermediate)
+        self.shared = Mlp(build, experts.shared) if experts.shared else None
+        self.experts = torch.arange(moe.experts, device=build.device)
 
     def __call__(self, x: Tensor) -> Tensor:
         grouped, elementwise = self.kernels.grouped, self.kernels.elementwise
@@ -105,30 +107,27 @@ class Moe:
 
 class Layer:
     def __init__(self, build: Builder, kind: Kind, kv_tokens: int) -> None:
-        hidden, width = build.layout.model.hidden, build.layout.mlp_width(kind)
-        self.kind, self.kernels = kind, build.kernels
+        self.kind, self.attention, self.kernels = kind, kind.attention, build.kernels
         self.attention_norm, self.mlp_norm = build.norm(), build.norm()
-        all_heads = kind.heads + 2 * kind.kv_heads
-        self.qkv = Linear(build, "attention", all_heads * kind.head_dim, hidden)
-        self.out = Linear(build, "attention", hidden, kind.heads * kind.head_dim)
-        self.mlp = Moe(build, width) if kind.routed else Mlp(build, "mlp", width)
+        self.qkv, self.out = _linears(build, kind.mixer)
+        self.mlp = Moe(build, kind.mlp) if isinstance(kind.mlp, Experts) else Mlp(build, kind.mlp)
         # Each layer has its own pool. A shared one would sit in L2.
-        self.pool = build.random(kv_tokens, 2, kind.kv_heads, kind.head_dim)
+        self.pool = build.random(kv_tokens, 2, self.attention.kv_heads, self.attention.head_dim)
 
     def __call__(
         self, x: Tensor, residual: Tensor, turn: Tensor, batch: Batch
     ) -> tuple[Tensor, Tensor]:
         elementwise = self.kernels.elementwise
         x, residual = elementwise.add_norm(x, residual, self.attention_norm)
-        qkv = self.qkv(x).view(batch.rows, -1, self.kind.head_dim)
-        q, kv = elementwise.rope(qkv, turn, self.kind.heads)
+        qkv = self.qkv(x).view(batch.rows, -1, self.attention.head_dim)
+        q, kv = elementwise.rope(qkv, turn, self.attention.heads)
         self.pool.index_copy_(0, batch.slots, kv[: batch.tokens])
         x = self.out(self.attend(q, batch).flatten(1))
         x, residual = elementwise.add_norm(x, residual, self.mlp_norm)
         return self.mlp(x), residual
 
     def attend(self, q: Tensor, batch: Batch) -> Tensor:
-        segments = batch.segments[self.kind.window]
+        segments = batch.segments[self.attention.window]
         parts = [self.kernels.attend(q[segment.rows], self.pool, segment) for segment in segments]
         if batch.rows > batch.tokens:
             parts.append(q[batch.tokens :])  # padding, whose values nobody reads
@@ -143,10 +142,11 @@ class Transformer:
         self.layers = [Layer(build, kind, limits.kv_tokens) for kind in layers.elements()]
         self.norm = build.norm()
         self.head = build.matrix(build.layout.vocab, build.layout.model.hidden)  # embeds, too
-        self.turns = {kind.head_dim: _turns(build, kind.head_dim, limits.length) for kind in layers}
+        dims = {kind.attention.head_dim for kind in layers}
+        self.turns = {dim: _turns(build, dim, limits.length) for dim in dims}
 
     def batch(self, requests: Sequence[Request], rows: int) -> Batch:
-        windows = {layer.kind.window for layer in self.layers}
+        windows = {layer.attention.window for layer in self.layers}
         return Batch(requests, rows, windows, self.build.device)
 
     def step(self, ids: Tensor, batch: Batch) -> Tensor:
@@ -170,7 +170,7 @@ class Transformer:
         turns = {dim: table.index_select(0, batch.positions) for dim, table in self.turns.items()}
         residual = torch.zeros_like(x)
         for layer in layers:
-            x, residual = layer(x, residual, turns[layer.kind.head_dim], batch)
+            x, residual = layer(x, residual, turns[layer.attention.head_dim], batch)
         return x, residual
 
 

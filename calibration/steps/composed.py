@@ -1,15 +1,16 @@
 """What the bundled profiles lend to a run, and how the two compare."""
 
-import json
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
-from calibration.steps.importers import known_model
+from calibration.steps.importers import known_model, read_architecture
 from calibration.steps.regression import ATTENTION_TERMS, phases, predict
 from planner.catalog.gpus import GPUS
 from planner.catalog.model import Model
+from planner.catalog.precision import KvCacheDtype, Precision, Quantization
 from planner.cost.bundled import bundled_profile
 from planner.cost.profile import Cost
 from planner.cost.select import Costs
@@ -17,16 +18,18 @@ from planner.cost.step import TERMS, Floats, StepCost, continued
 from planner.deployment import Deployment
 from planner.engines import deploy
 from planner.errors import InputError
-from planner.files import read_json
 from planner.store.tables import Run
 
 
 def architecture(run: Run) -> Model | None:
     if facts := run.details.get("architecture"):
-        return read_json(Model, json.dumps(facts), f"The model of run {run.id}")
+        return read_architecture(facts, f"The model of run {run.id}")
     model = known_model(str(run.details.get("label", run.model)))
-    precision = {"quantization": run.quantization, "kv_cache_dtype": run.kv_cache_dtype}
-    return model and replace(model, **precision)  # type: ignore[arg-type]
+    if not model:
+        return None
+    if run.quantization != model.quantization:
+        model = model.quantized(Precision(cast(Quantization, run.quantization)), model.unquantized)
+    return replace(model, kv_cache_dtype=cast(KvCacheDtype, run.kv_cache_dtype))
 
 
 def bundled_cost(model: Model | None, gpu: str, tp: int) -> Cost | None:
@@ -59,7 +62,7 @@ def all_reduce(run: Run, tokens: Floats) -> tuple[Floats, str | None]:
     model, tp, none = architecture(run), run.tp or 1, np.zeros(len(tokens))
     if tp == 1 or not model or "all_reduce" not in run.details:
         return none, None
-    calls = 2 * model.layers + 1  # after each attention and MLP, and after the embedding
+    calls = model.sublayers + 1  # after each mixer and MLP, and after the embedding
     if table := run.details["all_reduce"]:
         rising = np.maximum.accumulate(table["ms"])
         label = (

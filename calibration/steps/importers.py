@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from calibration.harness.records import Header, Sample, read_lines
+from planner.catalog.config_layers import MOST_LAYERS
+from planner.catalog.flat import FlatModel
 from planner.catalog.gpus import gpu_key
 from planner.catalog.memory import with_precision
 from planner.catalog.model import Model
@@ -56,16 +59,25 @@ class _AllReduce:
 class _Details:
     """What a fit will need of a header's details."""
 
-    architecture: Model
+    architecture: dict[str, Any]
     all_reduce: _AllReduce | None
     caveats: tuple[str, ...] = ()
+
+
+def read_architecture(facts: dict[str, Any], origin: str) -> Model:
+    """A run holds its model as layer groups, or in the flat form of older runs."""
+    if "groups" in facts:
+        return read_json(Model, json.dumps(facts), origin)
+    flat = read_json(FlatModel, json.dumps(facts), origin)
+    check_range(f"{origin}: layers", flat.layers, 1, MOST_LAYERS)
+    return flat.model()
 
 
 def run_of(header: Header, origin: str) -> Run:
     columns = asdict(header)
     setup, started = columns.pop("setup"), columns.pop("started")
     columns["details"] |= {"setup": setup}
-    timed = read_json(Model, json.dumps(header.details["architecture"]), origin)
+    timed = read_architecture(header.details["architecture"], f"{origin}, architecture")
     columns["model"] = model_label(timed)
     digest = hashlib.sha256(f"{setup} {started}".encode()).hexdigest()
     return Run(
@@ -95,9 +107,10 @@ def import_harness(store: Store, path: Path) -> list[tuple[Run, int]]:
             raise InputError(f"{place} has no step_ms. Delete that line.")
         samples.append({**sample, "position": position})
     try:
-        run = run_of(header, path.name)
+        datetime.fromisoformat(header.started)
     except ValueError:
         raise InputError(f"{path}, line 1: `started` is not a time. Restore the line.") from None
+    run = run_of(header, path.name)
     return [(run, store.add_steps(run, samples))]
 
 
@@ -141,7 +154,7 @@ def labelled_model(
     if model := known_model(name):
         model = replace(model, name=model_label(model))
     else:
-        model = Model(name, 0, 0, 0, 0, 0, 0, 0, 0)
+        model = Model(name, (), 0, 0, 0)
     return with_precision(model, quantization, kv_cache_dtype)
 
 

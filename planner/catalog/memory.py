@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from planner.catalog import shard
+from planner.catalog.cache import cache_layout
 from planner.catalog.gpus import Gpu
-from planner.catalog.model import KvCacheDtype, Model, Quantization
+from planner.catalog.model import Model
+from planner.catalog.precision import KvCacheDtype, Precision, Quantization
 from planner.catalog.quantization import NVFP4
+from planner.catalog.sublayer import Scratch, Shard
 from planner.errors import InputError, check_range, unknown
 
 GIB = 2**30
@@ -15,6 +18,8 @@ GIB = 2**30
 _CUDA_GIB = 0.25
 _NCCL_GIB = 1.85
 _CUBLAS_BYTES = 32 * 2**20
+_MOST_SUGGESTED_STAGES = 8
+_ANY_BLOCK_SIZE = 16  # what a token takes does not depend on it
 _TOP_K_ROWS = 132  # the top-k kernel keeps a row of logits for each streaming multiprocessor
 
 # vLLM's --quantization, and the precision of each. Those that name a file format give None.
@@ -35,13 +40,14 @@ _CACHE_DTYPES: dict[str, KvCacheDtype] = {
 
 @dataclass(frozen=True)
 class KvMemory:
-    """One GPU's memory. Every GPU of a replica caches its share of the same `tokens`."""
+    """One GPU's memory, in the pipeline stage that has room for the fewest blocks."""
 
     weights_gib: float
     activation_gib: float
     other_gib: float
     kv_gib: float
-    tokens: int
+    tokens: int  # of which every GPU of the replica caches its share
+    kv_bytes: int  # the pool on the GPU whose blocks are largest: blocks are this over their size
 
 
 def with_precision(model: Model, quantization: str | None, kv_cache_dtype: str | None) -> Model:
@@ -72,76 +78,46 @@ def with_precision(model: Model, quantization: str | None, kv_cache_dtype: str |
     notes = [NVFP4] if method == "modelopt_fp4" else []
     if not method.startswith(("fp8", "mxfp4")):  # the two that vLLM can apply while loading
         notes.append(f"{model.name} is 16-bit: to run this, serve a {method} checkpoint of it.")
-    return replace(
-        model,
-        quantization=wanted,
-        scale_group=128 if wanted == "int4" else 16 if method == "modelopt_fp4" else 0,
-        approximations=(*model.approximations, *notes),
-    )
+    group = 128 if wanted == "int4" else 16 if method == "modelopt_fp4" else 0
+    model = model.quantized(Precision(wanted, group))
+    return replace(model, approximations=(*model.approximations, *notes))
 
 
-def weights_gib(model: Model, tp: int, expert_parallel: bool = False) -> float:
-    """What loading the model takes on one GPU."""
-
-    def size(quantization: Quantization) -> float:
-        return shard.bytes_per_weight(quantization, model.scale_group)
-
-    tables = [shard.head(model, tp)] * (1 if model.tied_embeddings else 2)
-    total = sum(
-        m.n * m.k * m.layers * size(m.quantization) for m in shard.linears(model, tp) + tables
-    )
-    if moe := shard.experts(model, tp, expert_parallel):
-        matrices = [
-            (_up_width(model, moe.intermediate), model.hidden),
-            (model.hidden, moe.intermediate),
-        ]
-        if moe.quantization == "mxfp4":  # kernels pad to tiles; this size fits the gpt-oss logs
-            matrices = [(shard.round_up(n, 256), shard.round_up(k, 128)) for n, k in matrices]
-        total += sum(n * k for n, k in matrices) * moe.count * moe.layers * size(moe.quantization)
-    rope_table = model.max_positions * (model.latent.rope_dim if model.latent else model.head_dim)
-    return (total + 2 * rope_table + 2 * model.vision_params / tp) / GIB
+def weights_gib(model: Model, tp: int, expert_parallel: bool = False, pp: int = 1) -> float:
+    """What loading the model takes on the fullest GPU."""
+    rank = Shard(model.hidden, tp, expert_parallel)
+    return max(_stage_weights(model, rank, stage) for stage in shard.stages(model, pp)) / GIB
 
 
-def _up_width(model: Model, intermediate: int) -> int:
-    return intermediate * (2 if model.gated else 1)
+def _stage_weights(model: Model, rank: Shard, stage: range) -> float:
+    halves = shard.sublayers(model, stage)
+    total = sum(count * half.weight_bytes(rank) for half, count in halves.items())
+    # The embeddings go with the first layer, and the output head with the last.
+    tables = len([layer for layer in (0, model.layers - 1) if layer in stage])
+    if model.tied_embeddings:
+        tables = min(tables, 1)
+    total += tables * shard.head(model, rank.tp).weight_bytes
+    rope_table = model.max_positions * max(half.rotary_dim() for half in halves)
+    return total + 2 * rope_table + 2 * model.vision_params / rank.tp
 
 
-def _activation_gib(model: Model, tp: int, tokens: int, seqs: int, expert_parallel: bool) -> float:
+def _stage_activations(model: Model, rank: Shard, stage: range, tokens: int, seqs: int) -> int:
     """The peak of vLLM's profiling run: a full batch through the layers, then the sampler."""
-    seqs = min(seqs, tokens)
-    # On every GPU: 16-bit logits, then logits, probabilities and random noise in 32 bits.
-    sampler = model.vocab * (14 * seqs + 4 * min(seqs, _TOP_K_ROWS))
-    sampler += 2 * model.hidden * (tokens + seqs)
-
-    dense = model.intermediate if model.layers > model.moe_layers else 0
-    width = max(dense, model.experts.shared_intermediate if model.experts else 0) // tp
-    # An MLP's two intermediates, and the six copies of the hidden state that the logs imply.
-    layer = 2 * tokens * (_up_width(model, width) + width + 6 * model.hidden)
-    if mla := model.latent:  # room to expand 64k cached tokens into keys and values
-        layer += 2 * 65_536 * (model.heads // tp) * (mla.nope_dim + mla.v_dim)
-
-    workspace = 0
-    if model.experts and (moe := shard.experts(model, tp, expert_parallel)):
-        widths = (_up_width(model, moe.intermediate), moe.intermediate)
-        workspace = 2 * tokens * model.experts.top_k * sum(max(w, model.hidden) for w in widths)
-        if moe.quantization == "mxfp4":  # its kernel frees these buffers; the others keep them
-            layer, workspace = layer + workspace, 0
-    return (max(sampler, layer) + workspace + _CUBLAS_BYTES) / GIB
+    seqs, sampler = min(seqs, tokens), 0
+    if model.layers - 1 in stage:
+        # On every GPU: 16-bit logits, then logits, probabilities and random noise in 32 bits.
+        sampler = model.vocab * (14 * seqs + 4 * min(seqs, _TOP_K_ROWS))
+        sampler += 2 * model.hidden * (tokens + seqs)
+    needs = [half.scratch(rank, tokens) for half in shard.sublayers(model, stage)]
+    most = Scratch(*map(max, zip(*needs, strict=True)))
+    copies = 2 * tokens * 6 * model.hidden  # of the hidden state, as the logs imply
+    layer = copies + most.projections + most.attention + most.experts
+    return max(sampler, layer) + most.kept + _CUBLAS_BYTES
 
 
-def _cached_elements(model: Model, tp: int) -> tuple[int, int]:
-    """KV elements per token on one GPU, in full-attention layers and in sliding-window ones."""
-    groups = shard.attention(model, tp)
-    # vLLM gives blocks to equal groups of layers, and pads each kind of layer to whole groups.
-    fewest, most = min(g.layers for g in groups), max(g.layers for g in groups)
-    size = most if most < 1.5 * fewest else fewest
-    padded = {bool(g.window): shard.round_up(g.layers, size) * g.kv_elements for g in groups}
-    return padded.get(False, 0), padded.get(True, 0)
-
-
-def kv_bytes_per_token(model: Model, tp: int) -> int:
-    """KV bytes on one GPU, counting every layer as full attention, as vLLM 0.19's log does."""
-    return sum(_cached_elements(model, tp)) * (1 if model.kv_cache_dtype == "fp8" else 2)
+def kv_bytes_per_token(model: Model, tp: int, pp: int = 1) -> int:
+    """KV bytes on the fullest GPU, counting windowed layers in full, as vLLM 0.19's log does."""
+    return cache_layout(model, tp, _ANY_BLOCK_SIZE, pp).token_bytes
 
 
 def window_saving(
@@ -150,7 +126,8 @@ def window_saving(
     """How many times more tokens fit because window layers drop what has left the window."""
     if not 0 < mean_context_within_window < mean_context:
         return 1.0
-    full, windowed = _cached_elements(model, tp)
+    layout = cache_layout(model, tp, _ANY_BLOCK_SIZE)
+    full, windowed = layout.full_groups, layout.window_groups
     return (full + windowed) / (full + windowed * mean_context_within_window / mean_context)
 
 
@@ -163,6 +140,7 @@ def kv_memory(
     max_num_batched_tokens: int,
     max_num_seqs: int,
     expert_parallel: bool = False,
+    pp: int = 1,
 ) -> KvMemory:
     """Divide memory as vLLM does at start-up, and refuse a model that leaves no KV cache."""
     shard.check_tp(model, tp, expert_parallel)
@@ -170,27 +148,34 @@ def kv_memory(
     check_range("--max-num-batched-tokens", max_num_batched_tokens, 1, 2**31)
     check_range("--max-num-seqs", max_num_seqs, 1, 2**31)
     budget = gpu.memory_gib * gpu_memory_utilization
+    limits = max_num_batched_tokens, max_num_seqs
 
-    def divide(model: Model, tp: int) -> KvMemory:
-        weights = weights_gib(model, tp, expert_parallel)
-        activation = _activation_gib(
-            model, tp, max_num_batched_tokens, max_num_seqs, expert_parallel
-        )
-        other = _CUDA_GIB + (_NCCL_GIB if tp > 1 else 0)
-        left = budget - weights - activation - other
-        tokens = int(left * GIB / kv_bytes_per_token(model, tp))
-        return KvMemory(weights, activation, other, left, tokens)
+    def divide(model: Model, tp: int, pp: int) -> KvMemory:
+        rank = Shard(model.hidden, tp, expert_parallel)
+        layout, other = cache_layout(model, tp, _ANY_BLOCK_SIZE, pp), _CUDA_GIB
+        if tp > 1:
+            other += _NCCL_GIB
+        found = []
+        for stage, size in zip(shard.stages(model, pp), layout.stage_block_bytes, strict=True):
+            weights = _stage_weights(model, rank, stage) / GIB
+            activation = _stage_activations(model, rank, stage, *limits) / GIB
+            left = budget - weights - activation - other
+            pool = int(left * GIB) * layout.block_bytes // max(1, size)  # some cache nothing
+            tokens = pool // layout.token_bytes
+            found.append(KvMemory(weights, activation, other, left, tokens, pool))
+        return min(found, key=lambda memory: memory.kv_bytes)
 
-    memory = divide(model, tp)
+    memory = divide(model, tp, pp)
     if memory.tokens > 0:
         return memory
-    remedies = _what_fits(model, shard.valid_tps(model, expert_parallel), tp, divide)
+    remedies = _what_fits(model, shard.valid_tps(model, expert_parallel), tp, pp, divide)
     if memory.weights_gib + memory.other_gib < budget:
         remedies.append("a lower --max-num-seqs and --max-num-batched-tokens")
     if budget - memory.kv_gib < 0.95 * gpu.memory_gib:
         remedies.append("a higher --gpu-memory-utilization")
+    split = f"TP {tp} in {pp} stages" if pp > 1 else f"TP {tp}"
     raise InputError(
-        f"{model.name} does not fit on {gpu.label} at TP {tp}: each GPU needs "
+        f"{model.name} does not fit on {gpu.label} at {split}: each GPU needs "
         f"{memory.weights_gib:,.1f} GiB for weights and "
         f"{memory.activation_gib + memory.other_gib:,.1f} GiB to work in, and may use "
         f"{budget:,.1f} GiB. Try {', or '.join(remedies) or 'a GPU with more memory'}."
@@ -198,16 +183,28 @@ def kv_memory(
 
 
 def _what_fits(
-    model: Model, tps: list[int], tp: int, divide: Callable[[Model, int], KvMemory]
+    model: Model, tps: list[int], tp: int, pp: int, divide: Callable[[Model, int, int], KvMemory]
 ) -> list[str]:
-    """The smallest TP that leaves room for a 4k-token request, at each precision that helps."""
+    """The smallest TP that leaves room for a 4k-token request, at each precision that helps.
+
+    Where no TP is enough for the model as it is, also the fewest pipeline stages that are.
+    """
+
+    def fits(model: Model, tp: int, pp: int) -> bool:
+        return divide(model, tp, pp).tokens >= 4096
+
     choices = {"": model}
     if model.quantization == "none":
-        choices[" with --quantization fp8"] = replace(model, quantization="fp8")
+        choices[" with --quantization fp8"] = model.quantized(Precision("fp8"))
     if model.quantization in ("none", "fp8", "int8"):
-        choices[" with 4-bit weights"] = replace(model, quantization="int4")
+        choices[" with 4-bit weights"] = model.quantized(Precision("int4"), model.unquantized)
     found: dict[int, str] = {}
     for label, choice in choices.items():
-        if fitting := [n for n in tps if n >= tp and divide(choice, n).tokens >= 4096]:
+        if fitting := [n for n in tps if n >= tp and fits(choice, n, pp)]:
             found.setdefault(fitting[0], f"TP {fitting[0]}{label}")
-    return list(found.values())
+    remedies, widest = list(found.values()), max(tp, *tps)
+    if not fits(model, widest, pp):
+        deeper = range(pp + 1, min(_MOST_SUGGESTED_STAGES, model.layers) + 1)
+        if stages := next((n for n in deeper if fits(model, widest, n)), None):
+            remedies.append(f"TP {widest} with --pipeline-parallel-size {stages}")
+    return remedies

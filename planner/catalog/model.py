@@ -1,35 +1,51 @@
 """The architecture of a model, as far as it decides memory and step time."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Self
 
-# "none" is 16-bit. int4 and mxfp4 compress weights only; fp8 and int8 also compute in 8 bits.
-Quantization = Literal["none", "fp8", "int8", "int4", "mxfp4"]
-KvCacheDtype = Literal["auto", "fp8"]
-# What a quantized checkpoint may leave at 16 bits, besides embeddings, routers and the output head.
-Part = Literal["attention", "mlp", "shared", "experts"]
+from planner.catalog.mixers import Attention, Mixer
+from planner.catalog.mlps import Experts, FeedForward
+from planner.catalog.precision import SIXTEEN_BIT, KvCacheDtype, Precision, Quantization
+from planner.catalog.sublayer import Sublayer
 
-
-@dataclass(frozen=True)
-class Experts:
-    """Mixture-of-experts layers. They follow `dense_layers` ordinary ones."""
-
-    count: int
-    top_k: int
-    intermediate: int
-    shared_intermediate: int = 0  # summed width of the experts that every token visits
-    dense_layers: int = 0
+__all__ = ["KvCacheDtype", "LayerGroup", "Model", "Nominal", "Quantization", "Window", "grouped"]
 
 
 @dataclass(frozen=True)
-class Latent:
-    """Multi-head latent attention (MLA)."""
+class LayerGroup:
+    """Layers that are alike. Some models' layers have only one of the two halves."""
 
-    q_rank: int | None
-    kv_rank: int
-    rope_dim: int
-    nope_dim: int
-    v_dim: int
+    layers: tuple[int, ...]  # their places in the model, from 0
+    mixer: Mixer | None
+    mlp: FeedForward | None
+
+    @property
+    def count(self) -> int:
+        return len(self.layers)
+
+    @property
+    def sublayers(self) -> list[Sublayer]:
+        return [half for half in (self.mixer, self.mlp) if half]
+
+
+def grouped(layers: Iterable[tuple[Mixer | None, FeedForward | None]]) -> tuple[LayerGroup, ...]:
+    """From each layer's two halves, first layer first."""
+    places = defaultdict(list)
+    for place, halves in enumerate(layers):
+        places[halves].append(place)
+    return tuple(LayerGroup(tuple(found), *halves) for halves, found in places.items())
+
+
+@dataclass(frozen=True)
+class Nominal:
+    """Sizes that a config states even if no layer has them. They only identify the model."""
+
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    intermediate: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,31 +61,64 @@ class Window:
 @dataclass(frozen=True)
 class Model:
     name: str
-    layers: int
+    groups: tuple[LayerGroup, ...]
     hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    intermediate: int
     vocab: int
     max_positions: int
+    nominal: Nominal = Nominal()
     tied_embeddings: bool = False
-    experts: Experts | None = None
-    latent: Latent | None = None
-    window: Window | None = None
-    quantization: Quantization = "none"
+    quantization: Quantization = "none"  # the checkpoint's; each part has its own precision
     kv_cache_dtype: KvCacheDtype = "auto"
     source: str = ""  # what `vllm serve` is given: a Hugging Face id or a folder
     approximations: tuple[str, ...] = ()  # sentences that every result repeats
-    gated: bool = True  # MLPs have gate, up and down matrices, not only up and down
     vision_params: int = 0  # an image encoder's 16-bit weights, idle under text traffic
-    unquantized: tuple[Part, ...] = ()
     top_p: bool = True  # its generation config has vLLM sample with top-p, which sorts the logits
-    scale_group: int = 0  # input features that share a quantization scale; 0 if all, or unknown
+    window: Window | None = None  # a summary, which the groups replace
+
+    def __post_init__(self) -> None:
+        mixers = [group.mixer for group in self.groups for _ in group.layers]
+        if local := [m for m in mixers if isinstance(m, Attention) and m.window]:
+            window = Window(local[0].window, len(local), local[0].kv_heads, local[0].head_dim)
+            object.__setattr__(self, "window", window)
+
+    @property
+    def layers(self) -> int:
+        return sum(group.count for group in self.groups)
+
+    @property
+    def sublayers(self) -> int:
+        return sum(group.count * len(group.sublayers) for group in self.groups)
+
+    @property
+    def parts(self) -> list[Sublayer]:
+        """Whatever has a precision of its own."""
+        return [part for group in self.groups for half in group.sublayers for part in half.parts()]
+
+    @property
+    def experts(self) -> Experts | None:
+        return next((g.mlp for g in self.groups if isinstance(g.mlp, Experts)), None)
 
     @property
     def moe_layers(self) -> int:
-        return self.layers - self.experts.dense_layers if self.experts else 0
+        return sum(group.count for group in self.groups if isinstance(group.mlp, Experts))
 
-    def quantization_of(self, part: Part) -> Quantization:
-        return "none" if part in self.unquantized else self.quantization
+    @property
+    def unquantized(self) -> set[str]:
+        """The parts that a quantized checkpoint leaves at 16 bits."""
+        return {p.PART for p in self.parts if p.precision.quantization != self.quantization}
+
+    def quantized(self, precision: Precision, unquantized: Collection[str] = ()) -> Self:
+        """Embeddings, routers and the output head always stay at 16 bits."""
+
+        def precision_of(part: str) -> Precision:
+            return SIXTEEN_BIT if part in unquantized else precision
+
+        groups = tuple(
+            LayerGroup(
+                group.layers,
+                group.mixer.quantized(precision_of) if group.mixer else None,
+                group.mlp.quantized(precision_of) if group.mlp else None,
+            )
+            for group in self.groups
+        )
+        return replace(self, groups=groups, quantization=precision.quantization)

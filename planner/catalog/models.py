@@ -11,7 +11,8 @@ from planner.catalog.builtin import MODELS
 from planner.catalog.config import language_section, parse_config
 from planner.catalog.fields import Fields
 from planner.catalog.hub import fetch_config
-from planner.catalog.model import Model, Quantization
+from planner.catalog.model import Model
+from planner.catalog.precision import Precision, Quantization
 from planner.catalog.quantization import quantize
 from planner.errors import InputError, unknown
 
@@ -73,10 +74,10 @@ def _built_in(name: str) -> Model | None:
     if model.experts or (owner == "nvidia" and not model.name.startswith("llama-3")):
         return None  # recipes differ in what they leave at 16 bits
     precision, group = _RELEASES[owner, suffix]
-    if group and model.intermediate % (2 * group):
+    if group and model.nominal.intermediate % (2 * group):
         return None  # its MLP may have been padded, so that TP can split the groups
     note = f"The name {name} is taken to mean {precision} weights"
-    model = replace(model, source=name, quantization=precision, scale_group=group)
+    model = replace(model.quantized(Precision(precision, group)), source=name)
     if owner == "nvidia":
         model, note = replace(model, kv_cache_dtype="fp8"), f"{note} and an fp8 KV cache"
     return replace(model, approximations=(f"{note}; its config was not read.",))
@@ -93,7 +94,7 @@ def _from_path(config: Path) -> Model:
 
 
 def _shape(model: Model) -> tuple[int, ...]:
-    return model.layers, model.hidden, model.intermediate, model.vocab, model.moe_layers
+    return model.layers, model.hidden, model.nominal.intermediate, model.vocab, model.moe_layers
 
 
 def _from_files(

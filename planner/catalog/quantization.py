@@ -1,10 +1,13 @@
 """Reading the precision that a checkpoint declares, in each quantizer's dialect."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
+from statistics import fmean
 
 from planner.catalog.fields import Fields
-from planner.catalog.model import Model, Part, Quantization
+from planner.catalog.model import Model
+from planner.catalog.precision import Precision, Quantization
 from planner.errors import InputError
 
 _Scheme = tuple[Quantization, int, str]  # precision, scale group, and a caveat or ""
@@ -12,18 +15,7 @@ _Scheme = tuple[Quantization, int, str]  # precision, scale group, and a caveat 
 _WEIGHT_ONLY = "8-bit weights with 16-bit activations are costed as if computed in 8 bits."
 NVFP4 = "NVFP4 is costed as MXFP4, which computes in 16 bits."
 
-# One matrix stands for each part of a layer, under the names that checkpoints give it.
-_MATRICES: dict[Part, tuple[str, ...]] = {
-    "attention": ("self_attn.o_proj",),
-    "mlp": ("mlp.down_proj", "feed_forward.down_proj"),
-    "shared": (
-        "mlp.shared_experts.down_proj",
-        "mlp.shared_expert.down_proj",
-        "feed_forward.shared_expert.down_proj",
-    ),
-    "experts": ("mlp.experts.0.down_proj", "block_sparse_moe.experts.0.w2"),
-}
-_PREFIXES = ("model", "language_model.model", "model.language_model")
+_PREFIXES = ("model", "language_model.model", "model.language_model", "backbone")
 
 
 def quantize(model: Model, declared: Fields) -> Model:
@@ -39,11 +31,9 @@ def quantize(model: Model, declared: Fields) -> Model:
     fp8_cache = cache == "FP8" or _declares_fp8_cache(declared)
     if cache not in ("", "FP8", "NONE"):
         notes.append(f"The checkpoint's {cache} KV cache is not modelled.")
+    unquantized = [part for part, share in shares.items() if share >= 0.5]
     return replace(
-        model,
-        quantization=precision,
-        scale_group=group,
-        unquantized=tuple(part for part, share in shares.items() if share >= 0.5),
+        model.quantized(Precision(precision, group), unquantized),
         kv_cache_dtype="fp8" if fp8_cache else "auto",
         approximations=(*model.approximations, *notes),
     )
@@ -108,7 +98,7 @@ def _declares_fp8_cache(declared: Fields) -> bool:
     return declared.section("kv_cache_scheme").count("num_bits", default=0) == 8
 
 
-def _excluded_shares(model: Model, declared: Fields) -> dict[Part, float]:
+def _excluded_shares(model: Model, declared: Fields) -> dict[str, float]:
     """For each part that the model has, the share of its layers that were left at 16 bits."""
     keys = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
     patterns = [_pattern(entry) for entry in declared.items(*keys)]
@@ -119,19 +109,14 @@ def _excluded_shares(model: Model, declared: Fields) -> dict[Part, float]:
     except re.error as error:
         raise declared.wrong(str(declared.first(*keys)), f"valid patterns ({error})") from error
 
-    def share(part: Part, layers: range) -> float:
-        paths = [f"{top}.layers.{{}}.{name}" for top in _PREFIXES for name in _MATRICES[part]]
-        return sum(any(excluded.match(p.format(i)) for p in paths) for i in layers) / len(layers)
-
-    dense = model.layers - model.moe_layers
-    has_shared = model.experts and model.experts.shared_intermediate
-    places: dict[Part, range] = {
-        "attention": range(model.layers),
-        "mlp": range(dense),
-        "shared": range(dense, model.layers if has_shared else 0),
-        "experts": range(dense, model.layers),
-    }
-    return {part: share(part, layers) for part, layers in places.items() if layers}
+    left: dict[str, list[bool]] = defaultdict(list)
+    for group in model.groups:
+        for part in (part for half in group.sublayers for part in half.parts()):
+            paths = [f"{top}.layers.{{}}.{name}" for top in _PREFIXES for name in part.PATHS]
+            left[part.PART] += [
+                any(excluded.match(path.format(layer)) for path in paths) for layer in group.layers
+            ]
+    return {part: fmean(layers) for part, layers in left.items()}
 
 
 def _pattern(entry: str) -> str:

@@ -8,19 +8,19 @@ import numpy as np
 
 from planner.catalog import shard
 from planner.catalog.gpus import Gpu
-from planner.catalog.model import Quantization
+from planner.catalog.ops import AttentionOp, Gemm, MoeOp, ScanOp
+from planner.catalog.precision import Quantization
 from planner.cost import kernels
 from planner.cost.bundled import Overheads, serving
-from planner.cost.datasheet import DTYPES, datasheet_profile
+from planner.cost.datasheet import DTYPES, datasheet_profile, scan_ms
 from planner.cost.kernels import KernelCosts, Table
 from planner.cost.profile import Cost, Profile
-from planner.cost.roofline import Rank, bytes_per_ms
+from planner.cost.roofline import Rank, attention_terms, bytes_per_ms
 from planner.cost.step import Floats, StepCost
+from planner.cost.unmeasured import THIN_EVIDENCE_BAND, with_unmeasured
 from planner.deployment import Deployment
 from planner.errors import InputError
 
-# Step costs that rest on a table from the datasheet, or on no measurement of the model's kind.
-THIN_EVIDENCE_BAND = 0.2
 KINDS = ("dense", "parallel", "quantized", "experts")  # from most evidence to least
 TYPICAL_BATCH = 256  # sequences up to which the output head's cost is taken as a straight line
 
@@ -34,9 +34,9 @@ def composed_cost(
     composer = Composer(profile, Rank(model, gpu, tp, deployment.enable_expert_parallel))
     step = composer.step_cost(overheads or serving().overheads)
     thin = [f"{what} was not measured on {gpu.label}" for what in sorted(composer.estimated)]
-    if model.latent:
-        thin.append("latent attention is timed as ordinary attention of the same size")
-    if model.quantization == "fp8" and model.scale_group:
+    thin += dict.fromkeys(part.CAVEAT for part in model.parts if part.CAVEAT)
+    precisions = {part.precision for part in model.parts}
+    if any(p.quantization == "fp8" and p.scale_group for p in precisions):
         thin.append("block-scaled fp8 matrices are timed as plain fp8")
     if tp > 8:
         thin.append("all-reduce is timed as within one server of 8 GPUs")
@@ -47,7 +47,7 @@ def composed_cost(
     if thin:
         band = math.hypot(band, THIN_EVIDENCE_BAND)
         caveats += (f"Step costs are less sure than usual: {'; '.join(thin)}.",)
-    return Cost(step, profile, band, caveats)
+    return with_unmeasured(Cost(step, profile, band, caveats), deployment)
 
 
 def kind_of(deployment: Deployment) -> str:
@@ -71,27 +71,36 @@ class Composer:
         model, byte_ms = self.rank.model, 1 / bytes_per_ms(self.rank.gpu)
         terms = self.attention()
         terms["sequence_ms"] *= overheads.attention_setup
+        for scan, layers in self.rank.ops(ScanOp):
+            times = scan_ms(self.rank.gpu, scan)
+            for term, ms in zip(("fixed", "sequence_ms", "token"), times, strict=True):
+                terms[term] += layers * ms
         head = self.gemm(shard.head(model, self.rank.tp), np.array([1.0, TYPICAL_BATCH]))
         terms["sequence_ms"] += max(0.0, head[1] - head[0]) / TYPICAL_BATCH
-        passes = overheads.logit_passes + overheads.top_p_passes * model.top_p
+        passes, host_ms = overheads.logit_passes, overheads.host_ms
+        if model.top_p:
+            passes += overheads.top_p_passes
+            terms["fixed"] += overheads.top_p_ms
+        if self.rank.tp > 1:
+            host_ms += overheads.host_workers_ms
         terms["sequence_ms"] += passes * 4 * model.vocab * byte_ms
         token_ms = terms.pop("token") + overheads.activation_passes * self.traffic() * byte_ms
-        linears = shard.linears(model, self.rank.tp)
-        matmuls = np.sum([self.gemm(linear, self.tokens) for linear in linears], axis=0)
+        gemms = [layers * self.gemm(op, self.tokens) for op, layers in self.rank.ops(Gemm)]
+        matmuls = np.sum(gemms, axis=0)
+        whole_layers = model.sublayers / 2
         curve = (
             matmuls
             + overheads.throttling * (matmuls - matmuls[0])
-            + self.experts()
+            + sum(layers * self.experts(op) for op, layers in self.rank.ops(MoeOp))
             + self.all_reduce()
-            + overheads.top_p_ms * model.top_p
             + token_ms * self.tokens
-            + (head[0] + terms.pop("fixed") + overheads.layer_ms * model.layers)
+            + (head[0] + terms.pop("fixed") + overheads.layer_ms * whole_layers)
         )
         cost = StepCost(
             tuple(map(int, self.tokens)),
             tuple(_monotone(curve).tolist()),
-            prefill_ms=overheads.prefill_layer_ms * model.layers,
-            host_ms=overheads.host_ms + overheads.host_workers_ms * (self.rank.tp > 1),
+            prefill_ms=overheads.prefill_layer_ms * whole_layers,
+            host_ms=host_ms,
             host_sequence_ms=overheads.host_sequence_ms,
             frontend_ms=overheads.frontend_ms,
             frontend_token_ms=overheads.frontend_token_ms,
@@ -109,25 +118,16 @@ class Composer:
         self.estimated.add(key)
         return _datasheet_tables(self.rank.gpu)[key]
 
-    def gemm(self, linear: shard.Linear, tokens: Floats) -> Floats:
-        table = self.table("gemm", linear.quantization)
-        return linear.layers * table.ms(tokens, kernels.gemm(linear.n, linear.k))
+    def gemm(self, gemm: Gemm, tokens: Floats) -> Floats:
+        table = self.table("gemm", gemm.precision.quantization)
+        return table.ms(tokens, kernels.gemm(gemm.n, gemm.k))
 
-    def experts(self) -> Floats | float:
-        rank, model = self.rank, self.rank.model
-        local = shard.experts(model, rank.tp, rank.expert_parallel)
-        if not (local and model.experts):
-            return 0.0
-        table = self.table("moe", local.quantization)
-        features = kernels.moe(
-            np.array(table.knots),
-            model.experts.count,
-            model.experts.top_k,
-            local.intermediate * (1 if model.gated else 2 / 3),
-            model.hidden,
-            rank.tp if rank.expert_parallel else 1,
-        )
-        return local.layers * table.ms(self.tokens, features)
+    def experts(self, moe: MoeOp) -> Floats:
+        table = self.table("moe", moe.precision.quantization)
+        width = moe.intermediate if moe.gated else moe.intermediate * 2 / 3  # tables are of gated
+        knots = np.array(table.knots)
+        features = kernels.moe(knots, moe.experts, moe.top_k, width, moe.hidden, moe.ep)
+        return table.ms(self.tokens, features)
 
     def all_reduce(self) -> Floats | float:
         model, tp = self.rank.model, self.rank.tp
@@ -136,45 +136,40 @@ class Composer:
         costs = KernelCosts(_datasheet_tables(self.rank.gpu) | self.measured)
         if not any(key.startswith("all_reduce") for key in self.measured):
             self.estimated.add("all_reduce")
-        # After the embedding, and after each layer's attention and MLP.
-        each = costs.all_reduce_ms(tp, 2 * model.hidden * self.tokens)
-        return (2 * model.layers + 1) * each
+        # After the embedding, and after each mixer and MLP.
+        return (model.sublayers + 1) * costs.all_reduce_ms(tp, 2 * model.hidden * self.tokens)
 
     def attention(self) -> dict[str, float]:
         """Attention's part of each term, with `fixed` and `token` for its part of the curve."""
-        cache: Quantization = "fp8" if self.rank.model.kv_cache_dtype == "fp8" else "none"
+        cache = self.rank.cache_precision
         decode, prefill = self.table("decode", cache), self.table("prefill", cache)
         terms: dict[str, float] = defaultdict(float)
-        for group in shard.attention(self.rank.model, self.rank.tp):
-            kv_heads = group.kv_elements / (2 * group.head_dim)
-            width, scope = self.rank.pair_width(group), "window_" * bool(group.window)
+        units = (0, 0), (1, 0), (0, 1)
+        for op, layers in self.rank.ops(AttentionOp):
+            cached = op.heads, op.kv_elements / (2 * op.head_dim), op.head_dim
             fixed, sequence, kv_token = (
-                group.layers
-                * decode.at_knots(
-                    kernels.decode_attention(*unit, group.heads, kv_heads, group.head_dim)
-                )[0]
-                for unit in ((0, 0), (1, 0), (0, 1))
+                layers * decode.at_knots(kernels.decode_attention(*unit, *cached))[0]
+                for unit in units
             )
+            computed = op.heads, op.prefill_head_dim
             launch, token, pair = (
-                group.layers
-                * prefill.at_knots(kernels.prefill_attention(*unit, group.heads, width))[0]
-                for unit in ((0, 0), (1, 0), (0, 1))
+                layers * prefill.at_knots(kernels.prefill_attention(*unit, *computed))[0]
+                for unit in units
             )
+            kv_term, pair_term = attention_terms(op)
             terms["fixed"] += fixed
             terms["token"] += token - launch
             terms["sequence_ms"] += max(0.0, (sequence - fixed) - (token - launch))
-            terms[scope + "kv_token_ms"] += kv_token - fixed
-            terms[scope + "pair_ms"] += pair - launch
+            terms[kv_term] += kv_token - fixed
+            terms[pair_term] += pair - launch
         return terms
 
     def traffic(self) -> float:
         """Bytes that element-wise kernels must move for each token."""
         model = self.rank.model
-        # Each of a layer's two norms reads and writes both the activations and the residual.
-        elements = 8.0 * model.hidden * model.layers
-        for linear in shard.linears(model, self.rank.tp):
-            if linear.name.endswith(("qkv", "q_b", "up")):  # rotated, cached or activated next
-                elements += 1.5 * linear.n * linear.layers
+        # Each norm reads and writes both the activations and the residual.
+        elements = 4.0 * model.hidden * model.sublayers
+        elements += sum(1.5 * op.n * layers for op, layers in self.rank.ops(Gemm) if op.activated)
         return 2 * elements
 
 

@@ -1,12 +1,12 @@
 """A profile: step costs with their provenance, stored as plain JSON."""
 
-import hashlib
 import json
-from dataclasses import asdict, astuple, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
 
 from planner.catalog.builtin import MODELS
+from planner.catalog.digest import digest
 from planner.catalog.model import KvCacheDtype, Model, Quantization
 from planner.cost.kernels import KernelCosts
 from planner.cost.step import StepCost
@@ -28,18 +28,9 @@ class Coverage:
 def model_label(model: Model) -> str:
     """A name that fixes the architecture, which that of a config's folder does not."""
     known = MODELS.get(model.name)
-    if known and _digest(known) == _digest(model):
+    if known and digest(known) == digest(model):
         return model.name
-    return f"{model.name}@{_digest(model)}"
-
-
-def _digest(model: Model) -> str:
-    """Stored profiles hold it, so what goes into it must not change."""
-    attention = model.heads, model.kv_heads, model.head_dim
-    sizes = model.layers, model.hidden, model.intermediate, model.vocab, model.gated
-    parts = [part and astuple(part) for part in (model.experts, model.latent, model.window)]
-    facts = json.dumps([attention, sizes, parts, sorted(model.unquantized)])
-    return hashlib.sha256(facts.encode()).hexdigest()[:8]
+    return f"{model.name}@{digest(model)}"
 
 
 @dataclass(frozen=True)
@@ -55,10 +46,10 @@ class Target:
     def nameless(self) -> Self:
         """Equal for models of one architecture, whatever they are called."""
         known = MODELS.get(self.model)
-        return replace(self, model=_digest(known) if known else self.model.rpartition("@")[2])
+        return replace(self, model=digest(known) if known else self.model.rpartition("@")[2])
 
     def __str__(self) -> str:
-        experts = ", expert parallel" * self.enable_expert_parallel
+        experts = ", expert parallel" if self.enable_expert_parallel else ""
         return (
             f"{self.model} at TP {self.tp} "
             f"(quantization {self.quantization}, KV cache {self.kv_cache_dtype}{experts})"
@@ -122,5 +113,5 @@ class Cost:
         return cls(step, Profile("--step-cost", "step-cost", "", "", 0.0, step=step), 0.0)
 
     def scaled(self, factor: float) -> Self:
-        prefill = self.prefill and self.prefill.scaled(factor)
+        prefill = self.prefill.scaled(factor) if self.prefill else None
         return replace(self, step=self.step.scaled(factor), prefill=prefill)

@@ -1,13 +1,18 @@
 """The hardware's limits, which no predicted step may beat."""
 
+from collections import defaultdict
+from collections.abc import ItemsView
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from planner.catalog import shard
+from planner.catalog.cache import kv_element_bytes
 from planner.catalog.gpus import Gpu
-from planner.catalog.model import Model, Quantization
+from planner.catalog.model import Model
+from planner.catalog.ops import AttentionOp, Gemm, MoeOp, ScanOp
+from planner.catalog.precision import Quantization, bytes_per_weight
 from planner.cost.step import Floats, StepCost
 
 
@@ -30,38 +35,43 @@ class Rank:
     tp: int = 1
     expert_parallel: bool = False
 
-    def pair_width(self, group: shard.AttentionShard) -> float:
-        """The mean of the key and value widths that a prefill multiplies."""
-        mla = self.model.latent
-        return (mla.nope_dim + mla.rope_dim + mla.v_dim) / 2 if mla else group.head_dim
+    def ops(self, kind: type[shard.AnyOp]) -> ItemsView[shard.AnyOp, int]:
+        """Each operation of one kind, and the number of layers that run it."""
+        return shard.ops(self.model, kind, self.tp, self.expert_parallel).items()
 
     def least_curve_ms(self, tokens: Floats) -> Floats:
         """Reading the weights that a step must touch, or multiplying by them."""
-        model, head = self.model, shard.head(self.model, self.tp)
-        read, multiply = 2.0 * head.n * head.k, 0.0
-        matrices = [(m.n * m.k * m.layers, m.quantization) for m in shard.linears(model, self.tp)]
-        if model.experts and (moe := shard.experts(model, self.tp, self.expert_parallel)):
-            visited = moe.count * model.experts.top_k / model.experts.count
-            weights = (3 if model.gated else 2) * moe.intermediate * model.hidden * moe.layers
-            matrices.append((int(visited * weights), moe.quantization))
-        for weights, quantization in matrices:
-            read += weights * shard.bytes_per_weight(quantization)
-            multiply += 2 * weights / flops_per_ms(self.gpu, quantization)
+        read, multiply = shard.head(self.model, self.tp).weight_bytes, 0.0
+        matrices = [(gemm.n * gemm.k * layers, gemm.precision) for gemm, layers in self.ops(Gemm)]
+        for moe, layers in self.ops(MoeOp):
+            visited = moe.local_experts * moe.top_k / moe.experts
+            matrices.append((int(visited * moe.expert_weights * layers), moe.precision))
+        for weights, precision in matrices:
+            read += weights * bytes_per_weight(precision.quantization)
+            multiply += 2 * weights / flops_per_ms(self.gpu, precision.quantization)
         return np.maximum(read / bytes_per_ms(self.gpu), multiply * tokens)
 
     def floored(self, cost: StepCost) -> StepCost:
         """Raise each term that would beat the hardware."""
-        fp8 = self.model.kv_cache_dtype == "fp8"
-        rate = flops_per_ms(self.gpu, "fp8" if fp8 else "none")
-        terms: dict[str, Any] = {}
-        for group in shard.attention(self.model, self.tp):
-            kv = max(
-                group.kv_elements * (1 if fp8 else 2) / bytes_per_ms(self.gpu),
-                4 * group.heads * group.head_dim / rate,
-            )
-            pair = 4 * group.heads * self.pair_width(group) / rate
-            for term, least in (("kv_token_ms", kv), ("pair_ms", pair)):
-                name = "window_" * bool(group.window) + term
-                terms[name] = max(getattr(cost, name), least * group.layers)
+        byte_ms = 1 / bytes_per_ms(self.gpu)
+        rate = flops_per_ms(self.gpu, self.cache_precision)
+        least: dict[str, float] = defaultdict(float)
+        for op, layers in self.ops(AttentionOp):
+            reading = op.kv_elements * kv_element_bytes(self.model) * byte_ms
+            kv_term, pair_term = attention_terms(op)
+            least[kv_term] += layers * max(reading, 4 * op.heads * op.head_dim / rate)
+            least[pair_term] += layers * 4 * op.heads * op.prefill_head_dim / rate
+        for scan, layers in self.ops(ScanOp):
+            least["sequence_ms"] += layers * 2 * scan.state_bytes * byte_ms
+        terms: dict[str, Any] = {name: max(getattr(cost, name), ms) for name, ms in least.items()}
         curve = np.maximum(cost.curve_ms, self.least_curve_ms(np.array(cost.curve_tokens, float)))
         return replace(cost, curve_ms=tuple(curve.tolist()), **terms)
+
+    @property
+    def cache_precision(self) -> Quantization:
+        return "fp8" if self.model.kv_cache_dtype == "fp8" else "none"
+
+
+def attention_terms(op: AttentionOp) -> tuple[str, str]:
+    """The terms of a step cost that pay for its KV reads, and for its query-key pairs."""
+    return ("window_kv_token_ms", "window_pair_ms") if op.window else ("kv_token_ms", "pair_ms")

@@ -7,6 +7,7 @@ from planner.cost.bundled import bundled_profile
 from planner.cost.compose import composed_cost
 from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.step import StepCost
+from planner.cost.unmeasured import with_unmeasured
 from planner.deployment import Deployment
 from planner.errors import InputError
 
@@ -36,7 +37,7 @@ class Costs:
 
     def of(self, deployment: Deployment) -> Cost:
         cost, pool = self._of_pool(deployment), deployment.prefill_pool
-        if not pool or (pool.gpu, pool.tp) == (deployment.gpu, deployment.tp):
+        if not pool or _hardware(pool) == _hardware(deployment):
             return cost
         prefill = self._of_pool(pool)
         caveats = tuple(dict.fromkeys(cost.caveats + prefill.caveats))
@@ -60,7 +61,8 @@ class Costs:
             stated = deployment.kv_cache_tokens or deployment.num_gpu_blocks_override
             if not (stated or (gpu and deployment.model)):
                 caveats = (UNLIMITED,)
-        return Cost(profile.step, profile, profile.band, profile.caveats + caveats)
+        cost = Cost(profile.step, profile, profile.band, profile.caveats + caveats)
+        return with_unmeasured(cost, deployment)
 
     def _best(self, deployment: Deployment) -> tuple[Profile, tuple[str, ...]]:
         """With a sentence, if the model was measured on this GPU but in another deployment."""
@@ -79,6 +81,10 @@ class Costs:
                 )
         general = next((profile for profile in stored if profile.kernels), None)
         return general or bundled_profile(deployment.gpu), tuple(passed_over[:1])
+
+
+def _hardware(pool: Deployment) -> tuple[object, ...]:
+    return pool.gpu, pool.tp, pool.pipeline_parallel_size
 
 
 def _check_target(name: str, measured: Target, deployment: Deployment) -> None:

@@ -111,6 +111,7 @@ class StepCost:
 
 
 TERMS = tuple(field.name for field in fields(StepCost) if field.type is float)
+GPU_TERMS = tuple(name for name in TERMS if not name.startswith(("host_", "frontend_")))
 
 
 def continued(x: ArrayLike, xs: ArrayLike, ys: ArrayLike) -> Floats:

@@ -153,7 +153,7 @@ def test_a_bad_csv_file_is_refused_whole(servecast, tmp_path, content, problem):
     [
         ('"format": 1', '"format": 2', "newer servecast"),
         ('"tp": 1', '"tp": "one"', "line 1: tp"),
-        ('"layers"', '"floors"', "architecture.layers"),
+        ('"layers"', '"floors"', "architecture: groups.0.layers"),
         ('"step_ms": ', '"step_ms": -', "line 2: step_ms"),
         ('{"shape"', "{shape", "line 2"),
     ],

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from planner.catalog import shard
 from planner.catalog.memory import kv_bytes_per_token, weights_gib
-from planner.catalog.model import Experts, Window
+from planner.catalog.mixers import Attention
+from planner.catalog.mlps import Experts, SharedExperts
 from planner.catalog.models import MODELS, find_model
 from planner.errors import InputError
 
@@ -28,19 +29,19 @@ def test_built_ins_equal_their_published_configs(reference_data):
 )
 def test_stated_head_size_wins_over_the_quotient(published, stem, head_dim):
     model = published(stem)
-    assert model.head_dim == head_dim != model.hidden // model.heads
+    assert model.groups[0].mixer.head_dim == head_dim != model.hidden // model.nominal.heads
 
 
 def test_latent_cache_is_small_and_not_split(published):
     assert [kv_bytes_per_token(published("DeepSeek-V3"), tp) for tp in (1, 8)] == [70_272] * 2
     lite = published("DeepSeek-V2-Lite")
-    assert lite.latent.q_rank is None
+    assert lite.groups[0].mixer.q_rank is None
     assert [kv_bytes_per_token(lite, tp) for tp in (1, 2)] == [31_104] * 2
 
 
 def test_nested_config_ignores_vision_heads_but_counts_vision_weights(published):
     model = published("Kimi-K2.5")
-    assert (model.layers, model.heads) == (61, 64)
+    assert (model.layers, model.groups[0].mixer.heads) == (61, 64)
     assert model.vision_params == pytest.approx(400e6, rel=0.05)  # MoonViT's published size
     assert "Only text" in model.approximations[0]
 
@@ -52,9 +53,9 @@ def test_tying_stated_only_at_the_top_counts_the_table_once(configured, small_co
 
 def test_gemma_4_gives_full_layers_their_own_heads(published):
     model = published("gemma-4-26B-A4B")
-    shapes = [(g.layers, g.kv_heads, g.head_dim, g.window) for g in shard.attention(model, 1)]
-    assert shapes == [(5, 2, 512, 0), (25, 8, 256, 1024)]
-    assert model.experts == Experts(128, 8, 704, shared_intermediate=2112)
+    shapes = [(group.count, group.mixer) for group in model.groups]
+    assert shapes == [(25, Attention(16, 8, 256, 1024)), (5, Attention(16, 2, 512))]
+    assert model.experts == Experts(128, 8, 704, SharedExperts(2112))
     assert weights_gib(model, 1) * 2**30 / 2 == pytest.approx(26e9, rel=0.02)
 
 
@@ -74,27 +75,36 @@ def test_gemma_4_gives_full_layers_their_own_heads(published):
 )
 def test_window_layers(configured, fields, layers):
     model = configured(**{"sliding_window": 512, "head_dim": 128} | fields)
-    assert model.window == (Window(512, layers, 2, 128) if layers else None)
+    found = shard.sublayers(model)
+    assert found[Attention(8, 2, 128, 512)] == layers
+    assert found[Attention(8, 2, 128)] == 4 - layers
 
 
 @pytest.mark.parametrize(
-    ("fields", "expected"),
+    ("fields", "expected", "layers"),
     [
-        ({"num_local_experts": 8}, Experts(8, 2, 2816)),
-        ({"num_experts": 8, "moe_intermediate_size": 256}, Experts(8, 2, 256)),
+        ({"num_local_experts": 8}, Experts(8, 2, 2816), 4),
+        ({"num_experts": 8, "moe_intermediate_size": 256}, Experts(8, 2, 256), 4),
         (
             {"n_routed_experts": 8, "n_shared_experts": 2, "first_k_dense_replace": 1},
-            Experts(8, 2, 2816, 5632, 1),
+            Experts(8, 2, 2816, SharedExperts(5632)),
+            3,
         ),
-        ({"num_experts": 8, "shared_expert_intermediate_size": 512}, Experts(8, 2, 2816, 512)),
+        (
+            {"num_experts": 8, "shared_expert_intermediate_size": 512},
+            Experts(8, 2, 2816, SharedExperts(512)),
+            4,
+        ),
         (
             {"num_experts": 8, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
-            Experts(8, 2, 2816, dense_layers=3),
+            Experts(8, 2, 2816),
+            1,
         ),
     ],
 )
-def test_expert_spellings(configured, fields, expected):
-    assert configured(num_experts_per_tok=2, **fields).experts == expected
+def test_expert_spellings(configured, fields, expected, layers):
+    model = configured(num_experts_per_tok=2, **fields)
+    assert (model.experts, model.moe_layers) == (expected, layers)
 
 
 @pytest.mark.parametrize(("kind", "length"), [("linear", 32768), ("yarn", 8192), ("llama3", 8192)])
@@ -110,8 +120,7 @@ def test_unknown_model_type_is_flagged(configured):
 @pytest.mark.parametrize(
     ("stem", "reason"),
     [
-        ("Qwen3.5-27B", "linear-attention"),
-        ("Nemotron-3-Nano-30B", "Mamba"),
+        ("moonshotai--Kimi-K3", "linear-attention"),
         ("Nemotron-Super-49B", "differ by layer"),
     ],
 )
@@ -164,6 +173,7 @@ KEYS = st.sampled_from(
     intermediate_size vocab_size max_position_embeddings architectures text_config vision_config
     sliding_window sliding_window_pattern max_window_layers layer_types global_head_dim
     num_experts num_experts_per_tok first_k_dense_replace mlp_only_layers kv_lora_rank
+    linear_num_value_heads full_attention_interval attn_output_gate moe_latent_size
     rope_scaling quantization_config quant_method bits group_size ignore""".split()  # noqa: SIM905
 )
 SCALARS = st.sampled_from([None, True, -1, 0, 1, 2, 4, 2.5, 10**30, "", "awq", "fp8", "re:("])

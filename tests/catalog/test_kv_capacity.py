@@ -77,14 +77,15 @@ def predict(row):
         gpu_memory_utilization=float(row["gpu_memory_utilization"]),
         max_num_batched_tokens=int(row["max_num_batched_tokens"]),
         max_num_seqs=1024,  # vLLM's default on H100
+        pp=int(row["pp"]),
     )
 
 
-def test_every_log_without_pipelining_or_32_bit_weights(reference_data):
+def test_every_log_without_32_bit_weights(reference_data):
     rows = csv.DictReader((reference_data / "kv_capacity.csv").read_text().splitlines())
     errors = {"True": [], "False": []}
     for row in rows:
-        if row["pp"] != "1" or row["dtype"] == "float32":
+        if row["dtype"] == "float32":
             assert row["scored"] == "False"
             continue
         memory = predict(row)
@@ -96,7 +97,8 @@ def test_every_log_without_pipelining_or_32_bit_weights(reference_data):
         gaps = ", ".join(f"{part} {gap:+.2f}" for part, gap in parts.items())
         print(f"{row['model']:60} TP {row['tp']}: tokens {error:+.2%}, {gaps}")
         assert abs(error) <= max(0.03, 1 / float(row["kv_gib"])), row["model"]  # 3% or 1 GiB
-        assert abs(parts["activation_gib"]) < 0.3, row["model"]
+        if row["pp"] == "1":  # a pipeline logs its first stage, and its last is the tightest
+            assert abs(parts["activation_gib"]) < 0.3, row["model"]
         assert abs(parts["weights_gib"]) < 0.7, row["model"]
         errors[row["scored"]].append(abs(error))
 

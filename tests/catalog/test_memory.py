@@ -9,6 +9,7 @@ from planner.catalog.models import MODELS
 from planner.errors import InputError
 
 ROOMY = Gpu("roomy", "Roomy", 2000, 1, 1, None, 1)
+TINY = Gpu("tiny", "Tiny", 4, 1, 1, None, 1)
 
 
 def memory(name, gpu=GPUS["h100"], tp=1, utilization=0.92, tokens=8192, seqs=1024):
@@ -40,7 +41,8 @@ def test_a_72b_model_at_tp_2_loads_with_little_room():
     ("arguments", "reason"),
     [
         ({"name": "llama-3.1-70b"}, "131.4 GiB for weights.*Try TP 2, or TP 1 with --quantization"),
-        ({"name": "deepseek-v3", "gpu": GPUS["l40s"], "tp": 8}, "Try a GPU with more memory"),
+        ({"name": "deepseek-v3", "gpu": GPUS["l40s"], "tp": 8}, "Try TP 8 with --pipeline"),
+        ({"name": "deepseek-v3", "utilization": 1, "gpu": TINY}, "Try a GPU with more memory"),
         ({"name": "llama-3.1-8b", "utilization": 0.1}, "higher --gpu-memory-utilization"),
         ({"name": "llama-3.1-8b", "tokens": 2**20}, "lower --max-num-seqs"),
         ({"name": "llama-3.1-8b", "utilization": 1.5}, "--gpu-memory-utilization is 1.5"),

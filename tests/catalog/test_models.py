@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from planner.catalog import models
+from planner.catalog.cache import request_cache
 from planner.catalog.memory import kv_bytes_per_token, weights_gib
 from planner.catalog.models import MODELS, find_model
 from planner.errors import InputError
@@ -30,10 +31,11 @@ def rows(path):
 def test_built_ins_match_the_table_of_facts(reference_data):
     for row in rows(reference_data / "models.csv"):
         model = MODELS[row["model"].lower()]
-        for fact in ("layers", "hidden", "heads", "kv_heads", "head_dim", "intermediate", "vocab"):
-            assert getattr(model, fact) == int(row[fact]), (model.name, fact)
+        facts = {"layers": model.layers, "hidden": model.hidden, "vocab": model.vocab}
+        for fact, value in (facts | vars(model.nominal)).items():
+            assert value == int(row[fact]), (model.name, fact)
         assert model.max_positions == int(row["max_positions"])
-        if not model.window:
+        if not request_cache(model, 1).window:
             assert kv_bytes_per_token(model, 1) == int(row["kv_bytes_per_token_bf16"])
         if logged := row["weights_gib_logged_by_vllm"]:
             assert weights_gib(model, 1) == pytest.approx(float(logged), rel=0.01)

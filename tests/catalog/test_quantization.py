@@ -4,6 +4,7 @@ import pytest
 
 from planner.catalog.memory import kv_bytes_per_token, weights_gib, with_precision
 from planner.catalog.models import MODELS, find_model
+from planner.catalog.precision import Precision
 from planner.errors import InputError
 
 LLAMA = MODELS["llama-3.1-8b"]
@@ -29,7 +30,7 @@ def compressed(bits, kind, group=None, activations=True, **more):
 def test_published_precision(published, stem, weights, cache, unquantized):
     model = published(stem)
     assert (model.quantization, model.kv_cache_dtype) == (weights, cache)
-    assert model.unquantized == unquantized
+    assert model.unquantized == set(unquantized)
 
 
 def test_partly_quantized_weights_match_the_log(published):
@@ -53,7 +54,8 @@ def test_partly_quantized_weights_match_the_log(published):
 )
 def test_dialects(configured, declared, weights, group, caveat):
     model = configured(quantization_config=declared)
-    assert (model.quantization, model.scale_group, model.unquantized) == (weights, group, ())
+    assert model.quantization == weights
+    assert {part.precision for part in model.parts} == {Precision(weights, group)}
     assert [caveat in note for note in model.approximations] == ([True] if caveat else [])
 
 

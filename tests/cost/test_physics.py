@@ -1,7 +1,6 @@
 """Composed step costs obey the hardware, for every model, GPU, TP and precision."""
 
 import csv
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 
 from planner.catalog.gpus import GPUS, Gpu
 from planner.catalog.models import MODELS
+from planner.catalog.precision import Precision
 from planner.catalog.shard import valid_tps
 from planner.cost.bundled import bundled_profile
 from planner.cost.compose import composed_cost
@@ -80,7 +80,7 @@ def test_no_step_beats_the_roofline(published, data, decodes, context, prefill):
     """The bound is worked out from published parameter counts, not from our shapes."""
     name = data.draw(st.sampled_from(sorted(published)))
     row, gpu = published[name], data.draw(st.sampled_from(ALL_GPUS))
-    model = replace(MODELS[name], quantization=data.draw(st.sampled_from(["none", "fp8", "int4"])))
+    model = MODELS[name].quantized(Precision(data.draw(st.sampled_from(["none", "fp8", "int4"]))))
     tp = data.draw(st.sampled_from(valid_tps(model)))
     table = int(row["vocab"]) * int(row["hidden"])
     active = int(row["active_params_computed_incl_embeddings"]) - 2 * table

@@ -21,13 +21,13 @@ from calibration.harness.layout import Layout
 from calibration.harness.model import Builder, Kernels, Transformer
 from calibration.harness.settings import Settings
 from calibration.harness.shapes import Requests, Shape, padded
+from planner.catalog.flat import FlatExperts, FlatModel
 from planner.catalog.memory import with_precision
-from planner.catalog.model import Experts, Model
 from planner.catalog.models import find_model
 from planner.errors import InputError
 
-DENSE = Model("dense", 1, 64, 4, 2, 16, 96, 128, 256)
-MOE = replace(DENSE, experts=Experts(4, 2, 32))
+FLAT = FlatModel("dense", 1, 64, 4, 2, 16, 96, 128, 256)
+DENSE, MOE = FLAT.model(), replace(FLAT, experts=FlatExperts(4, 2, 32)).model()
 MIXED = Shape((Requests(3, 1, 20), Requests(1, 10, 7)))
 
 

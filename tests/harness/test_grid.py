@@ -79,7 +79,7 @@ def test_the_pool_on_an_h100_is_as_large_as_vllms(name, tp):
 
 def test_a_model_too_large_gets_fewer_layers_of_every_kind():
     layers, limits = fitted("gemma-3-27b", gib=24)
-    assert 2 <= layers.total() < 20 and {kind.window for kind in layers} == {0, 1024}
+    assert 2 <= layers.total() < 20 and {kind.attention.window for kind in layers} == {0, 1024}
     assert limits.kv_tokens > 65_536
     with pytest.raises(InputError, match="Not even one layer"):
         fitted("llama-3.1-405b", gib=8)

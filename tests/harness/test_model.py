@@ -13,15 +13,17 @@ from calibration.harness.layout import Layout
 from calibration.harness.model import Kernels
 from calibration.harness.shapes import Requests, Shape, padded
 from planner.catalog import memory, shard
-from planner.catalog.model import Experts, Model, Window
+from planner.catalog.flat import FlatExperts, FlatModel
+from planner.catalog.mlps import Experts
+from planner.catalog.model import Window
 from planner.catalog.models import find_model
 
-DENSE = Model("dense", 2, 64, 4, 2, 16, 96, 128, 64)
+DENSE = FlatModel("dense", 2, 64, 4, 2, 16, 96, 128, 64)
 MODELS = [
-    DENSE,
-    replace(DENSE, name="mha-ungated", kv_heads=4, gated=False),
-    replace(DENSE, name="window", window=Window(6, 1, 1, 32)),
-    replace(DENSE, name="moe", layers=3, experts=Experts(6, 2, 32, 48, dense_layers=1)),
+    DENSE.model(),
+    replace(DENSE, name="mha-ungated", kv_heads=4, gated=False).model(),
+    replace(DENSE, name="window", window=Window(6, 1, 1, 32)).model(),
+    replace(DENSE, name="moe", layers=3, experts=FlatExperts(6, 2, 32, 48, dense_layers=1)).model(),
 ]
 # Tokens of each of three sequences in each step: prefills, chunks after context, mixed, decodes.
 SCHEDULE = [(7, 0, 0), (1, 9, 3), (1, 11, 2), (1, 1, 13), (1, 1, 1), (0, 1, 0)]
@@ -43,12 +45,12 @@ def dense_logits(transformer, ids):
     def mlp(x, up, down):
         inner = x @ up.double().T
         width = down.shape[1]
-        inner = silu(inner[..., :width]) * (inner[..., width:] if model.gated else 1)
+        inner = silu(inner[..., :width]) * (inner[..., width:] if model.groups[0].mlp.gated else 1)
         return inner @ down.double().T
 
     x = transformer.head[ids].double()
     for layer in transformer.layers:
-        kind = layer.kind
+        kind = layer.kind.attention
         qkv = (norm(x, layer.attention_norm) @ layer.qkv.weight.double().T).split(kind.head_dim, 1)
         age = index[:, None] - index
         unseen = (age < 0) | (age >= (kind.window or len(ids)))
@@ -60,7 +62,7 @@ def dense_logits(transformer, ids):
             heads.append(weights @ qkv[shared + kind.kv_heads])
         x = x + torch.cat(heads, 1) @ layer.out.weight.double().T
         h, block = norm(x, layer.mlp_norm), layer.mlp
-        if kind.routed:
+        if isinstance(layer.kind.mlp, Experts):
             chances, chosen = (h @ block.router.double().T).softmax(-1).topk(model.experts.top_k)
             for token in index:
                 for chance, expert in zip(chances[token], chosen[token], strict=True):

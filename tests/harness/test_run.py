@@ -21,7 +21,7 @@ from calibration.harness.device import find_device
 from calibration.harness.records import read_lines
 from calibration.harness.settings import Settings
 from calibration.harness.shapes import Requests, Shape
-from planner.catalog.model import Experts, Model
+from planner.catalog.flat import FlatExperts, FlatModel
 from planner.store.store import open_store
 
 ROOT = Path(__file__).parents[2]
@@ -166,7 +166,8 @@ def test_missing_layers_are_scaled_by_kind_and_labelled(monkeypatch):
             job()
         return timing.Timing(counter.get_total_flops(), 0, 1)
 
-    model = Model("moe", 9, 64, 4, 2, 16, 96, 128, 256, experts=Experts(4, 2, 32, dense_layers=2))
+    experts = FlatExperts(4, 2, 32, dense_layers=2)
+    model = FlatModel("moe", 9, 64, 4, 2, 16, 96, 128, 256, experts=experts).model()
     few, whole = (Bench(model, find_device("cpu"), Settings(layers=n)) for n in (4, None))
     monkeypatch.setattr(timing, "measure", count)
     shape = Shape((Requests(3, 1, 20), Requests(1, 10, 7)))

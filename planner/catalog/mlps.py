@@ -1,0 +1,116 @@
+"""The half of a layer that treats each token alone: one MLP, or a mixture of experts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
+
+from planner.catalog.ops import Gemm, MoeOp, Op
+from planner.catalog.precision import Precision
+from planner.catalog.sublayer import Scratch, Shard, Sublayer, uneven
+
+
+@dataclass(frozen=True)
+class DenseMlp(Sublayer):
+    LABEL = "MLP"
+    PART = "mlp"
+    PATHS: ClassVar[tuple[str, ...]] = (
+        "mlp.down_proj",
+        "feed_forward.down_proj",
+        "mixer.down_proj",
+    )
+
+    intermediate: int
+    gated: bool = True  # it has gate, up and down matrices, not only up and down
+    kind: Literal["dense"] = "dense"
+
+    def ops(self, shard: Shard) -> list[Op]:
+        return [
+            self._column("up", self.up_width(shard), shard.hidden, activated=True),
+            self._row("down", shard.hidden, self.intermediate // shard.tp),
+        ]
+
+    def up_width(self, shard: Shard) -> int:
+        width = self.intermediate // shard.tp
+        return 2 * width if self.gated else width
+
+    def scratch(self, shard: Shard, tokens: int) -> Scratch:
+        widths = self.up_width(shard) + self.intermediate // shard.tp
+        return Scratch(projections=2 * tokens * widths)
+
+    def tp_problem(self, shard: Shard) -> str | None:
+        return uneven(self.intermediate, f"{self.LABEL} features", shard.tp)
+
+
+@dataclass(frozen=True)
+class SharedExperts(DenseMlp):
+    """The experts that every token visits, as one MLP of their summed width."""
+
+    LABEL = "shared expert"
+    PART = "shared"
+    PATHS = (
+        "mlp.shared_experts.down_proj",
+        "mlp.shared_expert.down_proj",
+        "feed_forward.shared_expert.down_proj",
+        "mixer.shared_experts.down_proj",
+    )
+
+
+@dataclass(frozen=True)
+class Experts(Sublayer):
+    LABEL = "experts"
+    PART = "experts"
+    PATHS = (
+        "mlp.experts.0.down_proj",
+        "block_sparse_moe.experts.0.w2",
+        "mixer.experts.0.down_proj",
+    )
+
+    count: int
+    top_k: int
+    intermediate: int
+    shared: SharedExperts | None = None
+    gated: bool = True
+    latent: int = 0  # the width to which tokens are projected for the routed experts; 0 if not
+    kind: Literal["experts"] = "experts"
+
+    def ops(self, shard: Shard) -> list[Op]:
+        found = [Gemm("router", self.count, shard.hidden), self.routed(shard)]
+        if self.latent:  # not split
+            found.append(self._column("to_latent", self.latent, shard.hidden))
+            found.append(self._column("from_latent", shard.hidden, self.latent))
+        return found + self.shared.ops(shard) if self.shared else found
+
+    def routed(self, shard: Shard) -> MoeOp:
+        """Expert parallelism deals out whole experts; without it a GPU has a slice of them all."""
+        if shard.expert_parallel:
+            ep, width = shard.tp, self.intermediate
+        else:
+            ep, width = 1, self.intermediate // shard.tp
+        hidden = self.latent or shard.hidden
+        return MoeOp(self.count, self.top_k, ep, width, hidden, self.gated, self.precision)
+
+    def scratch(self, shard: Shard, tokens: int) -> Scratch:
+        moe = self.routed(shard)
+        widths = max(moe.up_width, moe.hidden) + max(moe.intermediate, moe.hidden)
+        buffers = 2 * tokens * self.top_k * widths
+        shared = self.shared.scratch(shard, tokens) if self.shared else Scratch()
+        if self.precision.quantization == "mxfp4":  # its kernel frees them; the others do not
+            return shared._replace(experts=buffers)
+        return shared._replace(kept=buffers)
+
+    def tp_problem(self, shard: Shard) -> str | None:
+        if self.shared and (problem := self.shared.tp_problem(shard)):
+            return problem
+        if shard.expert_parallel:
+            return f"it has only {self.count} experts" if shard.tp > self.count else None
+        return uneven(self.intermediate, "features per expert", shard.tp)
+
+    def parts(self) -> list[Sublayer]:
+        return [self, self.shared] if self.shared else [self]
+
+    def quantized(self, precision_of: Callable[[str], Precision]) -> Self:
+        shared = self.shared.quantized(precision_of) if self.shared else None
+        return replace(self, precision=precision_of(self.PART), shared=shared)
+
+
+FeedForward = DenseMlp | Experts

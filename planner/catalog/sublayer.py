@@ -1,0 +1,85 @@
+"""The questions that every mixer and every MLP answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+from planner.catalog.ops import Gemm, Op
+from planner.catalog.precision import SIXTEEN_BIT, Precision
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One GPU's place in a replica of a model whose hidden size is `hidden`."""
+
+    hidden: int
+    tp: int = 1
+    expert_parallel: bool = False
+
+
+class LayerCache(NamedTuple):
+    """What one layer keeps for a request, on one GPU."""
+
+    kv_elements: int = 0  # for each token
+    window: int = 0  # the most tokens that it needs; 0 for all
+    state_bytes: int = 0  # whatever the request's length
+
+
+class Scratch(NamedTuple):
+    """Working memory in bytes. Layers run in turn, so a model needs the largest of each."""
+
+    projections: int = 0
+    attention: int = 0
+    experts: int = 0
+    kept: int = 0  # still held while the sampler runs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sublayer(ABC):
+    """Half of a layer: a norm before it, and under TP an all-reduce after it."""
+
+    LABEL: ClassVar[str]  # what messages call it
+    PART: ClassVar[str]  # what a checkpoint quantizes, or leaves at 16 bits, as a whole
+    PATHS: ClassVar[tuple[str, ...]]  # the names that checkpoints give one of its matrices
+    CAVEAT: ClassVar[str] = ""  # why its step cost is less sure than usual
+
+    precision: Precision = SIXTEEN_BIT
+
+    @abstractmethod
+    def ops(self, shard: Shard) -> list[Op]:
+        """Its work in a step, fused as vLLM fuses it. The operations hold its weights."""
+
+    @abstractmethod
+    def tp_problem(self, shard: Shard) -> str | None:
+        """Why vLLM cannot split it so."""
+
+    def weight_bytes(self, shard: Shard) -> float:
+        return sum(op.weight_bytes for op in self.ops(shard))
+
+    def cache(self, shard: Shard) -> LayerCache:
+        return LayerCache()
+
+    def scratch(self, shard: Shard, tokens: int) -> Scratch:
+        return Scratch()
+
+    def rotary_dim(self) -> int:
+        """The width of the table of rotary embeddings that it needs."""
+        return 0
+
+    def parts(self) -> list["Sublayer"]:
+        """Itself, and whatever it holds that has a precision of its own."""
+        return [self]
+
+    def quantized(self, precision_of: Callable[[str], Precision]) -> Self:
+        return replace(self, precision=precision_of(self.PART))
+
+    def _column(self, name: str, n: int, k: int, *, activated: bool = False) -> Gemm:
+        return Gemm(name, n, k, self.precision, activated=activated)
+
+    def _row(self, name: str, n: int, k: int) -> Gemm:
+        return Gemm(name, n, k, self.precision, row_parallel=True)
+
+
+def uneven(count: int, what: str, tp: int) -> str | None:
+    return f"its {count:,} {what} do not divide by {tp}" if count % tp else None
