@@ -3,6 +3,9 @@
 import typer
 
 from calibration.cli import endpoint, fit, run, serving, stored
+from calibration.cli.serving import validate
+
+__all__ = ["app", "validate"]
 
 app = typer.Typer(help=__doc__, no_args_is_help=True)
 app.command("run")(run.run)

@@ -1,4 +1,7 @@
-"""The `servecast` command. Command modules import their heavy dependencies when they run."""
+"""The `servecast` command, which joins the planner's commands and calibration's.
+
+It sits above both, and nothing imports it. Commands import heavy dependencies when they run.
+"""
 
 import atexit
 import gc
@@ -10,7 +13,6 @@ from typing import Annotated
 import typer
 
 from calibration import cli as calibrate
-from calibration.cli.serving import validate
 from planner import __version__
 from planner.cli import compare, dashboard, db, plan, plans, replay, trace
 from planner.cli.console import err
@@ -22,7 +24,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command()(plan.plan)
 app.command()(replay.replay)
 app.command()(compare.compare)
-app.command()(validate)
+app.command()(calibrate.validate)
 app.command()(dashboard.dashboard)
 app.add_typer(plans.app, name="plans")
 app.add_typer(trace.app, name="trace")
