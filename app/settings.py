@@ -1,6 +1,5 @@
 """A what-if's settings. Each is a flag of the command line, and a parameter of the URL."""
 
-import math
 import zoneinfo
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -12,9 +11,11 @@ from planner.catalog.model import KvCacheDtype, Quantization
 from planner.cli.deployment_options import CostOptions
 from planner.cli.slo_options import SloOptions
 from planner.cli.trace_options import TraceOptions
+from planner.deployment import flag, parse_value, plain_kind
 from planner.deployment.slo import Objective
+from planner.engines.aliases import ALIASES, translate
+from planner.engines.settings import SETTINGS, canonical, read_setting
 from planner.errors import InputError, check_range, unknown
-from planner.sizing.question import SETTINGS, read_setting
 from planner.trace.options import DateOrder, DecimalMark, ReadOptions, TimeUnit
 
 Settings = dict[str, Any]  # holds only those that are set
@@ -40,21 +41,12 @@ class Setting:
 
     def read(self, text: str) -> Any:
         """The value that a link gives."""
-        if self.choices:
-            known = {as_text(choice): choice for choice in self.choices()}
-            if text not in known:
-                raise unknown(f"--{parameter(self.name)}", text, known)
-            return known[text]
-        if self.name in SETTINGS:
-            return read_setting(self.name, text)
-        if self.kind is str:
-            return text
-        try:
-            number = self.kind(text)
-        except ValueError:
-            number = math.nan
-        check_range(f"--{parameter(self.name)}", number, *self.within)
-        return number
+        value = parse_value(flag(self.name), self.kind, text)
+        if self.choices and value not in self.choices():
+            raise unknown(flag(self.name), text, map(as_text, self.choices()))
+        if self.kind in (int, float):
+            check_range(flag(self.name), value, *self.within)
+        return value
 
 
 def parameter(name: str) -> str:
@@ -77,16 +69,15 @@ def _declared() -> Iterable[Setting]:
     for name in (*OF_THE_FILE, *SHAPING, "profile", "step_cost", "slo_window"):
         kind, option = get_args(hints[name])
         yield _setting(name, kind, option.help)
-    for name, item in SETTINGS.items():
-        notes = item.metadata
-        setting = _setting(name, item.type, notes["help"], notes["choices"])
-        yield replace(setting, within=notes["within"] or setting.within)
+    for name, declared in SETTINGS.items():
+        setting = _setting(name, declared.annotation, declared.help, declared.choices)
+        yield replace(setting, within=declared.within or setting.within)
 
 
 def _setting(name: str, hint: Any, text: str, choices: Sequence[Any] = ()) -> Setting:
-    kind = next((k for k in (bool, int, float) if k in (hint, *get_args(hint))), str)
+    kind = plain_kind(hint)
     listed = (True, False) if kind is bool else choices
-    return Setting(name, f"--{parameter(name)}", text, kind, (lambda: listed) if listed else None)
+    return Setting(name, flag(name), text, kind, (lambda: listed) if listed else None)
 
 
 @cache
@@ -111,7 +102,7 @@ _WORDING: dict[str, dict[str, Any]] = {
     "model": {"label": "Model", "help": "`servecast dashboard --model` adds any other."},
     "gpu": {"label": "GPU", "help": "`servecast dashboard --gpu` adds one from its datasheet."},
     "replicas": {"label": "Replicas"},
-    "tp": {"label": "TP", "help": "Tensor parallelism: the GPUs of one replica."},
+    "tp": {"label": "TP", "help": "Tensor parallelism: the GPUs that share each layer."},
     "scheduler": {"label": "Scheduler"},
     "router": {"label": "Router"},
     "max_num_seqs": {"label": "Max sequences"},
@@ -139,19 +130,29 @@ def to_query(settings: Settings) -> dict[str, list[str]]:
 
 def from_query(query: Mapping[str, Sequence[str]]) -> tuple[Settings, list[str]]:
     """The settings that could be read, over the defaults; and what was wrong with the others."""
-    settings, problems = offered.defaults(), []
+    settings: Settings = {}
+    problems = []
+    aliased = {}
     for key, texts in query.items():
-        name = key.replace("-", "_")
+        name = canonical(key)
         try:
             if name == "slo":
                 settings[name] = list(dict.fromkeys(str(Objective.parse(text)) for text in texts))
             elif name in ALL:
                 settings[name] = ALL[name].read(texts[-1])
+            elif name in ALIASES:
+                aliased[name] = read_setting(name, texts[-1])
             else:
                 raise InputError(f"There is no setting {key!r}.")
         except InputError as error:
             problems.append(str(error))
-    return settings, problems
+    try:
+        for name, value in translate(settings | aliased).items():
+            if name not in settings:
+                settings[name] = ALL[name].read(as_text(value))
+    except InputError as error:
+        problems.append(str(error))
+    return offered.defaults() | settings, problems
 
 
 def pick(settings: Mapping[str, Any], names: Iterable[str]) -> Settings:

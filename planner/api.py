@@ -12,15 +12,15 @@ import pandas as pd
 from planner.cost.select import Costs
 from planner.deployment.slo import METRICS, parse_slo
 from planner.engines import deploy
-from planner.engines.aliases import ALIASES
+from planner.engines.settings import ACCEPTED, canonical
 from planner.errors import InputError, unknown
 from planner.metrics.summary import summarize
 from planner.replay import explains_quickly, replay
 from planner.report import document, findings, saved
-from planner.scenario.read import typed
+from planner.scenario.read import read_key
 from planner.simulator.request import STATUS_NAMES
 from planner.sizing.plan import default_name, make_plan
-from planner.sizing.question import SETTINGS, Origin, Question, as_flags, read_setting
+from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.unattainable import Unattainable
 from planner.store.costs import load_costs
 from planner.trace.options import ReadOptions, Shape
@@ -189,27 +189,22 @@ def _require(name: str, value: Any, kinds: Any, wanted: str) -> None:
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The deployment's settings, and the rest."""
-    names = {a: name for name, item in SETTINGS.items() for a in (name, *item.metadata["aliases"])}
-    names |= {alias: alias for alias in ALIASES}
-    others = dict.fromkeys((*_READING, *_SHAPING, *_PRICING))
-    given = {}
-    for name, value in options.items():
-        if name not in names | others:
-            raise unknown("option", name, names | others)
-        if value is not None:
-            plain = value.item() if isinstance(value, np.generic) else value
-            given[name] = os.fspath(plain) if isinstance(plain, os.PathLike) else plain
+    others = (*_READING, *_SHAPING, *_PRICING)
+    given: dict[str, Any] = {}
+    for key, value in options.items():
+        if (name := canonical(key)) not in (*ACCEPTED, *others):
+            raise unknown("option", key, dict.fromkeys((*ACCEPTED, *others)))
+        if value is None:
+            continue
+        plain = value.item() if isinstance(value, np.generic) else value
+        plain = os.fspath(plain) if isinstance(plain, os.PathLike) else plain
+        typed = str(plain) if name == "db" else read_key(name, plain)
+        if given.setdefault(name, typed) != typed:
+            raise InputError(f"{name} is given twice, under two of its names. Keep one.")
     return (
-        {names[name]: _typed(names[name], value) for name, value in given.items() if name in names},
-        {name: _typed(name, value) for name, value in given.items() if name in others},
+        {name: value for name, value in given.items() if name in ACCEPTED},
+        {name: value for name, value in given.items() if name in others},
     )
-
-
-def _typed(name: str, value: Any) -> Any:
-    """Checked as the command line would check it."""
-    if name in SETTINGS:
-        return read_setting(name, str(value))
-    return str(value) if name == "db" else typed(name, name, value)
 
 
 def _load(trace: "Source | Sequence[Source]", options: Mapping[str, Any]) -> tuple[Trace, Costs]:

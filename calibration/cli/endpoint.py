@@ -111,6 +111,13 @@ def endpoint(
         config = read_vllm(from_vllm, given)
         warn(config.warnings)
         given = config.settings
+        # The steps that are timed already hold what speculation gains.
+        given.pop("num_speculative_tokens", None)
+    if given.pop("pipeline_parallel_size", 1) > 1:
+        raise InputError(
+            "A pipeline's steps overlap, so they cannot be timed from outside. Calibrate a server "
+            "that runs the model in one stage."
+        )
     if "model" not in given:
         raise InputError("Say what the server runs, with --model or --from-vllm.")
     client = guest.client(url)
@@ -186,6 +193,11 @@ def serve_trace(
     if not {"max_num_batched_tokens", "max_num_seqs"} & flags.keys():
         trace = trace.warn(
             "The server's scheduler limits are assumed to be the defaults. --from-vllm reads them."
+        )
+    if server.speculates and not deployment.num_speculative_tokens:
+        trace = trace.warn(
+            "The server decodes speculatively, and the prediction does not. Give "
+            "--num-speculative-tokens and --acceptance-length, unless its own profile is in use."
         )
     concurrency = guest.concurrency or TRACE_AT_ONCE
     guest.ask(

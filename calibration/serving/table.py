@@ -4,28 +4,26 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from calibration.serving.runs import METRICS, Load, Run
-from planner.deployment import Deployment
+from planner.deployment import parse_value, plain_kind
+from planner.engines.settings import SETTINGS
 from planner.engines.vllm.config import async_default
 from planner.errors import InputError
 from planner.trace import grids, numbers
 from planner.trace.source import MAX_LINE, opened
 from planner.trace.table import Table, key
 
-TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-def _kinds(described: type) -> dict[str, type]:
-    plain = {item.name: (get_args(item.type) or (item.type,))[0] for item in fields(described)}
-    return {name: kind if kind in (bool, int, float) else str for name, kind in plain.items()}
-
-
-LOAD, SETTINGS = _kinds(Load), _kinds(Deployment)
+LOAD = {item.name: plain_kind(item.type) for item in fields(Load)}
+# A column `n` is more often a count of requests than of samples.
+ALIASES = {a: name for name, setting in SETTINGS.items() for a in setting.aliases if a != "n"}
 COLUMNS: dict[str, type] = {
     **LOAD,
-    **SETTINGS,
+    **{
+        name: plain_kind(SETTINGS[ALIASES.get(name, name)].annotation)
+        for name in SETTINGS | ALIASES
+    },
     **dict.fromkeys(METRICS, float),
     **dict.fromkeys(("run_id", "source", "engine_version"), str),
     **dict.fromkeys(("prefix_caching", "saturated", "scored"), bool),
@@ -76,19 +74,21 @@ def _rows(table: Table) -> list[dict[str, tuple[str, float]]]:
 
 def _value(name: str, text: str, number: float) -> Any:
     kind = COLUMNS[name]
-    if kind is str:
-        return text
-    if kind is bool and text.lower() in TRUTH:
-        return TRUTH[text.lower()]
-    if kind is not bool and math.isfinite(number) and number >= 0 and kind(number) == number:
-        return kind(number)
-    wanted = {bool: "true or false", int: "a whole number", float: "a number from 0 up"}[kind]
-    raise InputError(f"{name} is {text[:40]!r}. Write {wanted}, or leave it blank.")
+    if kind not in (int, float):
+        return parse_value(name, kind, text)
+    # The table's reader knows its decimal and thousands marks.
+    value = parse_value(name, kind, text if math.isnan(number) else number)
+    if not 0 <= value < math.inf:
+        raise InputError(f"{name} is {text[:40]!r}. Give a number from 0 up, or leave it blank.")
+    return value
 
 
 def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> Run:
     if missing := [k for k in ("arrival", "prompt_tokens", "output_tokens") if k not in row]:
         raise InputError(f"fill in {' and '.join(missing)}.")
+    for alias in ALIASES.keys() & row.keys():
+        if row.setdefault(ALIASES[alias], row[alias]) != row[alias]:
+            raise InputError(f"{alias} and {ALIASES[alias]} are one setting. Keep one column.")
     load = Load(**{k: row[k] for k in LOAD if k in row} | {"arrival": row["arrival"].lower()})
     version = row.get("engine_version", "")
     implied = {

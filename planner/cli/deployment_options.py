@@ -1,21 +1,21 @@
 """The flags that describe a deployment and its step cost, built from `Deployment`'s fields."""
 
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass, field, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from planner.cli.console import warn
 from planner.cli.db import DbOption
-from planner.deployment import NAMED, Deployment, flag
-from planner.engines.aliases import ALIASES, translate
+from planner.deployment import flag, plain_kind
+from planner.engines.aliases import translate
+from planner.engines.settings import ACCEPTED, SETTINGS, read_setting
 from planner.engines.vllm.config import read_vllm
 
 if TYPE_CHECKING:
     from planner.cost.select import Costs
 
-
-_FIELDS = {setting.name: setting for setting in fields(Deployment)}
+_METAVARS = {int: "INTEGER", float: "FLOAT", str: "TEXT"}
 
 FromVllm = Annotated[
     str | None,
@@ -26,28 +26,34 @@ FromVllm = Annotated[
 ]
 
 
-def _option(setting: Any) -> tuple[str, Any, Any]:
-    notes = setting.metadata
-    kind = str if setting.name in NAMED else setting.type
-    names = [flag(name) for name in (setting.name, *notes["aliases"])]
-    if kind in (bool, bool | None):
-        names = [f"{name}/--no-{name[2:]}" for name in names]
-    choices = f" One of {', '.join(notes['choices'])}." if notes["choices"] else ""
-    option = Option(*names, help=notes["help"] + choices, show_default=False)
+def _option(name: str) -> tuple[str, Any, Any]:
+    setting, own = ACCEPTED[name], name in SETTINGS
+    kind, words = plain_kind(setting.annotation), (name, *setting.aliases)
+    names = [flag(word) for word in words]
+    if not own:  # an engine's own flag may have underscores
+        names = list(dict.fromkeys([*names, f"--{name}"]))
+    elif kind is bool:
+        names = [f"{each}/--no-{each[2:]}" for each in names]
+    names += [f"-{word}" for word in words if len(word) == 2]  # vLLM's -tp and -pp
+    choices = f" One of {', '.join(setting.choices)}." if setting.choices else ""
+    option = Option(
+        *names,
+        help=setting.help + choices,
+        metavar=_METAVARS.get(kind),
+        show_default=False,
+        hidden=not own,  # the manual lists the engines' own; --help is long enough without them
+    )
     # Unset flags stay None, since their defaults depend on the GPU and the scheduler.
-    return setting.name, Annotated[kind | None, option], field(default=None)
+    taken: Any = bool if kind is bool else str
+    return name, Annotated[taken | None, option], field(default=None)
 
 
-def _alias(name: str) -> tuple[str, Any, Any]:
-    """Another engine's flag. The manual lists these; `--help` is long enough without them."""
-    kind: Any = _FIELDS[next(iter(ALIASES[name].values()))].type
-    option = Option(*{flag(name): 0, f"--{name}": 0}, hidden=True)
-    return name, Annotated[kind | None, option], field(default=None)
-
-
-def _take_from_vllm(options: Any) -> None:
-    """Fill in the unset flags, and leave only settings."""
+def _read(options: Any) -> None:
+    """Type the flags, fill in the unset ones from vLLM's, and leave only settings."""
     values = vars(options)
+    for name, value in values.items():
+        if name in ACCEPTED and value is not None:
+            values[name] = read_setting(name, value)
     if source := values.pop("from_vllm"):
         config = read_vllm(source, translate({k: v for k, v in values.items() if v is not None}))
         warn(config.warnings)
@@ -58,11 +64,11 @@ if TYPE_CHECKING:
     DeploymentOptions = Any
 else:
     # --seed comes with the trace's flags.
-    _own = [_option(setting) for name, setting in _FIELDS.items() if name != "seed"]
+    _options = [_option(name) for name in ACCEPTED if name != "seed"]
     DeploymentOptions = make_dataclass(
         "DeploymentOptions",
-        [("from_vllm", FromVllm, field(default=None)), *_own, *map(_alias, ALIASES)],
-        namespace={"__post_init__": _take_from_vllm},
+        [("from_vllm", FromVllm, field(default=None)), *_options],
+        namespace={"__post_init__": _read},
     )
 
 

@@ -1,7 +1,9 @@
 """Frozen descriptions of a fleet and of an SLO."""
 
+from planner.deployment.duration import duration_ms
 from planner.deployment.engine_settings import EngineSettings
 from planner.deployment.layout import ParallelLayout
+from planner.deployment.parse import parse_value, plain_kind
 from planner.deployment.pool import Pool
 from planner.deployment.setting import MAX_COUNT, MAX_REPLICAS, NAMED, NO_BUDGET, flag
 from planner.deployment.spec import Deployment
@@ -15,5 +17,8 @@ __all__ = [
     "EngineSettings",
     "ParallelLayout",
     "Pool",
+    "duration_ms",
     "flag",
+    "parse_value",
+    "plain_kind",
 ]

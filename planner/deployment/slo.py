@@ -5,18 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from planner.deployment.duration import NUMBER, duration_ms
 from planner.errors import InputError, check_range, unknown
 
 METRICS = ("ttft", "tpot", "itl", "e2e")
 SCOPES = ("tenant", "priority")
-UNIT_MS = {"us": 1e-3, "ms": 1.0, "s": 1e3, "m": 60e3, "min": 60e3, "h": 3600e3, "d": 86_400e3}
+SHORTEST_MS, LONGEST_MS = 1e-12, 1e23
 
-_NUMBER = r"\d+(?:\.\d*)?|\.\d+"
 _METRIC = rf"({'|'.join(METRICS)})l?"
-_STATISTIC = re.compile(rf"{_METRIC}\.(mean|median|max|p(?:{_NUMBER}))<?[=<](.*)")
-_ATTAINMENT = re.compile(rf"({_NUMBER})%:(.+)")
+_STATISTIC = re.compile(rf"{_METRIC}\.(mean|median|max|p(?:{NUMBER}))<?[=<](.*)")
+_ATTAINMENT = re.compile(rf"({NUMBER})%:(.+)")
 _LIMIT = re.compile(rf"{_METRIC}<?[=<](.*)")
-_DURATION = re.compile(rf"({_NUMBER})({'|'.join(UNIT_MS)})")
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Objective:
             metric, statistic, limit = match.groups()
             named = {"mean": None, "median": 50.0, "max": 100.0}
             percentile = named[statistic] if statistic in named else float(statistic[1:])
-            limits, attainment = {metric: duration_ms(limit, where)}, False
+            limits, attainment = {metric: _time_ms(limit, where)}, False
         elif match := _ATTAINMENT.fullmatch(rule):
             percentile, limits, attainment = float(match[1]), _limits(match[2], where), True
         else:
@@ -80,7 +79,7 @@ class Objective:
 
 def parse_slo(texts: Iterable[str] | None, window: str | None = None) -> list[Objective]:
     """Read `--slo` and `--slo-window`."""
-    window_s = None if window is None else duration_ms(window, "--slo-window") / 1000
+    window_s = None if window is None else _time_ms(window, "--slo-window") / 1000
     check_range("--slo-window in seconds", window_s, 0.001, 10**9)
     objectives = list(dict.fromkeys(Objective.parse(text, window_s) for text in texts or ()))
     if window_s and not objectives:
@@ -88,11 +87,10 @@ def parse_slo(texts: Iterable[str] | None, window: str | None = None) -> list[Ob
     return objectives
 
 
-def duration_ms(text: str, where: str) -> float:
-    match = _DURATION.fullmatch(text.strip().lower())
-    if not match or not 1e-9 <= float(match[1]) < 1e15:
+def _time_ms(text: str, where: str) -> float:
+    if not SHORTEST_MS <= (time := duration_ms(text, where)) < LONGEST_MS:
         raise InputError(f"In {where}, write a time above zero with its unit, such as 500ms or 2s.")
-    return float(match[1]) * UNIT_MS[match[2]]
+    return time
 
 
 def _limits(text: str, where: str) -> dict[str, float]:
@@ -104,5 +102,5 @@ def _limits(text: str, where: str) -> dict[str, float]:
                 f"Cannot read {part!r} in {where}. An attainment limits each request's ttft, tpot "
                 "or e2e, once each, as in 99%:ttft=500ms,tpot=50ms."
             )
-        limits[match[1]] = duration_ms(match[2], where)
+        limits[match[1]] = _time_ms(match[2], where)
     return limits

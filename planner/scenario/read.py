@@ -4,7 +4,6 @@ Its keys are the flags of `servecast replay`. Those at the top apply to every co
 each configuration may override any of them.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -14,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
 
 from planner.cost.profile import Cost
-from planner.deployment import NAMED, Deployment
+from planner.deployment import NAMED, Deployment, flag, parse_value
 from planner.deployment.slo import Objective, parse_slo
 from planner.engines import deploy
-from planner.engines.aliases import ALIASES, translate
+from planner.engines.aliases import translate
+from planner.engines.settings import ACCEPTED, canonical, read_setting
 from planner.errors import InputError
 from planner.store.costs import load_costs
 from planner.trace.options import ReadOptions, Shape
@@ -29,16 +28,12 @@ from planner.trace.shape import reshape
 from planner.trace.trace import Trace
 
 MAX_BYTES = 2**20
-_SETTINGS: dict[str, Any] = {f.name: str if f.name in NAMED else f.type for f in fields(Deployment)}
-_SPELLINGS = {alias: f.name for f in fields(Deployment) for alias in f.metadata["aliases"]}
-_SETTINGS |= {alias: _SETTINGS[next(iter(names.values()))] for alias, names in ALIASES.items()}
-_KINDS: dict[str, Any] = {
-    **_SETTINGS,
+_OTHER_KEYS: dict[str, Any] = {
     **{field.name: field.type for field in (*fields(ReadOptions), *fields(Shape))},
     **dict.fromkeys(("trace", "slo"), str | list[str]),
     **dict.fromkeys(("slo_window", "step_cost", "profile"), str),
 }
-_UNSAYABLE = re.compile(r"[\0\ud800-\udfff]")
+_KEYS = (*ACCEPTED, *_OTHER_KEYS)
 _ONLY_AT_THE_TOP = ("description", "configurations")
 
 
@@ -117,35 +112,28 @@ def _flags(entries: Any, folder: Path, others: tuple[str, ...] = ()) -> dict[str
         raise InputError("Write its flags as `key: value`, such as `max-num-seqs: 64`.")
     flags = {}
     for key, value in entries.items():
-        name = str(key).lstrip("-").replace("-", "_")
-        name = _SPELLINGS.get(name, name)
-        if name not in _KINDS:
+        name = canonical(str(key))
+        if name not in _KEYS:
             raise InputError(f"Unknown key {str(key)!r}. {_suggestion(name, others)}")
         if name in flags:
             raise InputError(f"{key} is given twice. Keep one.")
-        flags[name] = None if value is None else _located(name, typed(key, name, value), folder)
+        flags[name] = None if value is None else _located(name, read_key(name, value), folder)
     return flags
 
 
 def _suggestion(name: str, others: tuple[str, ...]) -> str:
-    if name.startswith("no_") and name[3:] in _KINDS:
+    if name.startswith("no_") and name[3:] in _KEYS:
         return f"Write `{name[3:].replace('_', '-')}: false`."
-    near = get_close_matches(name.lower(), [*_KINDS, *others], n=1)
+    near = get_close_matches(name.lower(), [*_KEYS, *others], n=1)
     listed = "`servecast replay --help` lists the flags that can be keys."
     return f"Did you mean {near[0].replace('_', '-')!r}?" if near else listed
 
 
-def typed(key: object, name: str, value: Any) -> Any:
-    """A value for the flag `name`, which the user wrote as `key`."""
-    if isinstance(value, bool) and _KINDS[name] is not bool:  # or it would pass for a number
-        raise InputError(f"{key} is not a switch. Give it a value.")
-    try:
-        value = TypeAdapter(_KINDS[name]).validate_python(value)
-    except ValidationError as error:
-        raise InputError(f"{key}: {error.errors()[0]['msg']}.") from None
-    if _UNSAYABLE.search("".join(value) if isinstance(value, list) else str(value)):
-        raise InputError(f"{key} holds a character that no flag or path can. Remove it.")
-    return value
+def read_key(name: str, value: Any) -> Any:
+    """A value for any flag of `servecast replay` that says what to replay."""
+    if name in ACCEPTED:
+        return read_setting(name, value)
+    return parse_value(flag(name), _OTHER_KEYS[name], value)
 
 
 def _located(name: str, value: Any, folder: Path) -> Any:
@@ -159,7 +147,9 @@ def _located(name: str, value: Any, folder: Path) -> Any:
 
 def _merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Undo aliases first, so that a configuration overrides a setting under any of its names."""
-    scheduler = {"scheduler": own.get("scheduler") or shared.get("scheduler") or "vllm"}
+    scheduler = {
+        "scheduler": own.get("scheduler") or shared.get("scheduler") or Deployment.scheduler
+    }
     flags = translate({**shared, **scheduler}) | translate({**own, **scheduler})
     return {name: value for name, value in flags.items() if value is not None}
 
@@ -172,7 +162,7 @@ def _configuration(flags: Mapping[str, Any], read: Any, db: str | None) -> Confi
         raise InputError("No trace. Add `trace: PATH` to the file, or give --trace.")
     slo = flags.get("slo")
     objectives = parse_slo([slo] if isinstance(slo, str) else slo, flags.get("slo_window"))
-    deployment = deploy(among(_SETTINGS))
+    deployment = deploy(among(ACCEPTED))
     cost = load_costs(flags.get("profile"), flags.get("step_cost"), db).of(deployment)
     trace = read(flags["trace"], ReadOptions(**among(ReadOptions.__annotations__)))
     trace = reshape(trace, Shape(**among(Shape.__annotations__)))

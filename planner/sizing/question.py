@@ -1,23 +1,25 @@
-"""What a plan is asked, in the words of the command line. Standard library only."""
+"""What a plan is asked, in the words of the command line."""
 
 import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, get_args
+from typing import Any
 
 from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
-from planner.deployment import MAX_REPLICAS, Deployment, flag
+from planner.deployment import MAX_REPLICAS, flag, parse_value, plain_kind
 from planner.deployment.slo import Objective, parse_slo
 from planner.engines import ENGINES
 from planner.engines.aliases import translate
+from planner.engines.settings import ACCEPTED, canonical, read_setting
+from planner.engines.settings import SETTINGS as SETTINGS
 from planner.errors import InputError, check_range, unknown
 
 # US dollars per GPU-hour. Round figures that make a first report readable, not quotes.
 EXAMPLE_PRICES = {"h100": 3.0, "h200": 4.0, "b200": 6.0, "a100": 1.8, "l40s": 1.2}
 MEASURES = ("gpus", "cost")
 SPLIT = "prefill_replicas"
-SETTINGS = {item.name: item for item in fields(Deployment)}
+_GPU_SETTINGS = ("gpu", "prefill_gpu")
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,7 @@ class Question:
             name = SPLIT if key.strip() == "split" else _setting(key, "--search")
             if name in ("model", "replicas"):
                 raise InputError(f"--search cannot vary {name}. Give {flag(name)} instead.")
-            values = (
-                [read_setting(name, word) for word in listed.split(",")] if listed else _every(name)
-            )
+            name, values = _alternatives(self.given(), name, listed)
             also = [self.given()[name]] if name in self.given() and values else []
             found[name] = list(dict.fromkeys(found.get(name, []) + also + values))
         return found
@@ -93,13 +93,16 @@ class Question:
         """The settings of the deployment that runs now."""
         if self.current is None:
             return None
-        found = self.given()
+        given, stated = self.given(), {}
         for part in self.current.split(","):
             key, equals, text = part.rpartition("=")
             if not (equals or text.strip().isdigit()):
                 raise InputError(f"Cannot read {part!r} in --current. Write replicas=6,tp=1.")
             name = _setting(key or "replicas", "--current")
-            found[name] = read_setting(name, text)
+            stated[name] = _read(name, text)
+        if stated.get("num_speculative_tokens") == 0:
+            given.pop("acceptance_length", None)  # it is the planned fleet's
+        found = given | translate(_engine(given) | stated)
         if "gpu" in self.choices() and "gpu" not in found:
             raise InputError("--current needs today's GPU, as in --current replicas=6,gpu=h100.")
         return found
@@ -132,52 +135,51 @@ def as_flags(options: Mapping[str, Any]) -> list[str]:
 
 
 def _setting(key: str, where: str) -> str:
-    wanted = key.strip().lstrip("-").replace("-", "_")
-    for name, item in SETTINGS.items():
-        if wanted in (name, *item.metadata["aliases"]):
-            return name
-    raise unknown(f"setting in {where}:", key, (flag(name)[2:] for name in SETTINGS))
+    if (name := canonical(key)) not in ACCEPTED:
+        raise unknown(f"setting in {where}:", key, (flag(name)[2:] for name in SETTINGS))
+    return name
 
 
-def _kinds(name: str) -> tuple[Any, ...]:
-    return get_args(SETTINGS[name].type) or (SETTINGS[name].type,)
-
-
-def read_setting(name: str, text: str) -> Any:
-    text, kinds = text.strip(), _kinds(name)
-    if bool in kinds:
-        if text.lower() not in ("true", "false"):
-            raise unknown(f"value of {flag(name)}", text, ("true", "false"))
-        return text.lower() == "true"
-    if int in kinds and not text.isdecimal():
-        raise InputError(f"{flag(name)} takes a whole number, not {text!r}.")
-    value: Any = _number(text, flag(name)) if int in kinds or float in kinds else text
-    value = int(value) if int in kinds else value
-    notes = SETTINGS[name].metadata
-    if notes["within"]:
-        check_range(flag(name), value, *notes["within"])
-    if notes["choices"] and value not in notes["choices"]:
-        raise unknown(flag(name), text, notes["choices"])
-    if Gpu in kinds:
-        find_gpu(text)
+def _read(name: str, word: str) -> Any:
+    value = read_setting(name, word)
+    if name in _GPU_SETTINGS:
+        find_gpu(value)
     return value
 
 
-def _every(name: str) -> list[Any]:
+def _engine(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What tells whose an alias is."""
+    return {"scheduler": given["scheduler"]} if "scheduler" in given else {}
+
+
+def _alternatives(given: Mapping[str, Any], name: str, listed: str) -> tuple[str, list[Any]]:
+    """Our name for a setting to search, and its values."""
+    values = [_read(name, word) for word in listed.split(",")] if listed else list(_every(name))
+    if name in SETTINGS:
+        return name, values
+    translated = [translate(_engine(given) | {name: value}) for value in values]
+    ours, *others = {key for each in translated for key in each} - {"scheduler"}
+    if others:
+        raise InputError(f"Those values of {flag(name)} are of two settings. Search one at a time.")
+    return ours, [each[ours] for each in translated]
+
+
+def _every(name: str) -> Sequence[Any]:
     if name == SPLIT:
-        return []
-    servers = [engine.name for engine in ENGINES.values() if engine.has_server]
-    known = {"gpu": list(GPUS), "prefill_gpu": list(GPUS), "scheduler": servers}
-    values = known.get(name, SETTINGS[name].metadata["choices"])
-    if not (values or bool in _kinds(name)):
+        return ()
+    if name in _GPU_SETTINGS:
+        return list(GPUS)
+    if name == "scheduler":
+        return [engine.name for engine in ENGINES.values() if engine.has_server]
+    if plain_kind(ACCEPTED[name].annotation) is bool:
+        return True, False
+    if not ACCEPTED[name].choices:
         raise InputError(f"List the values to try, as in --search {flag(name)[2:]}=A,B.")
-    return list(values or (True, False))
+    return ACCEPTED[name].choices
 
 
 def _number(text: str, where: str) -> float:
-    try:
-        if math.isfinite(number := float(text)):
-            return number
-    except ValueError:
-        pass
-    raise InputError(f"Cannot read {text!r} in {where} as a number.")
+    number: float = parse_value(where, float, text)
+    if not math.isfinite(number):
+        raise InputError(f"{where} takes a finite number, not {text!r}.")
+    return number

@@ -84,8 +84,48 @@ def test_ways_to_start_a_server(text, tmp_path):
 def test_a_recommended_command_reads_back():
     flags = {"model": LLAMA, "gpu": "h100", "tp": 2, "quantization": "fp8", "watermark": 0.01}
     flags |= {"async_scheduling": False, "scheduling_policy": "priority", "max_num_seqs": 48}
-    deployment = deploy(flags)
-    assert deploy(read_vllm(launch_command(deployment), {"gpu": "h100"}).settings) == deployment
+    unsaid = {"gpu": "h100", "acceptance_length": 2.5}
+    deployment = deploy(flags | unsaid | {"pipeline_parallel_size": 2, "num_speculative_tokens": 3})
+    config = read_vllm(launch_command(deployment), unsaid)
+    assert deploy(config.settings) == deployment and not config.warnings
+
+
+@pytest.mark.parametrize("method", ["ngram", "eagle3"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        """vllm serve m -pp 2 -sc '{"method":"METHOD","num_speculative_tokens":4,"model":"d"}'""",
+        "vllm serve m --pipeline-parallel-size=2 --speculative-config.method METHOD "
+        "--speculative-config.prompt_lookup_max 9 --speculative_config.num-speculative-tokens=4",
+        "vllm serve --spec-method METHOD --spec-tokens 4 --spec-model d m -pp 2",
+        "non-default args: {'model': 'm', 'pipeline_parallel_size': 2, 'speculative_config': "
+        "{'model': 'd', 'num_speculative_tokens': 4, 'method': 'METHOD'}}",
+        "Initializing a V1 LLM engine (v) with config: model='m', speculative_config="
+        "SpeculativeConfig(method='METHOD', model='d', num_spec_tokens=4), "
+        "pipeline_parallel_size=2",
+    ],
+)
+def test_pipelines_and_speculation_are_read(text, method, tmp_path):
+    (path := tmp_path / "start").write_text(text.replace("METHOD", method))
+    config = read_vllm(path)
+    assert config.settings == {
+        "model": "m",
+        "pipeline_parallel_size": 2,
+        "num_speculative_tokens": 4,
+    }
+    assert len(config.warnings) == (0 if method == "ngram" else 1)
+    assert all("not charged" in warning for warning in config.warnings)
+
+
+def test_a_stage_holds_kv_only_for_its_own_layers():
+    # Llama's 32 layers take 4 KiB each for a token, and the fullest of three stages has 11.
+    command = f"vllm serve {LLAMA} -pp 3 --kv-cache-memory-bytes {11 * 4096 * 5000}"
+    assert read_vllm(command).settings["kv_cache_tokens"] == 5000
+
+
+def test_a_pipeline_is_not_timed_from_outside(servecast):
+    flags = ("--gpu", "h100", "--from-vllm", "vllm serve m -pp 2")
+    assert "one stage" in servecast("calibrate", "endpoint", "no-url", *flags, status=2).err
 
 
 def test_flags_prevail_and_void_the_logged_kv_size(servecast, trace, gpu_log):
@@ -113,7 +153,8 @@ def test_plan_judges_the_current_deployment_and_saves_no_key(servecast, trace, g
         ("sglang serve m --api-key sk-secret", "command line in quotes"),
         ("vllm serve m --api-key 'sk-secret", "unclosed quote"),
         ("vllm serve m --max-num-seqs $SEQS", "--max-num-seqs is '$SEQS'"),
-        ("vllm serve m -pp 2", "pipeline parallelism"),
+        ("vllm serve m --speculative-config $SPEC", "not a JSON object"),
+        ("vllm serve qwen3-32b --spec-method ngram --spec-tokens 2", "needs --acceptance-length"),
         (None, "neither"),
     ],
 )

@@ -88,7 +88,7 @@ def test_a_configuration_equals_the_replay_with_its_flags(servecast, log, tmp_pa
         ("configuration: {a: {}}", "Did you mean 'configurations'?"),
         ("configurations: {a: {router: round-robbin}}", "Did you mean 'round-robin'?"),
         ("configurations: {a: {no-async-scheduling: true}}", "`async-scheduling: false`"),
-        ("configurations: {a: {replicas: many}}", "replicas: Input should be a valid integer"),
+        ("configurations: {a: {replicas: many}}", "replicas is 'many'. Give a whole number"),
         ("configurations: {a: {replicas: yes}}", "replicas is not a switch"),
         ("configurations: {a: {replicas: 0}}", "'a': --replicas is 0"),
         ("configurations: {a: {tp: 1, tensor-parallel-size: 2}}", "given twice"),

@@ -7,6 +7,7 @@ import pytest
 from planner.engines import SCHEDULERS, deploy, launch_command
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100"}
+DRAFTS = {"num_speculative_tokens": 3, "acceptance_length": 2.5}
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,33 @@ def test_an_engines_defaults_need_no_flag_that_it_lacks(scheduler):
     assert "no flag" not in line and bool(shlex.split(line, comments=True)) != is_design
 
 
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size 2"),
+        (DRAFTS, """--speculative-config '{"method":"ngram","num_speculative_tokens":3}'"""),
+        ({"scheduler": "sglang", "pp_size": 2}, "--pp-size 2"),
+        ({"scheduler": "sglang", "pp_size": 2}, "--disable-overlap-schedule"),
+        ({"scheduler": "sglang", **DRAFTS}, "NGRAM --speculative-num-draft-tokens 4"),
+        ({"scheduler": "sglang", "schedule_policy": "lpm"}, "--schedule-policy lpm"),
+        ({"scheduler": "trtllm", "pp_size": 2}, "--pp_size 2"),
+        ({"scheduler": "trtllm", **DRAFTS}, "speculative_config.max_draft_len=3"),
+        ({"scheduler": "sarathi"}, "--parallel_config_pipeline_parallel_size 1"),
+        ({"scheduler": "sarathi", "pp_size": 4}, "--parallel_config_pipeline_parallel_size 4"),
+    ],
+)
+def test_pipelines_speculation_and_lpm_reach_the_launch_line(settings, phrase):
+    line = launch_command(deploy(LLAMA | settings | {"ignore_eos": True}))
+    assert phrase in line and "#" not in line and "eos" not in line
+
+
+def test_each_pool_has_its_own_stages():
+    apart = deploy(LLAMA | {"prefill_replicas": 3, "prefill_pipeline_parallel_size": 4, "tp": 2})
+    prefill, decode = launch_command(apart).splitlines()
+    assert "--pipeline-parallel-size 4" in prefill and "pipeline" not in decode
+    assert apart.gpus == 3 * 4 * 2 + 2
+
+
 def test_two_pools_have_two_launch_lines():
     apart = LLAMA | {"scheduler": "sglang", "prefill_replicas": 1, "prefill_tp": 4}
     prefill, decode = launch_command(deploy(apart)).splitlines()
@@ -110,6 +138,30 @@ def test_two_pools_have_two_launch_lines():
         ("--chunk-size 9 --max-num-batched-tokens 8", "are one setting"),
         ("--scheduler sglang --max-prefill-tokens 9", "only with --chunked-prefill-size -1"),
         ("--scheduler sglnag", "Did you mean 'sglang'?"),
+        ("--spec-tokens 3", "needs --acceptance-length, from 1 to 4"),
+        ("--acceptance-length 2", "--acceptance-length needs drafts"),
+        ("--spec-tokens 3 --acceptance-length 4.01", "at most 4 tokens"),
+        ("--spec-tokens 3 --acceptance-length 0.9", "--acceptance-length is 0.9"),
+        ("--spec-tokens 3 --acceptance-length 2.345", "at most two decimals"),
+        *(
+            (
+                f"--scheduler {name} --spec-tokens 1 --acceptance-length 2",
+                f"not modelled for {name}",
+            )
+            for name in ("static", "dynamic", "orca", "sarathi", "tgi")
+        ),
+        *(
+            (f"--scheduler {name} -pp 2", f"not modelled for {name}")
+            for name in ("static", "dynamic", "orca", "tgi")
+        ),
+        ("--model llama-3.1-8b --pp 33", "32 layers, too few for 33"),
+        (
+            "--model llama-3.1-8b --prefill-replicas 1 --prefill-pipeline-parallel-size 33",
+            "too few",
+        ),
+        ("--scheduler sglang --pp-size 2 --async-scheduling", "overlap off in a pipeline"),
+        ("--scheduling-policy lpm", "--scheduling-policy lpm needs --scheduler sglang"),
+        ("--timeout-s 5m", "--timeout-s is '5m'. Give a number"),
         ("--timeout-s nan", "--timeout-s is nan"),
         ("--perfetto-window 1s:2s", "needs --perfetto-out"),
         ("--perfetto-out p.json --perfetto-window 2s", "START:END"),

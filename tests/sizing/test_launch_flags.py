@@ -1,5 +1,6 @@
 """Launch lines against the arguments of `vllm serve`."""
 
+import json
 import shlex
 
 import pytest
@@ -10,6 +11,8 @@ from planner.engines import deploy, launch_command
 SWITCH = None
 VLLM_FLAGS = {
     "--tensor-parallel-size": int,
+    "--pipeline-parallel-size": int,
+    "--speculative-config": json.loads,
     "--max-num-seqs": int,
     "--max-num-batched-tokens": int,
     "--max-model-len": int,
@@ -38,6 +41,7 @@ SETTINGS = [
     {"async_scheduling": False, "scheduler_reserve_full_isl": False},
     {"model": "mixtral-8x7b", "tp": 4, "enable_expert_parallel": True},
     {"prefill_replicas": 2},
+    {"pipeline_parallel_size": 2, "num_speculative_tokens": 3, "acceptance_length": 2.5},
     {"scheduling_policy": "fair-share", "preemption_mode": "swap", "max_queued_requests": 5},
     {"replicas": 3, "router": "least-loaded", "kv_cache_tokens": 200_000, "timeout_s": 30},
 ]

@@ -3,33 +3,33 @@
 Either may hold an API key, so no message quotes more than one setting.
 """
 
+import json
+import math
 import re
 import shlex
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from os.path import isfile  # unlike Path's method, it never raises
 from pathlib import Path
 from typing import Any
 
 from planner.catalog.memory import kv_bytes_per_token, with_precision
 from planner.catalog.models import find_model
-from planner.deployment import flag
+from planner.deployment import Deployment, flag, parse_value, plain_kind
 from planner.errors import InputError
 
 FIRST_ASYNC_DEFAULT = (0, 14)  # the vLLM release that turned async scheduling on
 
-SWITCHES = (
-    *("enable_chunked_prefill", "enable_prefix_caching", "enable_expert_parallel"),
-    *("async_scheduling", "scheduler_reserve_full_isl"),
+_DECLARED = {item.name: plain_kind(item.type) for item in fields(Deployment)}
+READ = (
+    *("model", "quantization", "kv_cache_dtype", "max_model_len"),
+    *("tp", "pipeline_parallel_size", "replicas", "enable_expert_parallel"),
+    *("gpu_memory_utilization", "kv_cache_tokens", "num_gpu_blocks_override", "block_size"),
+    *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold", "watermark"),
+    *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling", "scheduling_policy"),
+    *("scheduler_reserve_full_isl", "num_speculative_tokens"),
 )
-COUNTS = (
-    *("tp", "replicas", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size"),
-    *("num_gpu_blocks_override", "long_prefill_token_threshold", "kv_cache_tokens"),
-    *("kv_cache_memory_bytes", "pipeline_parallel_size"),
-)
-SHARES = ("gpu_memory_utilization", "watermark")
-WORDS = ("model", "quantization", "kv_cache_dtype", "scheduling_policy")
+KINDS = {name: _DECLARED[name] for name in READ} | {"kv_cache_memory_bytes": int}
 OURS = {
     "tensor_parallel_size": "tp",
     "data_parallel_size": "replicas",
@@ -40,17 +40,30 @@ OURS = {
     "model_tag": "model",
     "max_seq_len": "max_model_len",
     "chunked_prefill_enabled": "enable_chunked_prefill",
+    "sc": "speculative_config",
+    "spec_tokens": "num_speculative_tokens",
 }
-NOT_MODELLED = ("speculative_config", "enable_lora", "kv_transfer_config", "cpu_offload_gb")
+NOT_MODELLED = ("enable_lora", "kv_transfer_config", "cpu_offload_gb")
 # A KV size holds only while these are as they were.
-SIZE_THE_CACHE = ("tp", "quantization", "kv_cache_dtype", "gpu_memory_utilization")
-SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+SIZE_THE_CACHE = (
+    *("tp", "pipeline_parallel_size", "quantization", "kv_cache_dtype", "gpu_memory_utilization"),
+)
+# The members of --speculative-config, by the flags that also set them.
+SPECULATIVE = {
+    "method": "spec_method",
+    "model": "spec_model",
+    "num_speculative_tokens": "num_speculative_tokens",
+}
+NGRAM = ("ngram", "[ngram]", "ngram_gpu")
 
 COMMAND = re.compile(r"\bvllm\s+serve\b|vllm\.entrypoints\.\S*api_server|vllm/vllm-openai\S*")
+OPTION = re.compile(r"--?(no[-_])?([a-z][\w-]*)(?:\.([\w.-]+))?(?:=(.*))?", re.S)
 STATEMENTS = {
     "max_num_batched_tokens": r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)",
     "kv_cache_tokens": r"[CG]PU KV cache size: ([\d,]+) tokens",
-    "async_scheduling": r"Asynchronous scheduling is (enabled|disabled)",
+    "async_scheduling": r"Async(?:hronous)? scheduling (?:is|will be) (enabled|disabled)",
+    "spec_method": r"(?:SpeculativeConfig\(method=|'speculative_config': \{[^{}]*'method': )'(\w+)",
+    "num_speculative_tokens": r"(?:num_spec_tokens=|'num_speculative_tokens': )(\d+)",
     "version": r"Initializing a V1 LLM engine \(v?([\d.]+)",
 }
 MOST_CHARACTERS = 2**20  # in a line, and in a script
@@ -74,8 +87,7 @@ def read_vllm(source: str | Path, given: Mapping[str, Any] | None = None) -> Vll
         warnings.append("vLLM's --config file was not read. Its start-up log has those settings.")
     found = {name: _value(name, text) for name, text in stated.items()}
     found = {name: value for name, value in found.items() if value is not None}
-    if found.pop("pipeline_parallel_size", 1) > 1:
-        raise InputError("vLLM ran with pipeline parallelism, which is not modelled. Use --tp.")
+    warnings += _speculation_warnings(stated)
     if found.get("replicas") == 1:  # one server says nothing of how many there are
         del found["replicas"]
     if stated.get("device_config") == "cpu":
@@ -84,7 +96,7 @@ def read_vllm(source: str | Path, given: Mapping[str, Any] | None = None) -> Vll
         found.setdefault("async_scheduling", overlap)
 
     given = {name: value for name, value in (given or {}).items() if value is not None}
-    was = {"tp": 1, "kv_cache_dtype": "auto"} | found
+    was = {"tp": 1, "pipeline_parallel_size": 1, "kv_cache_dtype": "auto"} | found
     resized = [flag(n) for n in SIZE_THE_CACHE if n in given and given[n] != was.get(n)]
     if resized and found.pop("kv_cache_tokens", None):
         warnings.append(f"The KV cache size in vLLM's log does not hold with another {resized[0]}.")
@@ -98,9 +110,32 @@ def read_vllm(source: str | Path, given: Mapping[str, Any] | None = None) -> Vll
         found.pop("kv_cache_tokens", None)
     settings = found | given
     if memory and "model" in settings and not sizes & settings.keys():
-        model = with_precision(find_model(settings["model"]), None, settings.get("kv_cache_dtype"))
-        settings["kv_cache_tokens"] = memory // kv_bytes_per_token(model, settings.get("tp") or 1)
+        settings["kv_cache_tokens"] = _tokens_in(memory, settings)
     return VllmConfig(settings, tuple(warnings))
+
+
+def _speculation_warnings(stated: Mapping[str, str]) -> list[str]:
+    method = stated.get("spec_method", stated.get("spec_model", "a draft model"))
+    if stated.get("num_speculative_tokens", "None") != "None":
+        if method in NGRAM:
+            return []
+        return [
+            f"vLLM drafts with {method[:40]!r}, which is replayed as n-gram drafting: the time and "
+            "memory that drafting takes are not charged."
+        ]
+    if any(stated.get(name, "None") != "None" for name in ("speculative_config", "spec_method")):
+        return [
+            "vLLM was started with --speculative-config, but its number of drafts is not stated. "
+            "Give --num-speculative-tokens and --acceptance-length, or it is replayed without."
+        ]
+    return []
+
+
+def _tokens_in(memory: int, settings: Mapping[str, Any]) -> int:
+    """Of KV, in that many bytes on each GPU. The stage with the most layers sets it."""
+    model = with_precision(find_model(settings["model"]), None, settings.get("kv_cache_dtype"))
+    layers = math.ceil(model.layers / (settings.get("pipeline_parallel_size") or 1))
+    return memory * model.layers // (kv_bytes_per_token(model, settings.get("tp") or 1) * layers)
 
 
 def spelled_out(listed: str, model: str | None) -> tuple[str, tuple[str, ...]]:
@@ -170,35 +205,42 @@ def _command(text: str) -> dict[str, str]:
         re.sub(r"\\\r?\n", " ", text[start:]), posix=True, punctuation_chars="\n&|;<>"
     )
     lexer.whitespace, lexer.commenters, lexer.whitespace_split = " \t\r", "", True
-    stated, name = {}, "model"
+    stated: dict[str, str] = {}
+    name = "model"
     try:
         for word in lexer:
             if word and word[0] in f"#{lexer.punctuation_chars}":
                 break
-            if option := re.fullmatch(
-                r"--?(no[-_])?([a-z][\w-]*)(?:\.[\w.-]+)?(?:=(.*))?", word, re.S
-            ):
-                negated, name, value = option.groups()
+            if option := OPTION.fullmatch(word):
+                negated, name, member, value = option.groups()
                 name = OURS.get(name := name.replace("-", "_"), name)
+                if member and name == "speculative_config":
+                    stated.setdefault(name, "{}")
+                    name = SPECULATIVE.get(member.replace("-", "_"), "speculative_member")
                 stated[name] = str(not negated) if value is None else value
-                name = name if value is None and name not in SWITCHES else ""
+                name = name if value is None and KINDS.get(name) is not bool else ""
             elif name or "model" not in stated:
                 stated[name or "model"], name = word, ""
     except ValueError:
         raise InputError("The vLLM command line has an unclosed quote. Close it.") from None
-    return stated
+    return _members(stated.get("speculative_config", "None")) | stated
+
+
+def _members(config: str) -> dict[str, str]:
+    """Of --speculative-config."""
+    if config == "None":
+        return {}
+    try:
+        members = dict(json.loads(config))
+    except (ValueError, TypeError, RecursionError):
+        raise InputError(
+            "vLLM's --speculative-config is not a JSON object. Write it out, in single quotes."
+        ) from None
+    return {ours: str(members[name]) for name, ours in SPECULATIVE.items() if name in members}
 
 
 def _value(name: str, text: str) -> Any:
     """None for what is unset, or is no setting of ours."""
-    if text == "None" or (name == "max_model_len" and text in ("-1", "auto")):
+    if name not in KINDS or text == "None" or (name == "max_model_len" and text in ("-1", "auto")):
         return None
-    if name in SWITCHES:
-        return text.lower() in ("true", "enabled")
-    if name not in COUNTS + SHARES:
-        return text if name in WORDS else None
-    if number := re.fullmatch(r"(\d{0,18}\.?\d{0,18})([kmgKMG]?)", text):
-        with suppress(ValueError):
-            value = float(number[1]) * SUFFIXES[number[2]]
-            return value if name in SHARES else round(value)
-    raise InputError(f"vLLM's {flag(name)} is {text[:40]!r}. Write the number in its place.")
+    return parse_value(f"vLLM's {flag(name)}", KINDS[name], text)
