@@ -7,10 +7,10 @@ from typing import Any
 import streamlit as st
 
 from app import offered, session, ui
-from planner.metrics.verdict import BACKLOG
+from planner.metrics.results import BACKLOG
 from planner.report import document, outline
-from planner.report.findings import Json
 from planner.report.outline import Block
+from planner.sizing.results import Candidate, CapacityPlan
 
 DOWNLOADS = {
     ".html": ("Download report", "text/html"),
@@ -19,7 +19,7 @@ DOWNLOADS = {
 }
 
 
-def show(plan: Json) -> None:
+def show(plan: CapacityPlan) -> None:
     """The decision and the frontier, then the rest of the report on request."""
     with st.container(horizontal=True, vertical_alignment="center"):
         ui.title(f"Recommended: {outline.title(plan)}", outline.byline(plan))
@@ -32,18 +32,14 @@ def show(plan: Json) -> None:
                 on_click="ignore",
                 type="primary" if suffix == ".html" else "secondary",
             )
-    sections: dict[str, list[Block]] = {"": []}
-    for block in outline.outline(plan):
-        if block.kind == "heading":
-            sections[block.body] = []
-        else:
-            next(reversed(sections.values())).append(block)
-    frontier = next(name for name in sections if name.startswith("Cost against latency"))
-    for block in sections.pop(""):
+    sections = {section.id: section for section in outline.outline(plan)}
+    for block in sections.pop("decision").blocks:
         _draw(block)
-    ui.warnings(line for block in sections.pop("Warnings", ()) for line in block.body)
-    ui.heading(frontier)
-    for block in sections.pop(frontier):
+    sections.pop("warnings", None)
+    ui.warnings(plan["warnings"])
+    frontier = sections.pop("frontier")
+    ui.heading(frontier.heading)
+    for block in frontier.blocks:
         if block.kind == "table":
             _candidates(plan["candidates"], block)
             trace = session.current().settings["trace"]
@@ -51,9 +47,11 @@ def show(plan: Json) -> None:
         else:
             _draw(block, 340)
     ui.heading("The rest of the report")
-    for name, blocks in sections.items():
-        with (section := st.expander(name, key=name, on_change="rerun")):
-            for block in blocks if section.open else ():
+    for section in sections.values():
+        with (
+            expander := st.expander(section.heading, key=f"section {section.id}", on_change="rerun")
+        ):
+            for block in section.blocks if expander.open else ():
                 _draw(block)
 
 
@@ -69,7 +67,7 @@ def _draw(block: Block, height: int = 240) -> None:
             getattr(ui, block.kind)(block.body)
 
 
-def _candidates(candidates: Sequence[Json], table: Block) -> None:
+def _candidates(candidates: Sequence[Candidate], table: Block) -> None:
     widths = (0.6, 2.2, 1.3, 1, 4, 1.2)
     for column, name in zip(st.columns(widths), table.header, strict=False):
         with column:
@@ -85,10 +83,10 @@ def _candidates(candidates: Sequence[Json], table: Block) -> None:
                 _open(fleet)
 
 
-def _open(fleet: Json) -> None:
+def _open(fleet: Candidate) -> None:
     visitor = session.current()
     checks = [check for check in fleet["slo"] if check["slo"] != BACKLOG]
     window = checks[0].get("window_s")
-    visitor.set("slo_window", window and f"{window:.15g}s")
+    visitor.set("slo_window", f"{window:.15g}s" if window else None)
     visitor.adopt(fleet["settings"] | {"slo": [check["slo"] for check in checks]})
     st.switch_page("views/what_if.py")

@@ -20,10 +20,11 @@ from planner.cost.profile import Cost
 from planner.cost.select import Costs
 from planner.deployment import Deployment
 from planner.engines import deploy
-from planner.errors import InputError
+from planner.metrics.results import StepTimeline
 from planner.metrics.steps import steps_between
 from planner.sizing import evidence, whatif
 from planner.sizing.question import Origin, Question, as_flags
+from planner.sizing.results import ExaminedFleet, Headroom, TrafficSummary
 from planner.trace.options import ReadOptions, Shape
 from planner.trace.read import read_trace
 from planner.trace.shape import reshape
@@ -32,8 +33,6 @@ from planner.trace.trace import Trace
 KEPT_TRACES = 4
 KEPT_RESULTS = 64  # of each kind; none grows with the trace
 KEPT_FOR = "1h"
-
-Json = dict[str, Any]
 
 _keep_result = st.cache_data(max_entries=KEPT_RESULTS, ttl=KEPT_FOR, show_spinner=False)
 
@@ -53,22 +52,20 @@ class Traffic:
         return cls(source, ReadOptions(**reading), Shape(**shape), [source.path, *words])
 
     def load(self) -> Trace:
-        return reshape(_read(self.source.version, repr(self.reading), self), self.shape)
+        key = repr((self.source.version, self.source.path, self.reading))
+        return reshape(_read(key, self), self.shape)
 
-    def describe(self) -> Json:
+    def describe(self) -> TrafficSummary:
         return _describe(repr(self), self)
 
 
 @st.cache_resource(max_entries=KEPT_TRACES, ttl=KEPT_FOR, show_spinner="Reading the trace")
-def _read(version: str, reading: str, _traffic: Traffic) -> Trace:
-    try:
-        return read_trace(_traffic.source.content, _traffic.reading)
-    except InputError as error:  # the reader knows no name for an upload
-        raise InputError(str(error).replace("The log:", f"{_traffic.source.path}:", 1)) from error
+def _read(key: str, _traffic: Traffic) -> Trace:
+    return read_trace(_traffic.source.content, _traffic.reading, _traffic.source.path)
 
 
 @_keep_result
-def _describe(key: str, _traffic: Traffic) -> Json:
+def _describe(key: str, _traffic: Traffic) -> TrafficSummary:
     return evidence.traffic(_traffic.load())
 
 
@@ -104,12 +101,12 @@ class WhatIf:
     def key(self) -> str:
         return repr((self.traffic, self.question, self.origin, self.deployment, self.cost))
 
-    def examine(self) -> Json:
+    def examine(self) -> ExaminedFleet:
         return _examine(self.key, self)
 
     @contextmanager
-    def margins(self) -> Iterator[Callable[[], Json]]:
-        """Yield the function that waits for them. Their dozen replays run while the page draws."""
+    def headroom(self) -> Iterator[Callable[[], Headroom]]:
+        """Yield the function that waits for it. Its dozen replays run while the page draws."""
         pool, left = (
             ThreadPoolExecutor(1, "", add_script_run_ctx, (None, get_script_run_ctx())),
             Event(),
@@ -119,34 +116,36 @@ class WhatIf:
             if left.is_set():
                 raise CancelledError
 
-        def result() -> Json:
+        def result() -> Headroom:
             while not wait([job], 0.1).done:
                 session.current()  # where Streamlit ends a run that the visitor has moved on from
             return job.result()
 
-        job = pool.submit(_margins, self.key, self, self.traffic.load(), tick)
+        job = pool.submit(_headroom, self.key, self, self.traffic.load(), tick)
         try:
             yield result
         finally:
             left.set()
             pool.shutdown(wait=False)
 
-    def steps(self, window_s: tuple[float, float], replica: int | None, request: int) -> Json:
+    def steps(
+        self, window_s: tuple[float, float], replica: int | None, request: int
+    ) -> StepTimeline:
         return _steps(self.key, self, window_s, replica, request)
 
 
 @_keep_result
-def _examine(key: str, _of: WhatIf) -> Json:
+def _examine(key: str, _of: WhatIf) -> ExaminedFleet:
     return whatif.examine(_of.traffic.load(), _of.question, _of.costs, _of.origin)
 
 
 @_keep_result
-def _margins(key: str, _of: WhatIf, _trace: Trace, _tick: Callable[[], None]) -> Json:
-    return whatif.margins(_trace, _of.question, _of.costs, _tick)
+def _headroom(key: str, _of: WhatIf, _trace: Trace, _tick: Callable[[], None]) -> Headroom:
+    return whatif.headroom(_trace, _of.question, _of.costs, _tick)
 
 
 @_keep_result
 def _steps(
     key: str, _of: WhatIf, window_s: tuple[float, float], replica: int | None, request: int
-) -> Json:
+) -> StepTimeline:
     return steps_between(_of.traffic.load(), _of.deployment, _of.cost, window_s, replica, request)

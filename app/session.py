@@ -12,6 +12,7 @@ from app.offered import Source
 from app.settings import ALL, NONE, OF_THE_FILE, Settings, as_text, from_query, pick, to_query
 from planner.errors import InputError
 from planner.sizing.question import SETTINGS
+from planner.sizing.results import CapacityPlan
 
 if TYPE_CHECKING:
     from app.profiles import Fitted
@@ -32,7 +33,7 @@ class Session:
     uploads: dict[str, Source] = field(default_factory=dict)
     readings: dict[str, Settings] = field(default_factory=dict)  # of traces that are not chosen
     fitted: dict[str, "Fitted"] = field(default_factory=dict)
-    sized: tuple[str, dict[str, Any]] | None = None  # the last search: its inputs, and its plan
+    sized: tuple[str, CapacityPlan] | None = None  # the last search: its inputs, and its plan
     url: Query | None = None  # as last written
     page: str = ""
     drawn: dict[str, str] = field(default_factory=dict)  # the page on which each widget last was
@@ -71,13 +72,15 @@ class Session:
         )
 
     def upload(self, source: Source) -> None:
-        name = source.path + " (2)" * (source.path in offered.traces())
+        name = f"{source.path} (2)" if source.path in offered.traces() else source.path
         keep(self.uploads, name, source)
         self.set("trace", name)
 
     def query(self) -> Query:
-        pinned = self.baseline and {BASELINE: [urlencode(to_query(self.baseline), doseq=True)]}
-        return to_query(self.settings) | (pinned or {})
+        query = to_query(self.settings)
+        if self.baseline:
+            query[BASELINE] = [urlencode(to_query(self.baseline), doseq=True)]
+        return query
 
 
 def current() -> Session:

@@ -11,10 +11,9 @@ import altair
 import streamlit as st
 
 from planner.report.theme import chart_spec
-from planner.report.wording import verdict
+from planner.report.wording import Marked, verdict
 
 LINE = 100  # characters of a command that fit a laptop's screen
-_MARKS = {verdict(True): "met", "Recommended": "met", verdict(False): "missed"}
 
 # Checking every chart against Vega-Lite's schema would take most of a redraw.
 altair.utils.schemapi.disable_debug_mode()
@@ -41,7 +40,9 @@ def _tag(name: str, text: str) -> str:
 
 
 def _marked(text: str) -> str:
-    return f'<span class="{_MARKS[text]}">{text}</span>' if text in _MARKS else escape(text)
+    if isinstance(text, Marked):
+        return f'<span class="{text.mark}">{escape(text)}</span>'
+    return escape(text)
 
 
 def title(text: str, note: str = "") -> None:

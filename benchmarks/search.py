@@ -10,7 +10,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+
+from planner.sizing.results import CapacityPlan
 
 MAX_CPU_S = 15
 RUNS = 3
@@ -19,7 +20,7 @@ QUESTION = (
 )
 
 
-def timed(trace: str, database: Path) -> tuple[float, float, dict[str, Any]]:
+def timed(trace: str, database: Path) -> tuple[float, float, CapacityPlan]:
     """CPU and wall seconds of the whole command, from start-up to the saved plan."""
     command = [sys.executable, "-c", "from planner.cli.main import main; main()", "plan", trace]
     command += [*QUESTION.split(), "--db", str(database), "--json"]
@@ -34,13 +35,13 @@ def timed(trace: str, database: Path) -> tuple[float, float, dict[str, Any]]:
 
 def main(trace: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        # The first run may have to compile the engine, so the median counts.
+        # The first run may have to compile the simulator, so the median counts.
         runs = [timed(trace, Path(folder, "plans.db")) for _ in range(RUNS)]
     cpu_s, wall_s, plan = sorted(runs, key=lambda run: run[0])[RUNS // 2]
     search, gpus = plan["search"], plan["minimum"]["gpus"]
     print(f"{gpus} GPUs, from {search['designs']} designs in {search['replays']} replays")
     print(f"{cpu_s:.1f} CPU-seconds, {wall_s:.1f} s on the clock (median of {RUNS})")
-    if not plan["minimum"]["met"] or plan["one_fewer"]["met"]:
+    if not plan["minimum"]["met"] or not plan["one_fewer"] or plan["one_fewer"]["met"]:
         sys.exit("The answer is not a minimum")
     if cpu_s > MAX_CPU_S:
         sys.exit(f"Over the budget of {MAX_CPU_S} CPU-seconds")

@@ -8,7 +8,7 @@ from app import plan, ui
 from planner.report import findings, saved
 from planner.store.store import open_store
 
-COLUMNS = ("Made", "Model", "Traffic", "Recommended", "Range", "Cost a month")
+COLUMNS = ("created", "model", "traffic", "recommended", "gpus_range", "cost_per_month")
 
 
 def page() -> None:
@@ -18,8 +18,10 @@ def page() -> None:
         ui.notice("info", "No plans are saved. The Size page and `servecast plan` save them.")
         ui.command("servecast plans list")
         return
-    overviews = {name: dict(findings.overview(found)) for name, found in plans.items()}
-    ui.table(("Name", *COLUMNS), [(n, *(o[c] for c in COLUMNS)) for n, o in overviews.items()])
+    overviews = {name: findings.overview(found) for name, found in plans.items()}
+    labels = [next(iter(overviews.values()))[column][0] for column in COLUMNS]
+    rows = [(name, *(facts[column][1] for column in COLUMNS)) for name, facts in overviews.items()]
+    ui.table(("Name", *labels), rows)
     with st.container(horizontal=True, vertical_alignment="bottom"):
         chosen = st.multiselect(
             "Open one, or compare several",

@@ -10,6 +10,7 @@ from app.settings import ALL, Settings, as_text, pick
 from planner.report import saved
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import MEASURES, Question
+from planner.sizing.results import CapacityPlan
 from planner.sizing.unattainable import Unattainable
 
 ALSO = {
@@ -73,7 +74,7 @@ def _ask(settings: Settings) -> tuple[bool, Question]:
     free = {k: v for k, v in settings.items() if k not in controls.SEARCHED or k in fixed}
     asked["search"] = [*(word for word in ALSO if word in also), *asked.get("search", ())]
     return start, scenario.question(
-        free, headroom=headroom and f"{headroom}%", spare=spare, **asked
+        free, headroom=f"{headroom}%" if headroom else 0, spare=spare, **asked
     )
 
 
@@ -93,7 +94,8 @@ def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
             help="In dollars. Without them, GPUs are compared at example prices.",
             **KEPT,
         )
-        asked |= {"price": [prices]} if prices else {}
+        if prices:
+            asked["price"] = [prices]
     asked["minimize"] = left.selectbox(
         "Minimize", MEASURES, None, key="minimize", help="By default, cost if GPUs differ.", **KEPT
     )
@@ -114,10 +116,10 @@ def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
 
 def _search(
     traffic: scenario.Traffic, question: Question, settings: Settings
-) -> dict[str, Any] | None:
+) -> CapacityPlan | None:
     trace, costs, place = traffic.load(), profiles.costs(settings), st.empty()
     try:
-        found = make_plan(
+        found: CapacityPlan = make_plan(
             trace, question, costs, origin=scenario.origin(settings), progress=_bar(place)
         )
     except Unattainable as error:
@@ -128,7 +130,8 @@ def _search(
     place.empty()
     if isinstance(traffic.source.content, bytes):  # an upload has no file to take a digest of
         found["reproduce"]["files"][traffic.source.path] = traffic.source.version
-    return found | {"name": default_name(found)}
+    found["name"] = default_name(found)
+    return found
 
 
 def _bar(place: Any) -> Callable[[float], None]:
@@ -141,7 +144,7 @@ def _bar(place: Any) -> Callable[[float], None]:
     return advance
 
 
-def _save(found: dict[str, Any]) -> None:
+def _save(found: CapacityPlan) -> None:
     ui.heading(
         "Save it",
         "Everyone who uses this database can then read the report. The trace is not kept.",

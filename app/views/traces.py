@@ -13,7 +13,7 @@ from app.settings import OF_THE_FILE, SHAPING
 from planner.cli.trace import facts
 from planner.errors import InputError
 from planner.report import charts
-from planner.report.findings import Json
+from planner.sizing.results import TrafficSummary
 from planner.trace.formats import parse_columns
 from planner.trace.options import parse_duration
 
@@ -68,7 +68,7 @@ def _take_upload() -> None:
         st.session_state.logs = st.session_state.get("logs", 0) + 1
 
 
-def _show(summary: Json) -> None:
+def _show(summary: TrafficSummary) -> None:
     drawn = [charts.arrivals] if summary["rate_series"] else []
     ui.side_by_side([chart(summary) for chart in (*drawn, charts.lengths)], 260)
     left, right = st.columns(2, gap="medium")
@@ -76,10 +76,8 @@ def _show(summary: Json) -> None:
         skipped = [] if summary["skipped"] else [("Skipped", "nothing")]
         ui.facts([*facts(dict(summary)), *skipped])
     with right:
-        rows = [
-            (name, *(f"{tokens:,.0f}" for tokens in summary[f"{name}_length"].values()))
-            for name in ("prompt", "output")
-        ]
+        lengths = {"prompt": summary["prompt_length"], "output": summary["output_length"]}
+        rows = [(name, *(f"{n:,.0f}" for n in found.values())) for name, found in lengths.items()]
         ui.table(("Tokens", *summary["prompt_length"]), rows)
     ui.warnings(summary["warnings"])
 

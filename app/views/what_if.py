@@ -9,10 +9,11 @@ from app.scenario import WhatIf
 from app.settings import changes, pick
 from planner.deployment.slo import METRICS
 from planner.errors import InputError
+from planner.metrics.results import LabelledAttribution, ReplaySummary
 from planner.replay.inputs import engine_build
 from planner.report import charts, findings, replay_charts, wording
-from planner.report.findings import Json
 from planner.simulator.run import is_compiled
+from planner.sizing.results import ExaminedFleet, Headroom, SlowestRequest
 
 LENGTHS_S = (0.5, 1.0, 2.0, 5.0, 10.0)
 
@@ -26,24 +27,24 @@ def page() -> None:
     if not is_compiled(engine_build(what_if.deployment)):
         with notes, st.spinner("Compiling the engine. This happens once, and takes some seconds."):
             what_if.examine()
-    with what_if.margins() as margins:
+    with what_if.headroom() as headroom:
         fleet = what_if.examine()
         with notes:
-            before, had = _baseline()
+            before, headroom_before = _baseline()
             ui.warnings(fleet["predicted"]["warnings"])
         with top:
             figures = _heading(what_if, fleet)
-        _verdict(figures, fleet, None, before, had)
+        _verdict(figures, fleet, None, before, headroom_before)
         _evidence(what_if, fleet, before)
-        _verdict(figures, fleet, margins(), before, had)
+        _verdict(figures, fleet, headroom(), before, headroom_before)
 
 
-def _evidence(what_if: WhatIf, fleet: Json, before: Json | None) -> None:
+def _evidence(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
     _latency(what_if, fleet, before)
     ui.heading("Load over time")
     levels = [n for n in replay_charts.LEVELS if n != "kv_use" or fleet["predicted"]["kv_use"]]
     ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 190)
-    if fleet["attribution"]:
+    if fleet["attribution"] and fleet["slowest"]:
         _tail(fleet["attribution"])
         _steps(what_if, fleet["slowest"])
     _details(fleet["predicted"])
@@ -52,7 +53,7 @@ def _evidence(what_if: WhatIf, fleet: Json, before: Json | None) -> None:
     ui.code(fleet["launch_command"])
 
 
-def _heading(what_if: WhatIf, fleet: Json) -> Any:
+def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
     """Returns the place for the verdict's figures."""
     visitor, traffic = session.current(), what_if.traffic.describe()
     outcome = "meets the SLO" if fleet["met"] else "misses the SLO"
@@ -75,8 +76,8 @@ def _heading(what_if: WhatIf, fleet: Json) -> Any:
     return st.empty()
 
 
-def _baseline() -> tuple[Json | None, Json | None]:
-    """Its figures and margins. It is judged by today's SLO, so that the two can be compared."""
+def _baseline() -> tuple[ExaminedFleet | None, Headroom | None]:
+    """Its figures and headroom. It is judged by today's SLO, so that the two can be compared."""
     visitor = session.current()
     if not visitor.baseline:
         return None, None
@@ -84,8 +85,8 @@ def _baseline() -> tuple[Json | None, Json | None]:
     settings = kept | pick(visitor.settings, ("slo", "slo_window"))
     try:
         pinned = WhatIf.of(settings)
-        with pinned.margins() as margins:
-            found = pinned.examine(), margins()
+        with pinned.headroom() as headroom:
+            found = pinned.examine(), headroom()
     except InputError as error:
         ui.notice("warning", f"The baseline cannot be shown. {error}")
         return None, None
@@ -97,29 +98,35 @@ def _baseline() -> tuple[Json | None, Json | None]:
 
 
 def _verdict(
-    place: Any, fleet: Json, room: Json | None, before: Json | None, had: Json | None
+    place: Any,
+    fleet: ExaminedFleet,
+    headroom: Headroom | None,
+    before: ExaminedFleet | None,
+    headroom_before: Headroom | None,
 ) -> None:
     with place.container():
-        ui.tiles(verdict.tiles(fleet, room, before, had))
-        ui.text(verdict.binding(fleet), verdict.basis(fleet, room))
+        ui.tiles(verdict.tiles(fleet, headroom, before, headroom_before))
+        ui.text(
+            fleet["bottleneck"] or "No request could be served.", verdict.basis(fleet, headroom)
+        )
 
 
-def _latency(what_if: WhatIf, fleet: Json, before: Json | None) -> None:
+def _latency(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
     objectives = what_if.question.objectives()
     limited = {metric for objective in objectives for metric, _ in objective.limits_ms}
     shown = [m for m in METRICS if (m != "itl" or m in limited) and fleet["distributions"][m]]
     ui.side_by_side([replay_charts.distribution(m, fleet, before, objectives) for m in shown], 200)
 
 
-def _tail(causes: Json) -> None:
+def _tail(causes: LabelledAttribution) -> None:
     ui.heading("Where the tail comes from", "Mean time of the median and the slowest requests.")
-    for metric in ("ttft", "e2e"):
+    for metric, split in (("ttft", causes["ttft"]), ("e2e", causes["e2e"])):
         name = replay_charts.NAMES[metric]
-        ui.chart(charts.attribution(causes[metric], causes["labels"], name), 160)
+        ui.chart(charts.attribution(split, causes["labels"], name), 160)
 
 
 @st.fragment
-def _steps(what_if: WhatIf, slowest: Json) -> None:
+def _steps(what_if: WhatIf, slowest: SlowestRequest) -> None:
     ui.heading(
         "Steps of one replica",
         "Each bar is a step, as wide as it lasted. Decoding requests wait out every prefill above "
@@ -164,14 +171,13 @@ def _steps(what_if: WhatIf, slowest: Json) -> None:
     )
 
 
-def _details(summary: Json) -> None:
+def _details(summary: ReplaySummary) -> None:
     ui.heading("All figures")
     left, right = st.columns(2, gap="medium")
     with left:
-        rows = [(m.upper(), *map(wording.ms, summary[f"{m}_ms"].values())) for m in METRICS]
-        ui.table(("Latency", *summary["ttft_ms"]), rows)
+        ui.table(*wording.latency_table(summary, "Latency"))
     with right:
-        ui.facts(wording.facts(dict(summary)))
+        ui.facts(wording.facts(summary))
 
 
 page()

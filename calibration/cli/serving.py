@@ -16,7 +16,9 @@ from planner.errors import InputError
 
 if TYPE_CHECKING:
     from calibration.serving.predict import Pricing
+    from calibration.serving.refine import Refinement
     from calibration.serving.runs import BenchmarkRun
+    from calibration.serving.validation import Validation, ValidationRow
     from planner.trace.trace import Trace
 
 LOG_PARTS = 8  # a log of requests is judged in this many stretches
@@ -161,7 +163,7 @@ def _load(
     return runs, [note for note in dict.fromkeys(notes + inferred) if note != LOAD_GENERATOR]
 
 
-def _show_run(run: dict[str, Any]) -> None:
+def _show_run(run: "ValidationRow") -> None:
     from calibration.serving.runs import LABELS
 
     rows = []
@@ -173,7 +175,7 @@ def _show_run(run: dict[str, Any]) -> None:
     console.print_table((run["run_id"], "measured", "predicted", "error"), rows)
 
 
-def _show_validation(result: dict[str, Any]) -> None:
+def _show_validation(result: "Validation") -> None:
     if len(result["runs"]) == 1:
         _show_run(result["runs"][0])
     else:
@@ -182,7 +184,7 @@ def _show_validation(result: dict[str, Any]) -> None:
     console.out.print(f"Step costs: {used}. A plus sign means that predictions are too high.")
 
 
-def _show_errors(result: dict[str, Any]) -> None:
+def _show_errors(result: "Validation") -> None:
     from calibration.serving.runs import LABELS
 
     for group, metrics in result["errors"].items():
@@ -216,7 +218,7 @@ def _show_errors(result: dict[str, Any]) -> None:
         )
 
 
-def _show_refinement(summary: dict[str, Any]) -> None:
+def _show_refinement(summary: "Refinement") -> None:
     from calibration.serving.runs import LABELS
 
     console.out.print(f"Saved profile {summary['name']}, ±{summary['band']:.0%}", style="bold")

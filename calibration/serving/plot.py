@@ -1,17 +1,18 @@
 """Predicted against measured, as a chart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
 
 from calibration.serving.runs import LABELS
+from calibration.serving.validation import ValidationRow
 from planner.report.theme import GUIDE
 
 PANELS = ("tpot_mean_ms", "ttft_mean_ms", "throughput_rps")
 
 
-def validation_chart(runs: Sequence[Mapping[str, Any]]) -> Any:
+def validation_chart(runs: Sequence[ValidationRow]) -> Any:
     """One panel for each metric, from the `runs` of a validation report."""
     scored = [run for run in runs if run["group"] != "unscored"] or runs
     measured = {metric for run in scored for metric in run["measured"]}
@@ -19,8 +20,8 @@ def validation_chart(runs: Sequence[Mapping[str, Any]]) -> Any:
     return alt.hconcat(*(_panel(scored, metric) for metric in shown))
 
 
-def _panel(runs: Sequence[Mapping[str, Any]], metric: str) -> Any:
-    points = [
+def _panel(runs: Sequence[ValidationRow], metric: str) -> Any:
+    points: list[dict[str, Any]] = [
         {
             "run": run["run_id"],
             "server": run["server"] or "measured",

@@ -36,7 +36,7 @@ def predict(run: BenchmarkRun, pricing: Pricing) -> dict[str, float]:
             result = replay(run.load.trace, deployment, cost, loop=loop)
             return _figures(result, run.load.counted, pooled=False)
         repeats: list[dict[str, float]] = []
-        sent, random = 0, run.load.length_spread or run.load.arrival == "poisson"
+        sent, random = 0, run.load.length_spread > 0 or run.load.arrival == "poisson"
         while not repeats or (random and sent < ENOUGH_REQUESTS and len(repeats) < MAX_REPEATS):
             count, found = _drive(run.load, deployment, cost, seed=len(repeats))
             sent += count

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from calibration.serving.descent import STEPS_PER_JACOBIAN, Descent
 from calibration.serving.predict import Pricing, shortened
 from calibration.serving.runs import FEWEST_IN_PART, BenchmarkRun, Sent
-from calibration.serving.validation import Compared, compare, errors
+from calibration.serving.validation import Compared, Errors, compare, errors
 from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.roofline import Rank
 from planner.cost.select import target_of
@@ -35,24 +35,41 @@ PRIOR = 0.05
 NARROWEST_BAND = 0.05  # servers of one kind differ by about this much
 
 
+class Refinement(TypedDict):
+    """One of the `profiles` of `calibrate refine --json`."""
+
+    name: str
+    band: float
+    multipliers: dict[str, float]
+    before: Errors
+    after: Errors
+
+
 @dataclass(frozen=True)
 class Refined:
     profile: Profile
     multipliers: dict[str, float]
-    before: dict[str, dict[str, float]]  # errors on runs that the fit did not see
-    after: dict[str, dict[str, float]]
+    before: Errors  # errors on runs that the fit did not see
+    after: Errors
 
-    def to_json(self) -> dict[str, Any]:
-        figures = {"multipliers": self.multipliers, "before": self.before, "after": self.after}
-        return {"name": self.profile.name, "band": self.profile.band, **figures}
+    def to_json(self) -> Refinement:
+        return {
+            "name": self.profile.name,
+            "band": self.profile.band,
+            "multipliers": self.multipliers,
+            "before": self.before,
+            "after": self.after,
+        }
 
     def warnings(self) -> list[str]:
         before, after = (sum(e["error"] for e in of.values()) for of in (self.before, self.after))
+        if after <= before:
+            return list(self.profile.caveats)
         worse = (
             f"{self.profile.name} predicts held-out runs no better than what it started from. "
             "Check the engine flags, or remove it with `servecast calibrate delete`."
         )
-        return [*self.profile.caveats, *[worse] * (after > before)]
+        return [*self.profile.caveats, worse]
 
 
 def refine(
@@ -155,7 +172,9 @@ def _steady(compared: list[Compared]) -> list[Compared]:
 def _precision(deployment: Deployment) -> str:
     assert deployment.model
     weights, cache = deployment.model.quantization, deployment.model.kv_cache_dtype
-    return f"-{weights}" * (weights != "none") + f"-kv-{cache}" * (cache != "auto")
+    return ("" if weights == "none" else f"-{weights}") + (
+        "" if cache == "auto" else f"-kv-{cache}"
+    )
 
 
 def _scaled(cost: StepCost, multipliers: list[float]) -> StepCost:

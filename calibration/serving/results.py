@@ -156,8 +156,8 @@ def _vllm(result: Result) -> ClientSummary:
     steady = not result.get("ramp_up_strategy")
     return ClientSummary(
         _figures(result, ("ttft", "tpot", "e2el"), "mean_{}_ms", "median_{}_ms", "p99_{}_ms"),
-        prompt and count and prompt / count,
-        output and count and output / count,
+        prompt / count if prompt and count else None,
+        output / count if output and count else None,
         count,
         _number(result, "duration"),
         _number(result, "request_rate"),
@@ -205,7 +205,7 @@ def _aiperf(result: Result) -> ClientSummary:
         _number(result, "output_sequence_length.avg"),
         _number(result, "request_count.avg"),
         _number(result, "benchmark_duration.avg"),
-        rate or (concurrency and math.inf),
+        rate or (math.inf if concurrency else None),
         concurrency,
         "poisson" if kind == "poisson" else "even" if kind == "constant" else None,
     )

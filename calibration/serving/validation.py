@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal, TypedDict
 
 import numpy as np
 
@@ -14,6 +14,47 @@ from planner.engines import deploy
 WORST_SHOWN = 5
 # Async scheduling is inferred from at least so many runs, and only if it is clearly at odds.
 FEWEST_TO_INFER, MAX_TO_INFER, CLEARLY_BETTER = 5, 32, 0.7
+
+
+RunGroup = Literal["unsaturated", "saturated", "unscored"]
+
+
+class MetricError(TypedDict):
+    """Over a set of runs, as fractions."""
+
+    runs: int
+    error: float  # mean absolute
+    median: float
+    bias: float
+
+
+Errors = dict[str, MetricError]  # by metric
+
+
+class WorstRun(TypedDict):
+    run_id: str
+    metric: str
+    error: float | None
+
+
+class ValidationRow(TypedDict):
+    run_id: str
+    server: str
+    group: RunGroup
+    measured: dict[str, float]  # by metric
+    predicted: dict[str, float]
+
+
+class Validation(TypedDict):
+    """The result of `validate --json`."""
+
+    errors: dict[RunGroup, Errors]
+    servers: dict[str, Errors]
+    inside_band: float | None  # the share of scored runs
+    worst: list[WorstRun]
+    profiles: dict[str, str]  # each one's source, by name
+    runs: list[ValidationRow]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -38,7 +79,7 @@ class Compared:
         return abs(self.error(self.lead) or 0.0)
 
     @property
-    def group(self) -> str:
+    def group(self) -> RunGroup:
         if not self.run.scored:
             return "unscored"
         return "saturated" if self.run.saturated else "unsaturated"
@@ -52,8 +93,7 @@ def compare(
     return list(map(Compared, runs, predict_all(runs, pricing, progress)))
 
 
-def errors(compared: Iterable[Compared]) -> dict[str, dict[str, float]]:
-    """By metric: mean and median absolute error, and bias, as fractions."""
+def errors(compared: Iterable[Compared]) -> Errors:
     found = defaultdict(list)
     for one in compared:
         for metric in one.run.measured:
@@ -112,8 +152,7 @@ def _scheduled(run: BenchmarkRun, overlap: bool) -> BenchmarkRun:
     return replace(run, settings={"async_scheduling": overlap, **run.settings})
 
 
-def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str]) -> dict[str, Any]:
-    """The result of `validate --json`."""
+def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str]) -> Validation:
     deployments = [deploy(one.run.settings) for one in compared]
     costs = {deployment: pricing(deployment) for deployment in dict.fromkeys(deployments)}
     scored = [(c, costs[d]) for c, d in zip(compared, deployments, strict=True) if c.run.scored]
@@ -123,12 +162,13 @@ def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str])
         if one.group == "unsaturated":
             servers[one.run.server].append(one)
     worst = sorted((one for one, _ in scored), key=lambda one: -one.miss)[:WORST_SHOWN]
+    inside = [one.miss <= cost.band for one, cost in scored]
     caveats = [caveat for cost in costs.values() for caveat in cost.caveats]
     caveats += [note for d in costs if d.model for note in d.model.approximations]
     return {
         "errors": {group: errors(members) for group, members in groups.items()},
         "servers": {server: errors(members) for server, members in servers.items()},
-        "inside_band": np.mean([c.miss <= cost.band for c, cost in scored]) if scored else None,
+        "inside_band": float(np.mean(inside)) if scored else None,
         "worst": [
             {"run_id": c.run.name, "metric": c.lead, "error": c.error(c.lead)} for c in worst
         ],

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from planner.cli.console import err, out, print_facts, print_table, warn
 from planner.deployment import Deployment
-from planner.deployment.slo import METRICS
 from planner.metrics.attribution import PARTS
+from planner.metrics.results import Attribution, GroupSummary, ReplaySummary
 from planner.replay.inputs import engine_build
 from planner.report import findings, wording
 from planner.simulator.run import is_compiled, is_kept
@@ -25,10 +24,9 @@ def announce(trace: Trace, *deployments: Deployment) -> None:
         err.print(f"Compiling the engine, which takes some seconds. {again}", style="dim")
 
 
-def show_replay(deployment: Deployment, summary: dict[str, Any]) -> None:
+def show_replay(deployment: Deployment, summary: ReplaySummary) -> None:
     out.print(wording.fleet(deployment), style="bold")
-    rows = [(m.upper(), *map(wording.ms, summary[f"{m}_ms"].values())) for m in METRICS]
-    _section(("Latency", *summary["ttft_ms"]), rows)
+    _section(*wording.latency_table(summary, "Latency"))
     _section(findings.SLO_HEADER, findings.slo_rows(summary["slo"]), text=4)
     _show_groups("Tenant", summary["tenants"])
     _show_groups("Priority", summary["priorities"])
@@ -45,15 +43,19 @@ def _section(header: Sequence[str], rows: Sequence[Sequence[str]], text: int = 1
         print_table(header, rows, text)
 
 
-def _show_groups(title: str, groups: dict[str, Any]) -> None:
+def _show_groups(title: str, groups: dict[str, GroupSummary]) -> None:
     if len(groups) < 2:
         return
     largest = sorted(groups, key=lambda name: -groups[name]["requests"]["offered"])[:GROUPS_SHOWN]
     rows = [
         (
             name,
-            *(f"{group['requests'][fate]:,}" for fate in ("offered", "rejected")),
-            *(wording.ms(group[f"{metric}_ms"]["p99"]) for metric in ("ttft", "tpot", "e2e")),
+            f"{group['requests']['offered']:,}",
+            f"{group['requests']['rejected']:,}",
+            *(
+                wording.ms(ms["p99"])
+                for ms in (group["ttft_ms"], group["tpot_ms"], group["e2e_ms"])
+            ),
             wording.ms(group["longest_wait_ms"]),
         )
         for name, group in groups.items()
@@ -66,8 +68,9 @@ def _show_groups(title: str, groups: dict[str, Any]) -> None:
         out.print(f"{len(groups) - len(rows):,} smaller ones are in --json.", style="dim")
 
 
-def _show_attribution(found: dict[str, Any]) -> None:
-    columns = [found[metric][who] for metric in ("ttft", "e2e") for who in ("median", "slowest")]
+def _show_attribution(found: Attribution) -> None:
+    ttft, e2e = found["ttft"], found["e2e"]
+    columns = [ttft["median"], ttft["slowest"], e2e["median"], e2e["slowest"]]
     rows = [
         (label, *(wording.ms(column[part] or None) for column in columns))
         for part, label in PARTS.items()
@@ -77,14 +80,14 @@ def _show_attribution(found: dict[str, Any]) -> None:
     out.print(found["sentence"], style="bold")
 
 
-def warn_of_each(summaries: dict[str, dict[str, Any]]) -> None:
+def warn_of_each(summaries: dict[str, ReplaySummary]) -> None:
     """Each warning once, with the names of the configurations unless it is about them all."""
     for text in dict.fromkeys(text for each in summaries.values() for text in each["warnings"]):
         names = [name for name, each in summaries.items() if text in each["warnings"]]
         warn([text if len(names) == len(summaries) else f"{', '.join(names)}: {text}"])
 
 
-def show_comparison(description: str, summaries: dict[str, dict[str, Any]]) -> None:
+def show_comparison(description: str, summaries: dict[str, ReplaySummary]) -> None:
     if description:
         out.print(description, style="bold")
     names = list(summaries)

@@ -1,7 +1,7 @@
 """`servecast plan`: the fewest GPUs that meet an SLO."""
 
 from dataclasses import dataclass, fields
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
@@ -15,6 +15,7 @@ from planner.cli.trace_options import TraceOptions
 from planner.engines.vllm_config import spelled_out
 from planner.errors import InputError
 from planner.sizing.question import Origin, Question, as_flags
+from planner.sizing.results import CapacityPlan
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def _origin(source: TraceOptions, costs: CostOptions) -> Origin:
     return Origin([*paths, *as_flags(options)], [*paths, *filter(None, [costs.profile])])
 
 
-def _save(result: dict[str, Any], url: str | None) -> None:
+def _save(result: CapacityPlan, url: str | None) -> None:
     from planner.report.saved import save_plan
 
     try:

@@ -1,13 +1,14 @@
 """List, reopen, compare and delete saved plans."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from planner.cli import console
 from planner.cli.db import DbOption
 from planner.errors import InputError
+from planner.sizing.results import CapacityPlan
 
 app = typer.Typer(help=__doc__, no_args_is_help=True)
 
@@ -18,7 +19,7 @@ ReportOption = Annotated[
 ]
 
 
-def show_plan(plan: dict[str, Any], reports: list[Path] | None, as_json: bool) -> None:
+def show_plan(plan: CapacityPlan, reports: list[Path] | None, as_json: bool) -> None:
     from planner.cli.plan_display import print_plan
     from planner.report.document import write_report
 
@@ -40,7 +41,7 @@ def list_(db: DbOption = None, as_json: console.JsonFlag = False) -> None:
     plans = list_plans(db)
     if as_json:
         keys = ("name", "created", "minimum", "recommended", "gpus_range")
-        console.print_json({"plans": [{key: plan[key] for key in keys} for plan in plans]})
+        console.print_json({"plans": [{k: v for k, v in p.items() if k in keys} for p in plans]})
     elif plans:
         rows = [(p["name"], made(p), size(p["recommended"]), gpus_range(p)) for p in plans]
         console.print_table(("Name", "Made", "Recommended", "Range"), rows, text=4)

@@ -1,17 +1,17 @@
 """Why requests took as long as they did. Needs a replay with `explain=True`."""
 
-from typing import Any
-
 import numpy as np
 
 from planner.cost.step import plain_work
 from planner.deployment import flag
-from planner.deployment.spec import WHOLE_BATCHES
+from planner.deployment.slo import Objective
+from planner.engines import engine_of
+from planner.metrics.results import Attribution, Bottleneck, LabelledAttribution, LatencyBreakdown
 from planner.replay import Replay
 from planner.replay.inputs import NS_PER_MS
 from planner.simulator.jit import Array
 
-# In the order of the engine's ledger.
+# In the order of the simulator's ledger.
 PARTS = {
     "sequence_limit": "waiting for a sequence slot",
     "token_budget": "waiting for token budget",
@@ -40,21 +40,29 @@ def parts_ns(replay: Replay, metric: str) -> Array:
     return {"ttft": replay.measured.first_parts, "e2e": replay.measured.parts}[metric]
 
 
-def attribution(replay: Replay) -> dict[str, Any] | None:
-    """Mean milliseconds of each part of TTFT and end-to-end time, and the limit that binds.
-
-    `median` averages the tenth of completed requests around the median, and `slowest` the slowest
-    1%. `binding` is the part to blame, or None on a fleet with room to spare.
-    """
+def attribution(replay: Replay) -> Attribution | None:
+    """Where TTFT and end-to-end time went, and the limit that binds. None if nothing completed."""
     if not replay.completed.any():
         return None
-    split = {metric: _split(replay, metric) for metric in ("ttft", "e2e")}
+    ttft, e2e = _breakdown(replay, "ttft"), _breakdown(replay, "e2e")
     # A queue shows in TTFT long before it shows end to end.
-    worst = "ttft" if split["ttft"]["binding"] in QUEUED or not split["e2e"]["binding"] else "e2e"
-    return split | {key: split[worst][key] for key in ("binding", "sentence")}
+    worst = ttft if ttft["binding"] in QUEUED or not e2e["binding"] else e2e
+    return {"ttft": ttft, "e2e": e2e, "binding": worst["binding"], "sentence": worst["sentence"]}
 
 
-def _split(replay: Replay, metric: str) -> dict[str, Any]:
+def labelled_attribution(replay: Replay) -> LabelledAttribution | None:
+    found = attribution(replay)
+    return {**found, "labels": PARTS} if found else None
+
+
+def bottleneck(found: Attribution, missed: Objective | None) -> Bottleneck:
+    """What binds the latency that an objective limits. None stands for a growing backlog."""
+    if missed and missed.attainment:
+        return found
+    return found["ttft"] if missed and missed.metric == "ttft" else found["e2e"]
+
+
+def _breakdown(replay: Replay, metric: str) -> LatencyBreakdown:
     parts, served = parts_ns(replay, metric), np.flatnonzero(replay.completed)
     ranked = served[np.argsort(replay.latency_ms(metric)[served], kind="stable")]
 
@@ -83,8 +91,8 @@ def _limit(replay: Replay, part: str) -> str:
 
     if part == "token_budget" and _budget_gain(replay) < WORTHWHILE:
         return "Prefill compute binds (steps are full, and a larger budget would gain little)"
-    whole = deployment.scheduler in WHOLE_BATCHES
-    retried = replay.measured.totals.retries and not replay.requests["preemptions"].any()
+    whole = engine_of(deployment).whole_batches
+    retried = replay.measured.totals.retries > 0 and not replay.requests["preemptions"].any()
     return {
         "sequence_limit": f"The sequence limit binds ({stated('max_num_seqs')})",
         "token_budget": f"The token budget binds ({stated('max_num_batched_tokens')} a step)",

@@ -10,6 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from planner.cost.step import StepCost, plain_work
+from planner.deployment import Deployment
+from planner.metrics.buckets import as_sent
 from planner.replay import Replay, replay
 from planner.simulator.jit import Array
 from planner.trace.trace import NS, Trace
@@ -23,38 +25,44 @@ SETTLED = 100  # a lap as long as this many requests end to end leaves no such d
 
 def growth_per_s(result: Replay) -> float:
     """How many requests a second the fleet falls behind by. Zero if it keeps up."""
-    trace = result.trace
+    trace, deployment, cost = as_sent(result), result.deployment, result.cost
     start, span = int(trace.arrival_ns[0]), int(trace.arrival_ns[-1] - trace.arrival_ns[0])
     if not span:
         return 0.0
     early, late = (_backlog(result, start + span // 4 * k, span / 4) for k in (1, 3))
-    if late <= SUSPECT_RISE * early or too_short(trace, result.cost.step):
+    if late <= SUSPECT_RISE * early or too_short(trace, deployment, cost.step):
         return 0.0
     first = int(np.searchsorted(trace.arrival_ns, start + span // 2))
     period = span - span // 2 + span // len(trace)
-    long_lap = period / NS > SETTLED * longest_s(trace, result.cost.step)
+    long_lap = period / NS > SETTLED * longest_s(trace, deployment, cost.step)
     for laps in LAPS[:1] if long_lap else LAPS:
-        longer = replay(_continued(trace, first, period, laps), result.deployment, result.cost)
+        longer = replay(_continued(trace, first, period, laps), deployment, cost)
         early, late = (_backlog(longer, start + span + period * (laps - k), period) for k in (2, 1))
         if late - early <= 1 + SHORTFALL * (len(trace) - first):
             return 0.0
     return (late - early) / period * NS
 
 
-def too_short(trace: Trace, cost: StepCost) -> bool:
+def too_short(trace: Trace, deployment: Deployment, cost: StepCost) -> bool:
     """Whether the trace is a burst: over before even an idle fleet would have filled up."""
-    return len(trace) < FEWEST_REQUESTS or trace.span_s < longest_s(trace, cost)
+    return len(trace) < FEWEST_REQUESTS or trace.span_s < longest_s(trace, deployment, cost)
 
 
-def longest_s(trace: Trace, cost: StepCost) -> float:
-    return float(np.percentile(isolated_ms(trace, cost), 99)) / 1000
+def longest_s(trace: Trace, deployment: Deployment, cost: StepCost) -> float:
+    return float(np.percentile(isolated_ms(trace, deployment, cost), 99)) / 1000
 
 
-def isolated_ms(trace: Trace, cost: StepCost) -> Array:
+def isolated_ms(trace: Trace, deployment: Deployment, cost: StepCost) -> Array:
     """About how long each request takes on a replica of its own."""
     prompt, output = trace.prompt_tokens.astype(float), trace.output_tokens
     prefill = cost.gpu_ms(plain_work(prompt, 1, 0, prompt**2 / 2))
-    return prefill + output * cost.step_ms(plain_work(1, 1, prompt + output / 2, 0), overlap=False)
+    # A pipeline's stages run one after another for a lone request, so they save it nothing.
+    verified, context = 1 + deployment.num_speculative_tokens, prompt + output / 2
+    pairs, steps = np.zeros(len(trace)), output.astype(float)
+    if deployment.num_speculative_tokens:
+        pairs, steps = verified * context, np.ceil(output / (deployment.acceptance_length or 1))
+    decode = plain_work(verified, 1, context, pairs)._replace(prefills=0, sampled=verified)
+    return prefill + steps * cost.step_ms(decode, overlap=False)
 
 
 def _backlog(result: Replay, start: int, length: float) -> float:

@@ -20,7 +20,7 @@ WINDOWS_S = (1, 10, 60, 300, 3600, 86_400)
 class Buckets:
     objective: Objective
     of_request: Array  # each request's bucket, or OUTSIDE
-    start_s: Array  # each bucket's window, counted from the first arrival
+    start_s: Array  # each bucket's window, counted from the first request sent
     member: Array  # each bucket's tenant or priority
 
     def __len__(self) -> int:
@@ -46,7 +46,20 @@ class BucketFigures:
     samples: Array
 
 
-def split_into_buckets(trace: Trace, objective: Objective) -> Buckets:
+def as_sent(result: Replay) -> Trace:
+    """The requests at the times that they were sent, which in a closed loop the replay decides."""
+    trace, sent_ns = result.trace, result.requests["arrival"]
+    if np.array_equal(sent_ns, trace.arrival_ns):
+        return trace
+    order = np.argsort(sent_ns, kind="stable")
+    return replace(trace.take(order), arrival_ns=sent_ns[order])
+
+
+def buckets_of(result: Replay, objective: Objective) -> Buckets:
+    return split_into_buckets(result.trace, objective, result.requests["arrival"])
+
+
+def split_into_buckets(trace: Trace, objective: Objective, sent_ns: Array) -> Buckets:
     members, keys = np.array([""]), np.zeros(len(trace), np.int64)
     if not (objective.scope or objective.window_s):
         return Buckets(objective, keys, np.zeros(1), members)
@@ -55,7 +68,7 @@ def split_into_buckets(trace: Trace, objective: Objective) -> Buckets:
     inside = members[keys] == objective.member if objective.member else np.ones(len(trace), bool)
     width_ns = round((objective.window_s or 0) * NS)
     if width_ns:
-        keys = keys + (trace.arrival_ns - trace.arrival_ns[0]) // width_ns * len(members)
+        keys = keys + (sent_ns - sent_ns.min()) // width_ns * len(members)
     of_request = np.full(len(trace), OUTSIDE)
     used, of_request[inside] = np.unique(keys[inside], return_inverse=True)
     window, member = np.divmod(used, len(members))
@@ -132,12 +145,10 @@ def request_use(result: Replay, objective: Objective) -> Array:
 
 def on_time(result: Replay, objective: Objective) -> Array:
     """Which requests are within the objective's limits, or none of its concern."""
-    outside = (
-        split_into_buckets(result.trace, objective).of_request == OUTSIDE
-        if objective.member
-        else False
-    )
-    return np.logical_or(request_use(result, objective) <= 1, outside)
+    within = request_use(result, objective) <= 1
+    if objective.member:
+        within |= _column(result.trace, objective) != objective.member
+    return within
 
 
 def _samples(result: Replay, buckets: Buckets) -> tuple[Array, Array, Array]:
@@ -156,7 +167,7 @@ def _samples(result: Replay, buckets: Buckets) -> tuple[Array, Array, Array]:
 
 
 def _gaps(result: Replay, buckets: Buckets, first: int) -> tuple[Array, Array, Array]:
-    """The engine pools gaps by group. If its groups cut across the buckets, replay again."""
+    """The simulator pools gaps by group. If its groups cut across the buckets, replay again."""
     wanted, kept = buckets.groups(first), result.requests["group"]
     renamed = np.zeros(kept.max() + 1, np.int64)
     renamed[kept] = wanted

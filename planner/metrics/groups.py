@@ -1,9 +1,8 @@
 """Figures for each tenant or priority."""
 
-from typing import Any
-
 import numpy as np
 
+from planner.metrics.results import GroupSummary, RequestCounts, Statistics
 from planner.metrics.samples import Samples
 from planner.replay import Replay
 from planner.replay.inputs import NS_PER_MS
@@ -14,11 +13,11 @@ PERCENTILES = (50, 90, 99)
 MAX_GROUPS = 500
 
 
-def statistics(pool: Samples) -> dict[str, float | None]:
+def statistics(pool: Samples) -> Statistics:
     return {"mean": pool.statistic(None)} | {f"p{p}": pool.statistic(p) for p in PERCENTILES}
 
 
-def counts(completed: Array) -> dict[str, int]:
+def counts(completed: Array) -> RequestCounts:
     served = int(completed.sum())
     return {"offered": len(completed), "completed": served, "rejected": len(completed) - served}
 
@@ -26,27 +25,31 @@ def counts(completed: Array) -> dict[str, int]:
 def waits_ms(replay: Replay) -> Array:
     """From each request's arrival to its first step, or to its timeout if it never had one."""
     admitted, requests = replay.measured.admitted, replay.requests
-    gave_up = (requests["status"] == TIMED_OUT) * (replay.deployment.timeout_s or 0) * 1000
+    gave_up = np.where(
+        requests["status"] == TIMED_OUT, (replay.deployment.timeout_s or 0) * 1000, 0
+    )
     return np.where(admitted < NEVER, (admitted - requests["arrival"]) / NS_PER_MS, gave_up)
 
 
-def by_group(replay: Replay, column: Array) -> tuple[dict[str, Any], int]:
+def by_group(replay: Replay, column: Array) -> tuple[dict[str, GroupSummary], int]:
     """The figures of the groups with most requests, in order of name, and how many are left out."""
     names, group, sizes = np.unique(column, return_inverse=True, return_counts=True)
     members = np.split(np.argsort(group, kind="stable"), np.cumsum(sizes)[:-1])
-    latencies = {metric: replay.latency_ms(metric) for metric in ("ttft", "tpot", "e2e")}
+    ttft, tpot, e2e = (replay.latency_ms(metric) for metric in ("ttft", "tpot", "e2e"))
     waits = waits_ms(replay) if replay.settings.explain else None
-    figures = {}
+    figures: dict[str, GroupSummary] = {}
     for number in np.sort(np.argsort(-sizes, kind="stable")[:MAX_GROUPS]):
         rows = members[number]
         figures[str(names[number])] = {
             "requests": counts(replay.completed[rows]),
-            **{f"{metric}_ms": _served(ms[rows]) for metric, ms in latencies.items()},
+            "ttft_ms": _served(ttft[rows]),
+            "tpot_ms": _served(tpot[rows]),
+            "e2e_ms": _served(e2e[rows]),
             "longest_wait_ms": None if waits is None else float(waits[rows].max()),
         }
     return figures, len(names) - len(figures)
 
 
-def _served(values: Array) -> dict[str, float | None]:
+def _served(values: Array) -> Statistics:
     values = np.sort(values[np.isfinite(values)])
     return statistics(Samples(values, np.ones(len(values), np.int8)))

@@ -25,8 +25,8 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
         raise ValueError("Time series need replay(..., explain=True).")
     check_range("The number of points", points, 1, MAX_POINTS)
     arrival, done, deployment = replay.requests["arrival"], replay.completed, replay.deployment
-    origin = int(arrival[0])
-    end = max(int(arrival[-1]), int(replay.requests["last_token"].max()), origin + 1)
+    origin = int(arrival.min())
+    end = max(int(arrival.max()), int(replay.requests["last_token"].max()), origin + 1)
     width = (end - origin) / points
     edges = np.arange(points + 1) * width
     levels = _levels(replay.measured, origin + edges)
@@ -59,15 +59,16 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
 
 
 def _levels(measured: Measured, edges: Array) -> list[Array]:
-    """The engine's bins, dealt out among other edges."""
+    """The simulator's bins, dealt out among other edges."""
     sums = np.vstack((np.zeros(len(timeline.LEVELS)), np.cumsum(measured.bins, axis=0)))
     # A replay ends partway through its last bin.
-    known = np.minimum(measured.bin_edges, edges[-1])
-    last = int(np.argmax(known == known[-1])) + 1
-    return [np.diff(np.interp(edges, known[:last], level[:last])) for level in sums.T]
+    ends = np.minimum(measured.bin_edges, edges[-1])
+    last = int(np.argmax(ends == ends[-1])) + 1
+    return [np.diff(np.interp(edges, ends[:last], level[:last])) for level in sums.T]
 
 
 def _percentiles(values: Array, stretch: Array, points: int) -> Array:
-    """The median and p99 of each stretch. Requests are in order of arrival, and so of stretch."""
-    pieces = np.split(values, np.searchsorted(stretch, np.arange(1, points)))
+    """The median and p99 of each stretch."""
+    order = np.argsort(stretch, kind="stable")
+    pieces = np.split(values[order], np.searchsorted(stretch[order], np.arange(1, points)))
     return np.array([np.percentile(p, (50, 99)) if len(p) else (np.nan,) * 2 for p in pieces]).T

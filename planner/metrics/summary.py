@@ -1,37 +1,58 @@
 """The figures that every command reports of a replay."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from planner.deployment.slo import METRICS, Objective
+from planner.deployment.slo import Objective
 from planner.engines import launch_command
 from planner.metrics.attribution import attribution
 from planner.metrics.buckets import on_time
 from planner.metrics.groups import by_group, counts, statistics, waits_ms
+from planner.metrics.notices import Code, Notice, sentences
+from planner.metrics.results import (
+    ApiSummary,
+    GroupSummary,
+    KvUse,
+    PrefillPoolUse,
+    ProfileUsed,
+    ReplaySummary,
+)
 from planner.metrics.samples import samples
 from planner.metrics.verdict import judge
 from planner.metrics.warnings import warnings
 from planner.replay import Replay
+from planner.simulator.jit import Array
 from planner.trace.trace import NS
 
 
-def summarize(replay: Replay, objectives: Sequence[Objective] = ()) -> dict[str, Any]:
+def summarize(replay: Replay, objectives: Sequence[Objective] = ()) -> ApiSummary:
     """The figures of `replay --json`."""
+    return summary_and_notices(replay, objectives)[0]
+
+
+def summary_and_notices(
+    replay: Replay, objectives: Sequence[Objective]
+) -> tuple[ReplaySummary, list[Notice]]:
     requests, totals, done = replay.requests, replay.measured.totals, replay.completed
-    span_ns = max(1, int(requests["last_token"][done].max(initial=0) - requests["arrival"][0]))
+    span_ns = max(1, int(requests["last_token"][done].max(initial=0) - requests["arrival"].min()))
     seconds, replica_ns = span_ns / NS, float(span_ns) * replay.deployment.replicas
     good = done.copy()
     for objective in objectives:
         good &= on_time(replay, objective)
     checks, doubts = judge(replay, objectives)
-    groups, notes = _groups(replay)
+    tenants, tenant_notes = _groups(replay, replay.trace.tenant, "tenants")
+    priorities, priority_notes = _groups(replay, replay.trace.priority, "priorities")
+    notices = warnings(replay) + tenant_notes + priority_notes + doubts
+    itl = samples(replay, "itl").served()
     settings = replay.settings
     blocks, slots = max(1, settings.blocks), max(1, int(totals.steps)) * settings.max_num_seqs
-    kv_use = {"mean": totals.block_time / replica_ns / blocks, "peak": totals.peak_blocks / blocks}
-    return {
+    kv_use = KvUse(mean=totals.block_time / replica_ns / blocks, peak=totals.peak_blocks / blocks)
+    summary: ReplaySummary = {
         "requests": counts(done),
-        **{f"{metric}_ms": statistics(samples(replay, metric).served()) for metric in METRICS},
-        "longest_stall_ms": samples(replay, "itl").served().statistic(100),
+        "ttft_ms": statistics(samples(replay, "ttft").served()),
+        "tpot_ms": statistics(samples(replay, "tpot").served()),
+        "itl_ms": statistics(itl),
+        "e2e_ms": statistics(samples(replay, "e2e").served()),
+        "longest_stall_ms": itl.statistic(100),
         "longest_wait_ms": float(waits_ms(replay).max()) if settings.explain else None,
         "duration_s": seconds,
         "requests_per_s": int(done.sum()) / seconds,
@@ -48,33 +69,37 @@ def summarize(replay: Replay, objectives: Sequence[Objective] = ()) -> dict[str,
         "slot_use": int(totals.request_steps) / slots,
         "padding_share": totals.padding_tokens / max(1, totals.tokens + totals.padding_tokens),
         "prefill_pool": _prefill_pool(replay, span_ns),
-        **groups,
+        "tenants": tenants,
+        "priorities": priorities,
         "attribution": attribution(replay) if settings.explain else None,
         "slo": checks,
         "launch_command": launch_command(replay.deployment),
-        "profile": provenance(replay),
-        "warnings": warnings(replay) + notes + doubts,
+        "profile": _profile(replay),
+        "warnings": sentences(notices),
     }
+    return summary, notices
 
 
-def _prefill_pool(replay: Replay, span_ns: int) -> dict[str, Any] | None:
+def _prefill_pool(replay: Replay, span_ns: int) -> PrefillPoolUse | None:
     if not (pool := replay.prefill):
         return None
     time = float(span_ns) * pool.settings.replicas
     return {"busy_share": pool.measured.totals.busy_time / time, "link_use": pool.link_time / time}
 
 
-def _groups(replay: Replay) -> tuple[dict[str, Any], list[str]]:
-    found: dict[str, Any] = {}
-    notes = []
-    for key, column in (("tenants", replay.trace.tenant), ("priorities", replay.trace.priority)):
-        found[key], left_out = ({}, 0) if column is None else by_group(replay, column)
-        if left_out:
-            notes.append(f"The {left_out:,} smallest {key} have no figures of their own.")
-    return found, notes
+def _groups(
+    replay: Replay, column: Array | None, plural: str
+) -> tuple[dict[str, GroupSummary], list[Notice]]:
+    if column is None:
+        return {}, []
+    found, left_out = by_group(replay, column)
+    if not left_out:
+        return found, []
+    text = f"The {left_out:,} smallest {plural} have no figures of their own."
+    return found, [Notice(Code.GROUPS_LEFT_OUT, text, subject=plural)]
 
 
-def provenance(replay: Replay) -> dict[str, Any]:
+def _profile(replay: Replay) -> ProfileUsed:
     profile = replay.cost.profile
     return {
         "source": profile.source,

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from planner.deployment.slo import Objective
 from planner.metrics import backlog
-from planner.metrics.buckets import Buckets, check_scope, figures, split_into_buckets, windowed
+from planner.metrics.buckets import Buckets, as_sent, buckets_of, check_scope, figures, windowed
+from planner.metrics.notices import Code, Notice
+from planner.metrics.results import BACKLOG, SloRow
 from planner.replay import Replay
 
-BACKLOG = "backlog"
 TAIL_SAMPLES = 10  # a percentile with fewer samples beyond it is mostly chance
 
 
@@ -29,18 +29,24 @@ class SloCheck:
     def met(self) -> bool:
         return self.use <= 1
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> SloRow:
         objective = self.objective
+        row: SloRow = {
+            "slo": str(objective),
+            "limit_ms": None if objective.attainment else objective.limit_ms,
+            "value_ms": None if objective.attainment else finite(self.value),
+            "use": finite(self.use),
+            "met": self.met,
+        }
         if objective.attainment:
-            figure = {"limit_ms": None, "value_ms": None, "attained": self.value}
-        else:
-            figure = {"limit_ms": objective.limit_ms, "value_ms": finite(self.value)}
-        found = {"slo": str(objective), **figure, "use": finite(self.use), "met": self.met}
-        if objective.scope:
-            found[objective.scope] = self.member
+            row["attained"] = self.value
+        if objective.scope == "tenant":
+            row["tenant"] = self.member
+        elif objective.scope == "priority":
+            row["priority"] = self.member
         if objective.window_s:
-            found |= {"start_s": self.start_s, "window_s": objective.window_s}
-        return found
+            row["start_s"], row["window_s"] = self.start_s, objective.window_s
+        return row
 
 
 def finite(value: float) -> float | None:
@@ -67,51 +73,57 @@ def worst(replay: Replay, buckets: Buckets) -> SloCheck:
 def check(replay: Replay, objectives: Sequence[Objective]) -> list[SloCheck]:
     for objective in objectives:
         check_scope(replay.trace, objective)
-    return [worst(replay, split_into_buckets(replay.trace, objective)) for objective in objectives]
+    return [worst(replay, buckets_of(replay, objective)) for objective in objectives]
 
 
-def judge(
-    replay: Replay, objectives: Sequence[Objective]
-) -> tuple[list[dict[str, Any]], list[str]]:
+def judge(replay: Replay, objectives: Sequence[Objective]) -> tuple[list[SloRow], list[Notice]]:
     """A row for each objective, and one more if the backlog grows; and warnings about them."""
     if not objectives:
         return [], []
-    rows, warnings = [], []
+    sent, rows, notices = as_sent(replay), [], []
     for result in check(replay, objectives):
-        by_window = windowed(replay.trace, result.objective)
+        by_window = windowed(sent, result.objective)
         window = result if by_window == result.objective else check(replay, [by_window])[0]
-        rows.append(result.to_json() | {"worst_window": window.to_json()})
-        warnings += _too_few(result)
+        row = result.to_json()
+        row["worst_window"] = window.to_json()
+        rows.append(row)
+        notices += _too_few(result)
     if growth := backlog.growth_per_s(replay):
         rows.append(backlog_row(growth))
-        warnings.append(
+        text = (
             f"The fleet does not keep up: its backlog grows by {growth:.3g} requests a second, "
             "and latency is bounded only because the trace ends. That counts as missing the SLO."
         )
-    elif backlog.too_short(replay.trace, replay.cost.step):
-        warnings.append(
+        notices.append(Notice(Code.BACKLOG_GROWS, text))
+    elif backlog.too_short(sent, replay.deployment, replay.cost.step):
+        text = (
             "The trace is too short to show whether the fleet keeps up with its rate. It is "
             "judged as a single burst."
         )
-    return rows, warnings
+        notices.append(Notice(Code.BURST, text))
+    return rows, notices
 
 
-def backlog_row(growth_per_s: float) -> dict[str, Any]:
-    blank = dict.fromkeys(("limit_ms", "value_ms", "use"))
-    return {"slo": BACKLOG, **blank, "growth_per_s": growth_per_s, "met": False}
+def backlog_row(growth_per_s: float) -> SloRow:
+    return SloRow(
+        slo=BACKLOG, limit_ms=None, value_ms=None, use=None, growth_per_s=growth_per_s, met=False
+    )
 
 
-def _too_few(result: SloCheck) -> list[str]:
+def _too_few(result: SloCheck) -> list[Notice]:
     objective = result.objective
     if not result.samples:
-        return [f"{objective} tests nothing: no request that it covers makes a second token."]
+        text = f"{objective} tests nothing: no request that it covers makes a second token."
+        return [Notice(Code.NO_SAMPLES, text, subject=str(objective))]
     percentile = 50 if objective.percentile is None else objective.percentile
     needed = 0 if percentile == 100 else math.ceil(round(TAIL_SAMPLES / (1 - percentile / 100), 3))
     if result.samples >= needed:
         return []
     where = "Its worst window" if objective.window_s else "The trace"
-    remedy = "a longer --slo-window" if objective.window_s else "a longer trace"
-    return [
+    longer = "--slo-window" if objective.window_s else "trace"
+    text = (
         f"{where} is too short for {objective}: {result.samples:,} of the {needed:,} samples that "
-        f"a steady figure needs. Use {remedy} or a lower percentile."
-    ]
+        "a steady figure needs."
+    )
+    remedy = f"Use a longer {longer} or a lower percentile."
+    return [Notice(Code.FEW_SAMPLES, text, remedy, str(objective))]

@@ -1,80 +1,98 @@
 """What a replay's figures rest on, or leave out."""
 
-from planner.engines.dialects import DIALECTS
+from planner.engines import engine_of
+from planner.metrics.notices import Code, Notice, passed_on
 from planner.replay import Replay
 from planner.simulator import request as state
 from planner.simulator.jit import Array
 
 
-def warnings(replay: Replay) -> list[str]:
+def warnings(replay: Replay) -> list[Notice]:
     """Everything that the figures rest on, or leave out, and that the user did not ask for."""
-    model, engine = replay.deployment.model, DIALECTS[replay.deployment.scheduler].label
-    found = [*replay.trace.warnings, *_unserved(replay), *_idle_flags(replay), *_assumed(replay)]
-    found += [f"{engine} would refuse to start: {why}." for why in replay.capacity.refusals]
+    model, engine = replay.deployment.model, engine_of(replay.deployment).label
+    found = passed_on(Code.TRACE, replay.trace.warnings)
+    found += [*_unserved(replay), *_idle_flags(replay), *_assumed(replay)]
+    for why in replay.capacity.refusals:
+        text = f"{engine} would refuse to start: {why}."
+        found.append(Notice(Code.WOULD_NOT_START, text, subject=why))
     if (share := replay.uncovered_share) > 0.01:
-        found.append(
+        text = (
             f"{share:.0%} of simulated time was in steps larger than any that the profile "
             "measured; their cost is extrapolated."
         )
-    return [*found, *(model.approximations if model else ()), *replay.cost.caveats]
+        found.append(Notice(Code.EXTRAPOLATED, text))
+    if model:
+        found += passed_on(Code.MODEL_APPROXIMATED, model.approximations)
+    return found + passed_on(Code.STEP_COST, replay.cost.caveats)
 
 
 def _reserves(replay: Replay) -> bool:
     deployment = replay.deployment
-    return deployment.kv_allocation == "max-tokens" or deployment.scheduler == "sglang"
+    return deployment.kv_allocation == "max-tokens" or engine_of(deployment).reserves_for_max_tokens
 
 
-def _idle_flags(replay: Replay) -> list[str]:
+def _idle_flags(replay: Replay) -> list[Notice]:
     deployment, trace = replay.deployment, replay.trace
     idle = deployment.without_effect()
     if deployment.max_tokens and not _reserves(replay):
         idle.append("--max-tokens")
-    found = [f"{name} has no effect with these settings." for name in idle]
-    for chosen, column, name in (
-        (deployment.scheduling_policy == "priority", trace.priority, "priority"),
-        (deployment.scheduling_policy == "fair-share", trace.tenant, "tenant"),
+    texts = {name: f"{name} has no effect with these settings." for name in idle}
+    for policy, column, name in (
+        ("priority", trace.priority, "priority"),
+        ("fair-share", trace.tenant, "tenant"),
     ):
-        if chosen and column is None:
-            found.append(
+        if deployment.scheduling_policy == policy and column is None:
+            texts[policy] = (
                 f"The trace has no {name} column, so the queue is first come first served."
             )
     if deployment.router == "prefix-aware" and not (
         trace.prefixes and deployment.enable_prefix_caching
     ):
-        found.append("Without hash_ids and prefix caching, prefix-aware routing is least-loaded.")
-    return found
-
-
-def _assumed(replay: Replay) -> list[str]:
-    deployment, pool, found = replay.deployment, replay.prefill, []
-    if deployment.scheduler != "vllm" and replay.cost.profile.source != "step-cost":
-        found.append(
-            f"The {deployment.scheduler} scheduler follows a description, not a recording. Step "
-            "costs are the profile's and memory is sized as in vLLM, so only batching differs."
+        texts[deployment.router] = (
+            "Without hash_ids and prefix caching, prefix-aware routing is least-loaded."
         )
+    return [Notice(Code.NO_EFFECT, text, subject=subject) for subject, text in texts.items()]
+
+
+def _assumed(replay: Replay) -> list[Notice]:
+    deployment, pool, found = replay.deployment, replay.prefill, []
+    engine, name = engine_of(deployment), deployment.scheduler
+    if not engine.own_costs and replay.cost.profile.source != "step-cost":
+        rules = "a description, not a recording"
+        if engine.checked_against:
+            rules = f"recordings of {engine.checked_against}"
+        text = (
+            f"The {name} scheduler follows {rules}. Step costs are the profile's and memory is "
+            "sized as in vLLM, so only batching differs."
+        )
+        found.append(Notice(Code.VLLM_COSTS_STAND_IN, text, subject=name))
     unknown_limits = replay.trace.max_tokens is None and not deployment.max_tokens
     if _reserves(replay) and unknown_limits and replay.capacity.blocks:
-        found.append(
+        text = (
             "The trace has no max_tokens, so each request reserves exactly the output that it "
-            "makes. Real clients ask for more: give their limit as --max-tokens."
+            "makes."
         )
+        remedy = "Real clients ask for more: give their limit as --max-tokens."
+        found.append(Notice(Code.OUTPUT_LIMIT_UNKNOWN, text, remedy))
     if (stated := replay.capacity.blocks) and replay.settings.blocks > 1.05 * stated:
-        found.append(
+        text = (
             "KV capacity is stated as if every layer kept every token. Sliding-window layers keep "
             f"fewer, so at this trace's lengths {replay.settings.blocks / stated:.2g}× as many "
             "tokens are taken to fit."
         )
+        found.append(Notice(Code.KV_POOL_ESTIMATED, text))
     if pool and pool.peak_parked_tokens > (
         pool.settings.replicas * pool.settings.blocks * pool.settings.block_size
     ):
-        found.append(
+        text = (
             "More KV waited for the link or the decode pool than the prefill pool can hold. A real "
             "one would stall, and its TTFT would be worse than shown."
         )
+        found.append(Notice(Code.PREFILL_POOL_OVERFULL, text))
     return found
 
 
-def _unserved(replay: Replay) -> list[str]:
+def _unserved(replay: Replay) -> list[Notice]:
     deployment = replay.deployment
     status = replay.requests["status"].copy()  # packed, as it is read once for each cause
     too_long = f"--max-model-len {deployment.length_limit or 0:,}"
@@ -89,14 +107,15 @@ def _unserved(replay: Replay) -> list[str]:
         state.TIMED_OUT: f"unfinished at --timeout-s {deployment.timeout_s or 0:g}",
         state.NO_REPLICA: "the only replica was lost",
     }
-    found = [
-        f"{_named(replay, status == code)} rejected, and counted as missing the SLO: {cause}."
-        for code, cause in causes.items()
-        if (status == code).any()
-    ]
+    found = []
+    for code, cause in causes.items():
+        if (rejected := status == code).any():
+            text = f"{_named(replay, rejected)} rejected, and counted as missing the SLO: {cause}."
+            found.append(Notice(Code.REJECTED, text, subject=str(code)))
     cut = replay.completed & (replay.generated < replay.trace.output_tokens)
     if cut.any():
-        found.append(f"{_named(replay, cut)} stopped early at {too_long}, as vLLM would stop them.")
+        text = f"{_named(replay, cut)} stopped early at {too_long}, as vLLM would stop them."
+        found.append(Notice(Code.TRUNCATED, text))
     return found
 
 

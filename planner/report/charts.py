@@ -6,8 +6,18 @@ from typing import Any
 import altair as alt
 
 from planner.deployment.slo import Objective
-from planner.report.findings import Json, candidate_outcome, duration, family, size
+from planner.metrics.results import LatencyBreakdown
+from planner.report.findings import candidate_outcome, duration, family, size
 from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS
+from planner.sizing.results import (
+    Candidate,
+    LoadPoint,
+    ScalingSchedule,
+    SloTimeline,
+    TrafficSummary,
+)
+
+Datum = Mapping[str, Any]  # a row of a chart's data
 
 WIDTH, WIDE, HEIGHT = 330, 720, 170
 CEILING = 3  # latencies are drawn up to this many times their limit
@@ -15,11 +25,11 @@ USE_TICKS = [0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10]
 MAX_USE = 20
 
 
-def chart_of(rows: Iterable[Json], **properties: Any) -> Any:
+def chart_of(rows: Iterable[Datum], **properties: Any) -> Any:
     return alt.Chart({"values": tuple(rows)}, **properties)  # a list is copied at every step
 
 
-def panel(rows: Iterable[Json], title: str, width: int = WIDTH, height: int = HEIGHT) -> Any:
+def panel(rows: Iterable[Datum], title: str, width: int = WIDTH, height: int = HEIGHT) -> Any:
     return chart_of(rows, title=title, width=width, height=height)
 
 
@@ -40,7 +50,7 @@ def level(value: float, label: str, colour: str = LIMIT) -> Any:
     return rule + name.encode(alt.XValue(0), alt.Text("label:N"))
 
 
-def arrivals(traffic: Json) -> Any:
+def arrivals(traffic: TrafficSummary) -> Any:
     rates, (unit, x) = traffic["rate_series"], time_axis(traffic["span_s"])
     step = traffic["span_s"] / unit / max(len(rates), 1)
     rows = [{"time": i * step, "rate": rate} for i, rate in enumerate(rates + rates[-1:])]
@@ -51,13 +61,14 @@ def arrivals(traffic: Json) -> Any:
     )
 
 
-def lengths(traffic: Json) -> Any:
+def lengths(traffic: TrafficSummary) -> Any:
     rows = [
         {"tokens": edge, "share": count / traffic["requests"], "of": name}
-        for name in ("prompt", "output")
-        for edge, count in zip(
-            traffic["length_edges"], [*traffic[f"{name}_counts"], 0], strict=True
+        for name, counts in (
+            ("prompt", traffic["prompt_counts"]),
+            ("output", traffic["output_counts"]),
         )
+        for edge, count in zip(traffic["length_edges"], [*counts, 0], strict=True)
     ]
     decades = alt.Axis(values=[10**power for power in range(9)], format=",d")
     legend = alt.Legend(orient="top-left", title=None)
@@ -74,7 +85,7 @@ def lengths(traffic: Json) -> Any:
     )
 
 
-def _against_limit(slo: str, rows: Sequence[Json], x: Any) -> Any:
+def _against_limit(slo: str, rows: Sequence[Datum], x: Any) -> Any:
     """An objective's `value` beside its limit. A value off the scale is a triangle at its edge."""
     objective = Objective.parse(slo)
     if objective.attainment:
@@ -97,7 +108,7 @@ def _against_limit(slo: str, rows: Sequence[Json], x: Any) -> Any:
     return line + off.transform_filter("datum.off") + level(limit, "SLO")
 
 
-def latency_against_load(load_curve: Sequence[Json], index: int) -> Any:
+def latency_against_load(load_curve: Sequence[LoadPoint], index: int) -> Any:
     """The objective at `index`, as traffic grows."""
     checks = [(point["load"], point["slo"][index]) for point in load_curve]
     rows = [{"load": load, "value": c.get("attained", c["value_ms"])} for load, c in checks]
@@ -106,7 +117,7 @@ def latency_against_load(load_curve: Sequence[Json], index: int) -> Any:
     return _against_limit(checks[0][1]["slo"], rows, x) + now
 
 
-def latency_over_time(timeline: Json, span_s: float) -> Any:
+def latency_over_time(timeline: SloTimeline, span_s: float) -> Any:
     (unit, x), width = time_axis(span_s), timeline["window_s"]
     rows = [
         {"time": (start + min(start + width, span_s)) / 2 / unit, "value": value}
@@ -116,18 +127,18 @@ def latency_over_time(timeline: Json, span_s: float) -> Any:
     return _against_limit(timeline["slo"], rows, x).properties(title=title)
 
 
-def frontier(candidates: list[Json]) -> Any:
+def frontier(candidates: list[Candidate]) -> Any:
     """Cost against the share of the tightest limit that each candidate uses."""
     priced = all(fleet["cost_per_month"] for fleet in candidates)
-    rows = [
+    rows: list[Datum] = [
         {
-            "expense": fleet["cost_per_month" if priced else "gpus"],
+            "expense": fleet["cost_per_month"] if priced else fleet["gpus"],
             "value": min(max(MAX_USE if fleet["use"] is None else fleet["use"], 0.01), MAX_USE),
             "family": family(fleet, candidates),
             "verdict": "meets the SLO" if fleet["met"] else "misses it",
             "chosen": fleet["role"] == "recommended",
             "fleet": size(fleet),
-            "fate": candidate_outcome(fleet),
+            "outcome": candidate_outcome(fleet),
         }
         for fleet in candidates
     ]
@@ -148,39 +159,41 @@ def frontier(candidates: list[Json]) -> Any:
     points = base.mark_point(filled=True, size=90, opacity=0.85).encode(
         alt.Color("family:N", title=None, scale=alt.Scale(range=list(MANY_COLOURS))),
         alt.Shape("verdict:N", title=None, scale=shapes, legend=alt.Legend(symbolFillColor=GUIDE)),
-        tooltip=["fleet:N", "family:N", "fate:N"],
+        tooltip=["fleet:N", "family:N", "outcome:N"],
     )
     ring = base.mark_point(size=330, color=GUIDE, strokeWidth=2).transform_filter("datum.chosen")
-    best: list[Json] = []
+    best: list[Datum] = []
     for row in sorted(rows, key=lambda row: (row["expense"], row["value"])):
-        best += [row] if not best or row["value"] < best[-1]["value"] else []
+        if not best or row["value"] < best[-1]["value"]:
+            best.append(row)
     line = chart_of(best).mark_line(color=GUIDE, strokeWidth=1).encode(x="expense:Q", y="value:Q")
     return ring + line + points + level(1, "SLO")
 
 
-def schedule(plan: Json) -> Any:
-    periods, fixed = plan["schedule"]["periods"], plan["recommended"]["replicas"]
+def schedule(scaling: ScalingSchedule, fixed: int) -> Any:
+    """Beside the `fixed` number of replicas."""
+    periods = scaling["periods"]
     unit, x = time_axis(periods[-1]["end_s"])
     rows = [{"time": p["start_s"] / unit, "value": p["replicas"]} for p in periods]
     rows.append({"time": periods[-1]["end_s"] / unit, "value": periods[-1]["replicas"]})
     top = 1.2 * max(fixed, *(period["replicas"] or 0 for period in periods))
     axis, scale = alt.Axis(tickMinStep=1, format="d"), alt.Scale(domain=[0, top], nice=False)
     needed = (
-        panel(rows, f"Replicas needed in each {duration(plan['schedule']['period_s'])}", WIDE, 130)
+        panel(rows, f"Replicas needed in each {duration(scaling['period_s'])}", WIDE, 130)
         .mark_area(color=COLOURS[0], opacity=0.6, interpolate="step-after")
         .encode(x, alt.Y("value:Q", title="Replicas", axis=axis, scale=scale))
     )
     return needed + level(fixed, "fixed fleet")
 
 
-def attribution(split: Json, labels: Mapping[str, str], title: str) -> Any:
+def attribution(split: LatencyBreakdown, labels: Mapping[str, str], title: str) -> Any:
     """Where the time of the median and the slowest requests went. A part keeps its colour."""
-    groups = {"median": "Median", "slowest": "Slowest 1%"}
+    groups = {"Median": split["median"], "Slowest 1%": split["slowest"]}
     least = sum(split["slowest"].values()) / 200
-    shown = [part for part in labels if max(split[group][part] for group in groups) > least]
+    shown = [part for part in labels if max(group[part] for group in groups.values()) > least]
     rows = [
-        {"requests": name, "part": labels[part], "order": order, "ms": split[group][part]}
-        for group, name in groups.items()
+        {"requests": name, "part": labels[part], "order": order, "ms": group[part]}
+        for name, group in groups.items()
         for order, part in enumerate(shown)
     ]
     colours = dict(zip(labels, MANY_COLOURS[::-1] * 2, strict=False))

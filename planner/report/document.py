@@ -4,24 +4,30 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from planner.errors import InputError
 from planner.files import replacing
-from planner.report.findings import Json
 from planner.report.theme import chart_spec
+from planner.sizing.results import (
+    ApiPlan,
+    CapacityPlan,
+)
+
+if TYPE_CHECKING:
+    from planner.report.outline import Block
 
 TEMPLATE = Path(__file__).with_name("report.html.jinja")
 
 
-def as_html(plan: Json) -> str:
+def as_html(plan: CapacityPlan) -> str:
     from jinja2 import Environment, StrictUndefined
 
     from planner.report.outline import byline, outline, title
 
     jinja = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     template = jinja.from_string(TEMPLATE.read_text(encoding="utf-8"))
-    return template.render(title=title(plan), byline=byline(plan), blocks=outline(plan), svg=_svg)
+    return template.render(title=title(plan), byline=byline(plan), sections=outline(plan), svg=_svg)
 
 
 def _svg(draw: Callable[[], Any]) -> str:
@@ -30,29 +36,34 @@ def _svg(draw: Callable[[], Any]) -> str:
     return vl_convert.vegalite_to_svg(chart_spec(draw()) | {"background": "transparent"})
 
 
-def as_markdown(plan: Json) -> str:
+def as_markdown(plan: ApiPlan) -> str:
     """A chart's place is taken by its table, where it has one."""
     from planner.report.outline import byline, outline, title
 
     parts = [f"# {_text(title(plan))}", _text(byline(plan))]
-    for block in outline(plan):
-        body = block.body
-        match block.kind:
-            case "heading":
-                parts.append(f"## {body}")
-            case "text":
-                parts.append(_text(body))
-            case "code":
-                fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
-                parts.append(f"{fence}sh\n{body}\n{fence}")
-            case "items":
-                parts.append("\n".join(f"- {_text(item)}" for item in body))
-            case "facts" | "tiles":
-                lines = (f"- **{name}:** {'; '.join(map(_text, rest))}" for name, *rest in body)
-                parts.append("\n".join(lines))
-            case "table" | "charts":
-                parts.append(_table(block.header, body if block.kind == "table" else body[1]))
+    for section in outline(plan):
+        if section.heading:
+            parts.append(f"## {section.heading}")
+        parts += map(_markdown, section.blocks)
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _markdown(block: "Block") -> str:
+    body = block.body
+    match block.kind:
+        case "text":
+            return _text(body)
+        case "code":
+            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
+            return f"{fence}sh\n{body}\n{fence}"
+        case "items":
+            return "\n".join(f"- {_text(item)}" for item in body)
+        case "facts" | "tiles":
+            return "\n".join(f"- **{name}:** {'; '.join(map(_text, rest))}" for name, *rest in body)
+        case "table":
+            return _table(block.header, body)
+        case "charts":
+            return _table(block.header, body[1])
 
 
 def _text(text: str) -> str:
@@ -66,7 +77,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) if lines[1:] else ""
 
 
-def as_json(plan: Json) -> str:
+def as_json(plan: CapacityPlan) -> str:
     return json.dumps(plan, indent=2, allow_nan=False) + "\n"
 
 
@@ -81,7 +92,7 @@ def check_path(path: Path) -> None:
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
 
 
-def write_report(plan: Json, path: Path) -> None:
+def write_report(plan: ApiPlan, path: Path) -> None:
     check_path(path)
     text = FORMATS[path.suffix.lower()](plan)
     with replacing(path) as draft:

@@ -1,41 +1,55 @@
 """A plan in words and table rows, the same in the terminal, the report and the dashboard."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from planner.deployment import NO_BUDGET
-from planner.report.wording import count, ms, step_costs, verdict
+from planner.metrics.results import BACKLOG, SloRow, objective_of
+from planner.report.wording import Marked, count, ms, speculation, step_costs, verdict
+from planner.sizing.results import (
+    Candidate,
+    CapacityPlan,
+    CurrentFleet,
+    FleetSpec,
+    PredictedFleet,
+    ScalingSchedule,
+    parallelism,
+)
 
-Json = Mapping[str, Any]
 Fact = tuple[str, str]
 
-SIZE_AND_LIMITS = ("gpu", "tp", "replicas", "max_num_seqs", "max_num_batched_tokens")
+LAYOUT = ("gpu", "tp", "pipeline_parallel_size", "replicas")
+SIZE_AND_LIMITS = (*LAYOUT, "max_num_seqs", "max_num_batched_tokens")
 UNKNOWN_ERROR = "the error of these step costs is not known"
 NO_RATE = "not known: the requests all arrive at once, so there is no rate to raise"
 SLO_HEADER = ("SLO", "Predicted", "Verdict", "Worst window")
 
 
-def size(fleet: Json) -> str:
+def size(fleet: FleetSpec) -> str:
     return f"{fleet['gpus']:,} × {fleet['gpu_label']}"
 
 
-def layout(fleet: Json) -> str:
-    if not (prefill := fleet["prefill_replicas"]):
-        return f"{count(fleet['replicas'], 'replica')} at TP {fleet['tp']}"
-    tp = fleet["settings"].get("prefill_tp", fleet["tp"])
-    return (
-        f"{count(prefill, 'prefill replica')} at TP {tp} and "
-        f"{count(fleet['replicas'], 'decode replica')} at TP {fleet['tp']}"
-    )
+def layout(fleet: FleetSpec) -> str:
+    settings, tp, pp = fleet["settings"], fleet["tp"], fleet.get("pp", 1)
+    text = f"{count(fleet['replicas'], 'replica')} at {parallelism(tp, pp)}"
+    if prefill := fleet["prefill_replicas"]:
+        own = settings.get("prefill_tp", tp), settings.get("prefill_pipeline_parallel_size", pp)
+        text = (
+            f"{count(prefill, 'prefill replica')} at {parallelism(*own)} and "
+            f"{count(fleet['replicas'], 'decode replica')} at {parallelism(tp, pp)}"
+        )
+    if drafts := settings.get("num_speculative_tokens"):
+        text += f" ({speculation(drafts, settings['acceptance_length'])})"
+    return text
 
 
-def budget(fleet: Json) -> str:
+def budget(fleet: FleetSpec) -> str:
     tokens = fleet["max_num_batched_tokens"]
     return "unlimited" if tokens == NO_BUDGET else str(tokens)
 
 
-def limits(fleet: Json) -> str:
+def limits(fleet: FleetSpec) -> str:
     return f"max-num-seqs {fleet['max_num_seqs']}, max-num-batched-tokens {budget(fleet)}"
 
 
@@ -56,24 +70,27 @@ def clock(seconds: float) -> str:
     """A time counted from the first arrival, as in 2:05 or 13:00:00."""
     minutes, rest = divmod(round(seconds, 3), 60)
     hours, minutes = divmod(int(minutes), 60)
-    ending = f"{'0' * (rest < 10)}{rest:.5g}"
+    ending = f"0{rest:.5g}" if rest < 10 else f"{rest:.5g}"
     return f"{hours}:{minutes:02}:{ending}" if hours else f"{minutes}:{ending}"
 
 
-def predicted(check: Json) -> str:
+def predicted(check: SloRow) -> str:
     if "growth_per_s" in check:
         return f"grows {check['growth_per_s']:.3g} requests/s"
+    value = check["value_ms"]
     if "attained" in check:  # rounded down, so that a miss never reads as its target
         figure = f"{math.floor(round(check['attained'] * 1e4, 6)) / 100:g}%"
-    elif 1 < (check["use"] or 0) < 1.01:  # or a narrow miss would be rounded to its limit
-        figure = f"{math.ceil(check['value_ms'] * 100) / 100:,.10g} ms"
+    elif value and 1 < (check["use"] or 0) < 1.01:  # a narrow miss must not round to its limit
+        figure = f"{math.ceil(value * 100) / 100:,.10g} ms"
     else:
-        figure = "no samples" if check["value_ms"] == 0 else ms(check["value_ms"], "unserved")
-    scope = next((name for name in ("tenant", "priority") if check["slo"].endswith(f"@{name}")), "")
-    return f"{figure} ({scope} {check[scope]!r})" if scope in check else figure
+        figure = "no samples" if value == 0 else ms(value, "unserved")
+    worst = check.get("tenant", check.get("priority"))
+    if worst is None or (objective := objective_of(check)).member:
+        return figure
+    return f"{figure} ({objective.scope} {worst!r})"
 
 
-def worst_window(check: Json) -> str:
+def worst_window(check: SloRow) -> str:
     if not (window := check.get("worst_window")):
         return ""
     start, width = window["start_s"], window["window_s"]
@@ -81,12 +98,12 @@ def worst_window(check: Json) -> str:
     return f"{predicted(window)} in {clock(start)}–{clock(start + width)}{over}"
 
 
-def slo_rows(checks: list[Json]) -> list[tuple[str, ...]]:
+def slo_rows(checks: list[SloRow]) -> list[tuple[str, ...]]:
     return [(c["slo"], predicted(c), verdict(c["met"]), worst_window(c)) for c in checks]
 
 
-def misses(checks: list[Json]) -> str:
-    def phrase(check: Json) -> str:
+def misses(checks: list[SloRow]) -> str:
+    def phrase(check: SloRow) -> str:
         if "growth_per_s" in check:
             return f"backlog {predicted(check)}"
         unserved = check["value_ms"] is None and "attained" not in check
@@ -95,7 +112,7 @@ def misses(checks: list[Json]) -> str:
     return "; ".join(phrase(check) for check in checks if not check["met"])
 
 
-def margins(plan: Json) -> str:
+def margins(plan: CapacityPlan) -> str:
     """What the recommended fleet holds against."""
     margin = plan["margins"]
     parts = [
@@ -107,25 +124,30 @@ def margins(plan: Json) -> str:
     return f"Meets the SLO with {held}." if held else "Meets the SLO, with no margin for error."
 
 
-def gpus_range(plan: Json) -> str:
+def gpus_range(plan: CapacityPlan) -> str:
     low, high = plan["gpus_range"]
     return f"{low:,}" if low == high else f"{low:,} to {high:,}"
 
 
-def price(fleet: Json) -> str:
+def price(fleet: PredictedFleet) -> str:
     if not fleet["price_per_gpu_hour"]:
         return "no price; give one with --price"
     rate = f"{money(fleet['price_per_gpu_hour'])} per GPU-hour"
     return f"an example price of {rate}; set --price" if fleet["price_is_example"] else rate
 
 
-def decision(plan: Json) -> list[Fact]:
-    """What stands beside the recommendation: the least that would do, the doubt and the cost."""
-    fleet, least, fewer = plan["recommended"], plan["minimum"], plan["one_fewer"]
-    minimum = f"{size(least)}: {layout(least)}, {limits(least)}."
-    if fewer:
+def minimum(plan: CapacityPlan) -> Fact:
+    least = plan["minimum"]
+    text = f"{size(least)}: {layout(least)}, {limits(least)}."
+    if fewer := plan["one_fewer"]:
         outcome = "also meets it" if fewer["met"] else f"misses ({misses(fewer['slo'])})"
-        minimum += f" One replica fewer {outcome}."
+        text += f" One replica fewer {outcome}."
+    return "Minimum", text
+
+
+def decision(plan: CapacityPlan) -> list[Fact]:
+    """What stands beside the recommendation: the least that would do, the doubt and the cost."""
+    fleet, least = plan["recommended"], plan["minimum"]
     band = least["predicted"]["profile"]["band"]
     spread = f"{gpus_range(plan)} × {least['gpu_label']} over the ±{band:.0%} error of step costs"
     if least["predicted"]["profile"]["time_outside_range"] > 0.01:
@@ -137,13 +159,13 @@ def decision(plan: Json) -> list[Fact]:
             f"per million tokens in and out, at {cost}"
         )
     return [
-        ("Minimum", minimum),
+        minimum(plan),
         ("Range", spread if band else f"none: {UNKNOWN_ERROR}"),
         ("Cost", cost),
     ]
 
 
-def stress_results(plan: Json) -> list[Fact]:
+def stress_results(plan: CapacityPlan) -> list[Fact]:
     facts = [("Breaks at", _breaks(plan)), ("Losing a replica", _loss(plan))]
     grown = (f"{row['gpus'] or 'no number of'} at {row['load']:g}×" for row in plan["growth"])
     growth = f"{', '.join(grown)} the traffic, same settings and margins"
@@ -155,20 +177,20 @@ def stress_results(plan: Json) -> list[Fact]:
     return facts
 
 
-def basis(plan: Json) -> Fact:
+def basis(plan: CapacityPlan) -> Fact:
     return "Step costs", step_costs(plan["profile"])
 
 
-def _breaks(plan: Json) -> str:
+def _breaks(plan: CapacityPlan) -> str:
     if not plan["traffic"]["span_s"]:
         return NO_RATE
     if not (breaks := plan["breaks"]):
         return f"not found: it holds even at {plan['holds_to_load']:g}× the traffic"
-    first = "the backlog grows" if breaks["first"] == "backlog" else f"{breaks['first']} is missed"
-    return f"{breaks['load']:g}× the traffic, where {first}. {breaks.get('sentence') or ''}".strip()
+    first = "the backlog grows" if breaks["first"] == BACKLOG else f"{breaks['first']} is missed"
+    return f"{breaks['load']:g}× the traffic, where {first}. {breaks['sentence'] or ''}".strip()
 
 
-def _loss(plan: Json) -> str:
+def _loss(plan: CapacityPlan) -> str:
     loss = plan["replica_loss"]
     if plan["recommended"]["replicas"] == 1:
         return "stops the service, since there is only one. --spare 1 adds another."
@@ -176,13 +198,12 @@ def _loss(plan: Json) -> str:
     if loss["met"]:
         windows = (check["worst_window"] for check in loss["slo"])
         worst = misses([w for w in windows if w["start_s"] + w["window_s"] > loss["at_s"]])
-        return (
-            f"{when} leaves the SLO met{worst and f', though its worst window misses ({worst})'}."
-        )
+        doubt = f", though its worst window misses ({worst})" if worst else ""
+        return f"{when} leaves the SLO met{doubt}."
     return f"{when} misses the SLO ({misses(loss['slo'])}). --spare adds replicas for that."
 
 
-def autoscaling(schedule: Json) -> str:
+def autoscaling(schedule: ScalingSchedule) -> str:
     needed = [period["replicas"] for period in schedule["periods"] if period["replicas"]]
     each, saving = f"each {duration(schedule['period_s'])}", schedule["saving"]
     if not needed:
@@ -195,7 +216,7 @@ def autoscaling(schedule: Json) -> str:
     return text
 
 
-def today(current: Json) -> str:
+def today(current: CurrentFleet) -> str:
     fleet = f"{size(current)} ({layout(current)})"
     if current["met"]:
         doubt = "" if current["holds_at_slow_end"] else ", but not at the slow end of the band"
@@ -203,11 +224,11 @@ def today(current: Json) -> str:
     text = f"{fleet} misses ({misses(current['predicted']['slo'])})."
     if not (fix := current["fix"]):
         return f"{text} Flags alone do not fix it."
-    others = changes(fix, current)
-    return f"{text} Flags alone fix it: {layout(fix)}, {limits(fix)}{others and f', {others}'}."
+    settings = ", ".join(filter(None, (layout(fix), limits(fix), changes(fix, current))))
+    return f"{text} Flags alone fix it: {settings}."
 
 
-def changes(fleet: Json, other: Json) -> str:
+def changes(fleet: FleetSpec, other: FleetSpec) -> str:
     """The settings in which a fleet differs from another, beyond its size and limits."""
     return ", ".join(
         f"{name.replace('_', '-')} {value}"
@@ -216,7 +237,7 @@ def changes(fleet: Json, other: Json) -> str:
     )
 
 
-def family(fleet: Json, among: list[Json]) -> str:
+def family(fleet: FleetSpec, among: Sequence[FleetSpec]) -> str:
     """What tells a fleet apart from the others, besides its size and limits."""
     settings = fleet["settings"]
     varied = [
@@ -227,22 +248,23 @@ def family(fleet: Json, among: list[Json]) -> str:
     ]
     words = [f"{name.replace('_', '-')} {settings[name]}" for name in varied if name in settings]
     gpu = [fleet["gpu_label"]] if len({other["gpu"] for other in among}) > 1 else []
-    return ", ".join([*gpu, f"TP {fleet['tp']}", *words])
+    return ", ".join([*gpu, parallelism(fleet["tp"], fleet.get("pp", 1)), *words])
 
 
-def runners_up(plan: Json) -> list[Fact]:
+def runners_up(plan: CapacityPlan) -> list[Fact]:
     """The cheapest fleet of each other GPU type, scheduler or router that was searched."""
 
-    def kind(fleet: Json) -> tuple[Any, ...]:
+    def kind(fleet: FleetSpec) -> tuple[Any, ...]:
         return fleet["gpu"], fleet["scheduler"], fleet["router"], bool(fleet["prefill_replicas"])
 
-    least, best = plan["minimum"], dict[tuple[Any, ...], Json]()
+    least, best = plan["minimum"], dict[tuple[Any, ...], Candidate]()
     for fleet in sorted(plan["candidates"], key=lambda fleet: not fleet["met"]):
         best.setdefault(kind(fleet), fleet)
     facts, chosen = [], (kind(least), kind(plan["recommended"]))
     for fleet in (fleet for key, fleet in best.items() if key not in chosen):
-        others = [fleet[name] for name in ("scheduler", "router") if fleet[name] != least[name]]
-        cost = fleet["cost_per_month"] and f"{money(fleet['cost_per_month'])} a month"
+        pairs = (fleet["scheduler"], least["scheduler"]), (fleet["router"], least["router"])
+        others = [own for own, minimums in pairs if own != minimums]
+        cost = f"{money(fleet['cost_per_month'])} a month" if fleet["cost_per_month"] else ""
         if cost and least["cost_per_month"]:  # the recommended fleet's would include margins
             cost += f" against the minimum's {money(least['cost_per_month'])}"
         text = ", ".join(filter(None, (layout(fleet), *others, cost)))
@@ -252,10 +274,10 @@ def runners_up(plan: Json) -> list[Fact]:
     return facts
 
 
-def candidate_outcome(candidate: Json) -> str:
+def candidate_outcome(candidate: Candidate) -> str:
     """Why a candidate won or lost."""
     return {
-        "recommended": "Recommended",
+        "recommended": Marked("Recommended", "met"),
         "minimum": "The minimum",
         "misses": f"Misses: {misses(candidate['slo'])}",
         "less headroom": "Meets it, but takes no more extra traffic than the minimum",
@@ -263,34 +285,35 @@ def candidate_outcome(candidate: Json) -> str:
     }[candidate["role"]]
 
 
-def made(plan: Json) -> str:
+def made(plan: CapacityPlan) -> str:
     return f"{plan['created'][:16].replace('T', ' ')} UTC"
 
 
-def overview(plan: Json) -> list[Fact]:
-    """The figures by which plans are compared."""
+def overview(plan: CapacityPlan) -> dict[str, Fact]:
+    """The figures by which plans are compared, each under a key that no rewording changes."""
     fleet, traffic = plan["recommended"], plan["traffic"]
-    checks = fleet["predicted"]["slo"]
-    return [
-        ("Made", made(plan)),
-        ("Model", fleet["model"] or "–"),
-        ("Traffic", f"{count(traffic['requests'], 'request')} in {duration(traffic['span_s'])}"),
-        ("Recommended", size(fleet)),
-        ("Layout", f"{layout(fleet)}, {fleet['scheduler']}, {fleet['router']}"),
-        ("Limits", limits(fleet)),
-        ("Minimum", size(plan["minimum"])),
-        ("Range", gpus_range(plan)),
-        ("Cost a month", money(fleet["cost_per_month"])),
-        ("Price", price(fleet)),
-        ("Per million tokens", money(fleet["cost_per_million_tokens"])),
-        ("Holds to", f"{plan['holds_to_load']:g}× the traffic" if traffic["span_s"] else "–"),
-        basis(plan),
-        *((check["slo"], predicted(check)) for check in checks),
-    ]
+    requests = f"{count(traffic['requests'], 'request')} in {duration(traffic['span_s'])}"
+    holds = f"{plan['holds_to_load']:g}× the traffic" if traffic["span_s"] else "–"
+    return {
+        "created": ("Made", made(plan)),
+        "model": ("Model", fleet["model"] or "–"),
+        "traffic": ("Traffic", requests),
+        "recommended": ("Recommended", size(fleet)),
+        "layout": ("Layout", f"{layout(fleet)}, {fleet['scheduler']}, {fleet['router']}"),
+        "limits": ("Limits", limits(fleet)),
+        "minimum": ("Minimum", size(plan["minimum"])),
+        "gpus_range": ("Range", gpus_range(plan)),
+        "cost_per_month": ("Cost a month", money(fleet["cost_per_month"])),
+        "price": ("Price", price(fleet)),
+        "cost_per_token": ("Per million tokens", money(fleet["cost_per_million_tokens"])),
+        "holds_to_load": ("Holds to", holds),
+        "profile": basis(plan),
+        **{row["slo"]: (row["slo"], predicted(row)) for row in fleet["predicted"]["slo"]},
+    }
 
 
-def comparison(plans: Sequence[Json]) -> list[tuple[str, ...]]:
+def comparison(plans: Sequence[CapacityPlan]) -> list[tuple[str, ...]]:
     """A row for each figure, and a column for each plan."""
-    columns = [dict(overview(plan)) for plan in plans]
+    columns = [dict(overview(plan).values()) for plan in plans]
     labels = dict.fromkeys(label for column in columns for label in column)
     return [(label, *(column.get(label, "–") for column in columns)) for label in labels]

@@ -1,14 +1,15 @@
 """What a report says, in order. HTML and Markdown are both drawn from this."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from planner.deployment.slo import METRICS
+from planner.metrics.results import BACKLOG
 from planner.report import charts, findings
-from planner.report.findings import Fact, Json, duration, money
-from planner.report.wording import count, ms
+from planner.report.findings import Fact, duration, money
+from planner.report.wording import count, latency_table, ms
+from planner.sizing.results import CapacityPlan
 
 MAX_PANELS = 6
 MAX_ROWS = 48
@@ -16,30 +17,49 @@ MAX_ROWS = 48
 
 @dataclass(frozen=True)
 class Block:
-    """`kind` is heading, text or code; tiles, facts or items; table; or charts."""
-
-    kind: str
+    kind: Literal["text", "code", "tiles", "facts", "items", "table", "charts"]
     body: Any
     header: Sequence[str] = ()
 
 
-def title(plan: Json) -> str:
+@dataclass(frozen=True)
+class Section:
+    id: str
+    heading: str
+    blocks: list[Block]
+
+
+def title(plan: CapacityPlan) -> str:
     fleet = plan["recommended"]
     return findings.size(fleet) + (f" for {fleet['model']}" if fleet["model"] else "")
 
 
-def byline(plan: Json) -> str:
+def byline(plan: CapacityPlan) -> str:
     name = f" {plan['name']}" if plan.get("name") else ""
     return f"Capacity plan{name} · {plan['created'][:10]} · servecast {plan['servecast']}"
 
 
-def outline(plan: Json) -> list[Block]:
-    parts: tuple[Callable[[Json], Iterator[Block]], ...]
-    parts = (_decision, _stress, _traffic, _load, _frontier, _latency, _tail, _basis)
-    return [block for part in parts for block in part(plan)]
+def outline(plan: CapacityPlan) -> list[Section]:
+    """A section with nothing to say is left out."""
+    sections = [
+        Section("decision", "", [*_decision(plan)]),
+        Section("warnings", "Warnings", [*_warnings(plan)]),
+        Section("stress", "Margins, and what breaks them", [*_stress(plan)]),
+        Section("traffic", "Traffic", [*_traffic(plan)]),
+        Section("load", "Latency against load", [*_load(plan)]),
+        Section(
+            "frontier", "Cost against latency, and why the runners-up lost", [*_frontier(plan)]
+        ),
+        Section("latency", "Latency over time", [*_latency(plan)]),
+        Section("tail", "Where the tail comes from", [*_tail(plan)]),
+        Section("assumptions", "Assumptions", [*_assumptions(plan)]),
+        Section("step_costs", "Where the step costs come from", [*_step_costs(plan)]),
+        Section("reproduce", "Reproduce it", [*_reproduce(plan)]),
+    ]
+    return [section for section in sections if section.blocks]
 
 
-def _decision(plan: Json) -> Iterator[Block]:
+def _decision(plan: CapacityPlan) -> Iterator[Block]:
     fleet, least = plan["recommended"], plan["minimum"]
     band = least["predicted"]["profile"]["band"]
     yield Block(
@@ -62,14 +82,15 @@ def _decision(plan: Json) -> Iterator[Block]:
     yield Block("table", findings.slo_rows(fleet["predicted"]["slo"]), findings.SLO_HEADER)
     yield Block("text", "Start each replica with:")
     yield Block("code", fleet["launch_command"])
+
+
+def _warnings(plan: CapacityPlan) -> Iterator[Block]:
     if plan["warnings"]:
-        yield Block("heading", "Warnings")
         yield Block("items", plan["warnings"])
 
 
-def _stress(plan: Json) -> Iterator[Block]:
-    yield Block("heading", "Margins, and what breaks them")
-    yield Block("facts", [findings.decision(plan)[0], *findings.stress_results(plan)])
+def _stress(plan: CapacityPlan) -> Iterator[Block]:
+    yield Block("facts", [findings.minimum(plan), *findings.stress_results(plan)])
     if plan["current"] and plan["current"]["fix"]:
         yield Block("text", "To fix today's fleet, restart each replica with:")
         yield Block("code", plan["current"]["fix"]["launch_command"])
@@ -84,7 +105,8 @@ def _stress(plan: Json) -> Iterator[Block]:
         for p in schedule["periods"]
     ]
     header = ("From", "Requests per second", "Replicas needed")
-    yield Block("charts", ([partial(charts.schedule, plan)], rows[:MAX_ROWS]), header)
+    chart = partial(charts.schedule, schedule, plan["recommended"]["replicas"])
+    yield Block("charts", ([chart], rows[:MAX_ROWS]), header)
     yield Block(
         "text",
         "Each period is replayed alone and must meet the SLO by itself, with the same settings and "
@@ -93,7 +115,7 @@ def _stress(plan: Json) -> Iterator[Block]:
     )
 
 
-def _traffic(plan: Json) -> Iterator[Block]:
+def _traffic(plan: CapacityPlan) -> Iterator[Block]:
     traffic = plan["traffic"]
     rate = traffic["requests_per_s"]
     text = f"{count(traffic['requests'], 'request')} in {duration(traffic['span_s'])}"
@@ -102,27 +124,25 @@ def _traffic(plan: Json) -> Iterator[Block]:
             f": {rate['mean']:,.1f} a second on average, and {rate['peak']:,.1f} in the busiest "
             f"{duration(rate['peak_window_s'])}"
         )
-    for name in ("prompt", "output"):
-        length = traffic[f"{name}_length"]
-        text += f". {name.title()}s average {length['mean']:,.0f} tokens (p99 {length['p99']:,.0f})"
+    lengths = {"Prompts": traffic["prompt_length"], "Outputs": traffic["output_length"]}
+    for name, length in lengths.items():
+        text += f". {name} average {length['mean']:,.0f} tokens (p99 {length['p99']:,.0f})"
     if traffic["skipped"]:
         text += ". Left out: " + ", ".join(f"{n:,} {why}" for why, n in traffic["skipped"].items())
-    yield Block("heading", "Traffic")
     yield Block("text", text + ".")
     drawn = [charts.arrivals] if traffic["rate_series"] else []
     yield Block("charts", ([partial(chart, traffic) for chart in (*drawn, charts.lengths)], []))
 
 
-def _load(plan: Json) -> Iterator[Block]:
+def _load(plan: CapacityPlan) -> Iterator[Block]:
     if not plan["traffic"]["span_s"]:  # playing it faster changes nothing
         return
     curve = plan["load_curve"]
     names = [check["slo"] for check in curve[0]["slo"]]
     panels = [partial(charts.latency_against_load, curve, i) for i in range(len(names))]
     rows = [(f"{point['load']:g}×", *map(findings.predicted, point["slo"])) for point in curve]
-    behind = plan["breaks"] and plan["breaks"]["first"] == "backlog"
+    behind = plan["breaks"] is not None and plan["breaks"]["first"] == BACKLOG
     beyond = "; beyond that it falls behind, and a longer trace would miss" if behind else ""
-    yield Block("heading", "Latency against load")
     yield Block(
         "text",
         "The recommended fleet at the central step cost, with the trace played slower and faster. "
@@ -131,10 +151,9 @@ def _load(plan: Json) -> Iterator[Block]:
     yield Block("charts", (panels[:MAX_PANELS], rows), ("Traffic", *names))
 
 
-def _frontier(plan: Json) -> Iterator[Block]:
+def _frontier(plan: CapacityPlan) -> Iterator[Block]:
     search, candidates = plan["search"], plan["candidates"]
     goal = "lowest cost" if search["minimized"] == "cost" else "fewest GPUs"
-    yield Block("heading", "Cost against latency, and why the runners-up lost")
     yield Block(
         "text",
         f"The search looked for the {goal} among {count(search['designs'], 'design')}, in "
@@ -158,41 +177,39 @@ def _frontier(plan: Json) -> Iterator[Block]:
         yield Block("items", [f"Left out: {why}" for why in search["left_out"]])
 
 
-def _latency(plan: Json) -> Iterator[Block]:
+def _latency(plan: CapacityPlan) -> Iterator[Block]:
     predicted, span = plan["recommended"]["predicted"], plan["traffic"]["span_s"]
     panels = [partial(charts.latency_over_time, line, span) for line in plan["timeline"]]
-    rows = [(m.upper(), *map(ms, predicted[f"{m}_ms"].values())) for m in METRICS]
-    yield Block("heading", "Latency over time")
+    header, rows = latency_table(predicted, "Whole trace")
     yield Block("charts", (panels[:MAX_PANELS], []))
-    yield Block("table", rows, ("Whole trace", *predicted["ttft_ms"]))
+    yield Block("table", rows, header)
 
 
-def _tail(plan: Json) -> Iterator[Block]:
+def _tail(plan: CapacityPlan) -> Iterator[Block]:
     if not (found := plan.get("attribution")):
         return
-    labels, names = found["labels"], {"ttft": "Time to first token", "e2e": "End to end"}
-    panels = [partial(charts.attribution, found[m], labels, name) for m, name in names.items()]
-    columns = [found[metric][group] for metric in names for group in ("median", "slowest")]
+    labels, ttft, e2e = found["labels"], found["ttft"], found["e2e"]
+    named = {"Time to first token": ttft, "End to end": e2e}
+    panels = [partial(charts.attribution, split, labels, name) for name, split in named.items()]
+    columns = [ttft["median"], ttft["slowest"], e2e["median"], e2e["slowest"]]
     rows = [
         (label, *(ms(column[part]) for column in columns))
         for part, label in labels.items()
         if any(column[part] for column in columns)
     ]
     header = ("Part", "TTFT, median", "TTFT, slowest 1%", "E2E, median", "E2E, slowest 1%")
-    yield Block("heading", "Where the tail comes from")
     yield Block("text", found["sentence"])
     yield Block("charts", (panels, rows), header)
 
 
-def _basis(plan: Json) -> Iterator[Block]:
-    inputs = plan["reproduce"]
-    yield Block("heading", "Assumptions")
-    yield Block("items", _assumptions(plan))
-    yield Block("heading", "Where the step costs come from")
+def _step_costs(plan: CapacityPlan) -> Iterator[Block]:
     yield Block("facts", _provenance(plan))
     if plan["profile"]["provenance"]:
         yield Block("items", plan["profile"]["provenance"])
-    yield Block("heading", "Reproduce it")
+
+
+def _reproduce(plan: CapacityPlan) -> Iterator[Block]:
+    inputs = plan["reproduce"]
     yield Block("code", inputs["command"])
     yield Block("text", "To check only the recommended fleet, which exits with 3 if it misses:")
     yield Block("code", plan["recommended"]["replay_command"])
@@ -202,7 +219,7 @@ def _basis(plan: Json) -> Iterator[Block]:
     )
 
 
-def _assumptions(plan: Json) -> list[str]:
+def _assumptions(plan: CapacityPlan) -> Iterator[Block]:
     fleet, model = plan["recommended"], plan["model"]
     found = [
         "Future traffic looks like this trace. Clients send at the same times however slow the "
@@ -231,10 +248,16 @@ def _assumptions(plan: Json) -> list[str]:
             f"A month is 730 hours at {findings.price(fleet)}. Cost per token assumes the trace's "
             "mean rate around the clock."
         )
-    return found
+    if drafts := fleet["settings"].get("num_speculative_tokens"):
+        found.append(
+            f"Each decode step verifies {count(drafts, 'draft token')} and emits "
+            f"{fleet['settings']['acceptance_length']:g} tokens on average, as you stated. Check "
+            "that against the mean acceptance length in your server's log."
+        )
+    yield Block("items", found)
 
 
-def _provenance(plan: Json) -> list[Fact]:
+def _provenance(plan: CapacityPlan) -> list[Fact]:
     profile, facts = plan["profile"], [findings.basis(plan)]
     if covered := profile["coverage"]:
         facts.append(

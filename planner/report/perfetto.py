@@ -1,7 +1,11 @@
-"""Steps as a Chrome trace, which ui.perfetto.dev opens: a track of steps for each replica."""
+"""Steps as a Chrome trace, which ui.perfetto.dev opens: a track of steps for each replica.
+
+Slices of one track must not overlap, so a pipeline gets a track for each step in flight.
+"""
 
 import json
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +13,7 @@ import numpy as np
 
 from planner.errors import InputError
 from planner.files import replacing
+from planner.metrics.steps import is_prefill
 from planner.replay import Replay
 from planner.simulator.jit import Array
 from planner.trace.options import parse_duration
@@ -16,6 +21,9 @@ from planner.trace.trace import NS, Trace
 
 MAX_ROWS = 2_000_000  # requests in steps; a viewer struggles with more
 NS_PER_US = 1000
+
+Event = dict[str, Any]
+Track = tuple[int, int]  # a replica, and the number of one of its tracks
 
 
 def parse_window(text: str, trace: Trace) -> tuple[int, int]:
@@ -36,44 +44,51 @@ def write_perfetto(replay: Replay, window: tuple[int, int], path: Path) -> None:
     if len(rows) > MAX_ROWS:
         raise InputError("--perfetto-window holds too many steps to view. Choose a shorter one.")
     rows = rows[np.lexsort((rows["step"], rows["replica"]))]
-    events = [*_names(replay, rows), *_steps(replay, rows)]
+    changes = np.flatnonzero(np.diff(rows["step"]) | np.diff(rows["replica"])) + 1
+    batches = np.split(rows, changes)
+    tracks = list(_tracks(batches))
+    events = [*_names(replay, tracks), *_steps(replay, batches, tracks)]
     with replacing(path) as draft:
         draft.write_text(json.dumps({"displayTimeUnit": "ms", "traceEvents": events}), "utf-8")
 
 
-def _names(replay: Replay, rows: Array) -> Iterator[dict[str, Any]]:
+def _tracks(batches: list[Array]) -> Iterator[Track]:
+    """For each step, the first of its replica's tracks that is free."""
+    busy_until: dict[Track, int] = {}
+    for batch in batches:
+        replica, start, end = (int(batch[0][name]) for name in ("replica", "start", "end"))
+        number = next(n for n in count() if busy_until.get((replica, n), start) <= start)
+        busy_until[replica, number] = end
+        yield replica, number
+
+
+def _names(replay: Replay, tracks: list[Track]) -> Iterator[Event]:
     decoders = replay.deployment.replicas
-    for number in np.unique(rows["replica"]).tolist():
-        role = "" if not replay.prefill else " (decode)" if number < decoders else " (prefill)"
-        name = {"name": f"replica {number}{role}"}
-        yield {"ph": "M", "name": "process_name", "pid": number + 1, "args": name}
-        yield {
-            "ph": "M",
-            "name": "thread_name",
-            "pid": number + 1,
-            "tid": 0,
-            "args": {"name": "steps"},
-        }
+    for replica, number in sorted(set(tracks)):
+        place = {"ph": "M", "pid": replica + 1}
+        if number == 0:
+            role = "" if not replay.prefill else " (decode)" if replica < decoders else " (prefill)"
+            yield place | {"name": "process_name", "args": {"name": f"replica {replica}{role}"}}
+        name = "steps" if number == 0 else f"overlapping steps {number}"
+        yield place | {"name": "thread_name", "tid": number, "args": {"name": name}}
 
 
-def _steps(replay: Replay, rows: Array) -> Iterator[dict[str, Any]]:
+def _steps(replay: Replay, batches: list[Array], tracks: list[Track]) -> Iterator[Event]:
     origin, names = int(replay.trace.arrival_ns[0]), replay.trace.ids()
-    changes = np.flatnonzero(np.diff(rows["step"]) | np.diff(rows["replica"])) + 1
-    for batch in np.split(rows, changes):
+    for batch, (replica, number) in zip(batches, tracks, strict=True):
         first, tokens, ids = batch[0], batch["scheduled"], names[batch["request"]]
-        in_prompt = batch["computed"] < replay.requests["prompt"][batch["request"]]
-        prefills = (tokens > 1) | ((tokens == 1) & in_prompt)
-        decodes = int(((tokens == 1) & ~prefills).sum())
-        load = {"prefill_tokens": int(tokens[prefills].sum()), "decode_tokens": decodes}
-        kinds = [name for name, any_ in (("prefill", prefills.any()), ("decode", decodes)) if any_]
-        place = {"pid": int(first["replica"]) + 1, "ts": (int(first["start"]) - origin) / NS_PER_US}
+        prefills = is_prefill(replay, batch)
+        prefill, decode = int(tokens[prefills].sum()), int(tokens[~prefills].sum())
+        load = {"prefill_tokens": prefill, "decode_tokens": decode}
+        kinds = [name for name, total in (("prefill", prefill), ("decode", decode)) if total]
+        place = {"pid": replica + 1, "ts": (int(first["start"]) - origin) / NS_PER_US}
         yield place | {
             "ph": "X",
-            "tid": 0,
+            "tid": number,
             "name": " + ".join(kinds) or "preempt",
             "dur": int(first["end"] - first["start"]) / NS_PER_US,
-            "args": load
-            | {
+            "args": {
+                **load,
                 "step": int(first["step"]),
                 "prefilling": list(map(str, ids[prefills])),
                 "preempted": list(map(str, ids[tokens == 0])),

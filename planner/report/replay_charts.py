@@ -1,14 +1,16 @@
 """Altair charts of one replay, each beside a baseline's in grey if there is one."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import altair as alt
 
 from planner.deployment.slo import Objective
-from planner.report.charts import chart_of, level, panel, time_axis
-from planner.report.findings import Json
+from planner.metrics.results import StepTimeline
+from planner.report.charts import Datum, chart_of, level, panel, time_axis
 from planner.report.theme import COLOURS, GUIDE, LIMIT
+from planner.sizing.results import ExaminedFleet
 
 NAMES = {
     "ttft": "Time to first token",
@@ -24,7 +26,7 @@ LEVELS = {
 PERCENTILES = {0.5: "p50", 0.1: "p90", 0.01: "p99", 0.001: "p99.9"}
 
 
-def _lines(now: Sequence[Json], before: Sequence[Json], title: str, x: Any, y: Any) -> Any:
+def _lines(now: Sequence[Datum], before: Sequence[Datum], title: str, x: Any, y: Any) -> Any:
     rows = [{**row, "of": "baseline"} for row in before] + [{**row, "of": "now"} for row in now]
     scale = alt.Scale(domain=["now", "baseline"], range=[COLOURS[0], GUIDE])
     colour = alt.Color("of:N", scale=scale, legend=None)
@@ -32,7 +34,10 @@ def _lines(now: Sequence[Json], before: Sequence[Json], title: str, x: Any, y: A
 
 
 def distribution(
-    metric: str, fleet: Json, baseline: Json | None, objectives: Sequence[Objective]
+    metric: str,
+    fleet: ExaminedFleet,
+    baseline: ExaminedFleet | None,
+    objectives: Sequence[Objective],
 ) -> Any:
     """Latency by percentile. A diamond marks the point that an objective limits."""
     now, before = (
@@ -65,7 +70,7 @@ def _lookup(labels: dict[float, str]) -> str:
     return "".join(f"datum.value == {key} ? '{text}' : " for key, text in labels.items()) + "''"
 
 
-def level_over_time(name: str, fleet: Json, baseline: Json | None) -> Any:
+def level_over_time(name: str, fleet: ExaminedFleet, baseline: ExaminedFleet | None) -> Any:
     """One of `LEVELS`."""
     both: Any = [each["series"] if each else {"time_s": [], name: []} for each in (fleet, baseline)]
     unit, x = time_axis(max(time for series in both for time in series["time_s"]))
@@ -80,14 +85,20 @@ def level_over_time(name: str, fleet: Json, baseline: Json | None) -> Any:
     return _lines(now, before, title, x, y)
 
 
-def step_timeline(timeline: Json, window_s: tuple[float, float]) -> Any:
+def step_timeline(timeline: StepTimeline, window_s: tuple[float, float]) -> Any:
     """A bar for each step, as wide as it lasted. Drag to pan; pinch or Ctrl-scroll to zoom."""
+    steps = timeline["steps"]
     rows = [
-        step | {"phase": phase, "low": low, "high": low + step[phase]}
-        for step in timeline["steps"]
-        for phase, low in (("decode", 0), ("prefill", step["decode"]))
-        if step[phase]
+        {**step, "phase": phase, "low": low, "high": low + tokens}
+        for step in steps
+        for phase, low, tokens in (
+            ("decode", 0, step["decode"]),
+            ("prefill", step["decode"], step["prefill"]),
+        )
+        if tokens
     ]
+    # A pipeline's steps overlap, and must show through each other.
+    overlap = any(b["start_s"] < a["start_s"] + 0.9 * a["ms"] / 1000 for a, b in pairwise(steps))
     ticks = alt.Axis(values=[0, *(10**power for power in range(1, 7))], format=",d")
     phases = alt.Scale(domain=["decode", "prefill"], range=list(COLOURS[:2]))
     zoom = alt.selection_interval(
@@ -96,7 +107,7 @@ def step_timeline(timeline: Json, window_s: tuple[float, float]) -> Any:
     return (
         panel(rows, "", height=200)
         .transform_calculate(end_s="datum.start_s + 0.9 * datum.ms / 1000")  # leaves a seam
-        .mark_rect(clip=True)
+        .mark_rect(clip=True, opacity=0.5 if overlap else 1)
         .encode(
             alt.X(
                 "start_s:Q",

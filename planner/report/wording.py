@@ -1,16 +1,30 @@
 """Figures as short phrases, the same in every place that shows them."""
 
-from typing import Any
+from typing import Literal, Self
 
 from planner.deployment import Deployment
-from planner.deployment.slo import METRICS
+from planner.metrics.results import ProfileUsed, ReplaySummary, latencies
+from planner.sizing.results import parallelism
 from planner.trace.trace import Trace
+
+Row = tuple[str, ...]
 
 SOURCES = {
     "measured": "fitted to whole steps or served runs",
     "composed": "composed from measured kernels",
     "datasheet": "estimated from the datasheet, not measured",
 }
+
+
+class Marked(str):
+    """A table cell that is coloured as good or bad news."""
+
+    mark: str
+
+    def __new__(cls, text: str, mark: Literal["met", "missed"]) -> Self:
+        marked = super().__new__(cls, text)
+        marked.mark = mark
+        return marked
 
 
 def ms(value: float | None, absent: str = "–") -> str:
@@ -25,8 +39,18 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
+def verdict(met: bool) -> Marked:
+    return Marked("met", "met") if met else Marked("MISSED", "missed")
+
+
+def speculation(drafts: int, acceptance_length: float) -> str:
+    return f"{count(drafts, 'speculative token')} at an acceptance length of {acceptance_length:g}"
+
+
+def latency_table(summary: ReplaySummary, corner: str) -> tuple[Row, list[Row]]:
+    """Its header and rows."""
+    rows = [(name.upper(), *map(ms, found.values())) for name, found in latencies(summary).items()]
+    return (corner, *summary["ttft_ms"]), rows
 
 
 def traffic(trace: Trace) -> str:
@@ -40,24 +64,30 @@ def fleet(deployment: Deployment) -> str:
         weights = "16-bit" if model.quantization == "none" else model.quantization
         cache = ", fp8 KV cache" if model.kv_cache_dtype == "fp8" else ""
         text += f" of {model.name} ({weights}{cache})"
-    text += f" at TP {deployment.tp}, {deployment.scheduler}, {deployment.router}"
+    text += f" at {_parallelism(deployment)}, {deployment.scheduler}, {deployment.router}"
+    if deployment.num_speculative_tokens and deployment.acceptance_length:
+        text += f", {speculation(deployment.num_speculative_tokens, deployment.acceptance_length)}"
     pool = deployment.prefill_pool
-    return f"{text}; prefill on {_pool(pool)} at TP {pool.tp}" if pool else text
+    return f"{text}; prefill on {_pool(pool)} at {_parallelism(pool)}" if pool else text
+
+
+def _parallelism(deployment: Deployment) -> str:
+    return parallelism(deployment.tp, deployment.pipeline_parallel_size)
 
 
 def _pool(deployment: Deployment) -> str:
     gpu, replicas = deployment.gpu.label if deployment.gpu else "GPU", deployment.replicas
-    return f"{replicas * deployment.tp:,} × {gpu}: {count(replicas, 'replica')}"
+    return f"{replicas * deployment.gpus_per_replica:,} × {gpu}: {count(replicas, 'replica')}"
 
 
-def step_costs(profile: dict[str, Any]) -> str:
+def step_costs(profile: ProfileUsed) -> str:
     if profile["source"] not in SOURCES:
         return "as given by --step-cost"
     engine = f" ({profile['engine']})" if profile["engine"] else ""
     return f"{profile['name']}: {SOURCES[profile['source']]}{engine}, ±{profile['band']:.0%}"
 
 
-def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
+def facts(summary: ReplaySummary) -> list[tuple[str, str]]:
     """What a replay's summary says besides latency."""
     requests, use = summary["requests"], summary["kv_use"]
     within = "within every limit" if summary["slo"] else "completed; no SLO given"
@@ -101,7 +131,7 @@ def facts(summary: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def figures(summary: dict[str, Any]) -> dict[str, str]:
+def figures(summary: ReplaySummary) -> dict[str, str]:
     """One configuration's column in a comparison."""
     use = summary["kv_use"]
     return {
@@ -109,8 +139,8 @@ def figures(summary: dict[str, Any]) -> dict[str, str]:
         "Completed": f"{summary['requests']['completed']:,}",
         "Rejected": f"{summary['requests']['rejected']:,}",
         **{
-            f"{metric.upper()} {place}": ms(summary[f"{metric}_ms"][place])
-            for metric in METRICS
+            f"{metric.upper()} {place}": ms(found[place])
+            for metric, found in latencies(summary).items()
             for place in ("p50", "p99")
         },
         "Longest stall": ms(summary["longest_stall_ms"]),

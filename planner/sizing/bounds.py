@@ -1,4 +1,7 @@
-"""What can be proved of a fleet without replaying it to the end."""
+"""What can be proved of a fleet without replaying it to the end.
+
+These bounds take the trace's times for the times that requests are sent, as in every search.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +10,7 @@ import numpy as np
 
 from planner.deployment import MAX_REPLICAS, NO_BUDGET
 from planner.deployment.slo import Objective
+from planner.engines import engine_of
 from planner.metrics.backlog import isolated_ms
 from planner.metrics.buckets import Buckets, rank
 from planner.replay.inputs import NS_PER_MS
@@ -49,7 +53,7 @@ def _so_far_ms(requests: Array, metric: str) -> Array:
         ns = (requests["last_token"] - requests["first_token"]) / gaps
     else:
         ns = requests["first_token" if metric == "ttft" else "last_token"] - requests["arrival"]
-    return np.where(status > COMPLETED, np.inf, ns * (generated > 0) / NS_PER_MS)
+    return np.where(status > COMPLETED, np.inf, np.where(generated > 0, ns / NS_PER_MS, 0))
 
 
 def min_prefill_tokens_per_ms(trace: Trace, objectives: Sequence[Objective]) -> float:
@@ -78,18 +82,20 @@ def fewest_replicas(design: Design, tokens_per_ms: float, slowdown: float) -> in
     step, deployment = design.cost.step, design.deployment
     if deployment.prefill_replicas:
         return 1
-    # Other schedulers may overrun their budget.
-    budget = deployment.max_num_batched_tokens if deployment.scheduler == "vllm" else NO_BUDGET
+    capped = engine_of(deployment).keeps_to_budget
+    budget = deployment.max_num_batched_tokens if capped else NO_BUDGET
     sizes = np.clip((*step.curve_tokens, budget), 1, budget)
-    # Steps are rounded to whole nanoseconds.
-    token_ms = ((step.curve(sizes) * slowdown - 1 / NS_PER_MS) / sizes).min()
+    # A pipeline runs a step on each of its stages at once, each rounded to whole nanoseconds.
+    stage_ms = step.curve(sizes) * slowdown / deployment.pipeline_parallel_size - 1 / NS_PER_MS
+    token_ms = (stage_ms / sizes).min()
     return max(1, math.ceil(tokens_per_ms * token_ms / ROUNDING))
 
 
 def max_useful_replicas(trace: Trace, design: Design) -> int:
     """Enough for each request to have a replica to itself, so that more cannot help."""
-    longest_s = min(3 * isolated_ms(trace, design.cost.step).max() / 1000, trace.span_s + 1)
-    concurrency = fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1]
     deployment = design.deployment
-    lost = deployment.fail_replica_at_s is not None
+    longest_ms = isolated_ms(trace, deployment, design.cost.step).max()
+    longest_s = min(3 * longest_ms / 1000, trace.span_s + 1)
+    concurrency = fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1]
+    lost = 0 if deployment.fail_replica_at_s is None else 1
     return min(concurrency * ROUTER_SLACK.get(deployment.router, 1) + lost, MAX_REPLICAS)

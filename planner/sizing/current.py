@@ -1,11 +1,11 @@
 """Whether today's deployment holds, and whether flags alone would make it."""
 
 from dataclasses import replace
-from typing import Any
 
 from planner.cost.select import Costs
 from planner.errors import InputError
 from planner.sizing.fleets import FleetDescriber
+from planner.sizing.results import CurrentFleet
 from planner.sizing.search import Search
 from planner.sizing.space import LIMITS, Design, build_space
 from planner.sizing.trial import Conditions, Trial
@@ -13,15 +13,15 @@ from planner.sizing.trial import Conditions, Trial
 
 def assess_current(
     search: Search, design: Design, describer: FleetDescriber, costs: Costs
-) -> dict[str, Any]:
+) -> CurrentFleet:
     today = Trial(design, design.deployment.replicas)
     fleet = describer.describe(today)
     fix = None if fleet["met"] else _fix(search, today, describer, costs)
-    return fleet | {
-        "holds_at_slow_end": search.outcome(
-            replace(today, conditions=Conditions(band_position=1.0))
-        ).met,
-        "fix": fix and describer.describe(fix),
+    slow_end = replace(today, conditions=Conditions(band_position=1.0))
+    return {
+        **fleet,
+        "holds_at_slow_end": search.outcome(slow_end).met,
+        "fix": describer.describe(fix) if fix else None,
     }
 
 
@@ -43,5 +43,9 @@ def _fix(search: Search, today: Trial, describer: FleetDescriber, costs: Costs) 
     by_gpus = replace(search, by_cost=False)
     trials = [Trial(design, by_gpus.affords(design, today.gpus)) for design in designs]
     trials = [trial for trial in trials if trial.replicas > 0]
-    same_tp = (trial for trial in trials if trial.design.deployment.tp == today.deployment.tp)
-    return search.best_of(same_tp) or search.best_of(trials)
+    same_layout = (t for t in trials if _layout(t.design) == _layout(today.design))
+    return search.best_of(same_layout) or search.best_of(trials)
+
+
+def _layout(design: Design) -> tuple[int, int]:
+    return design.deployment.tp, design.deployment.pipeline_parallel_size

@@ -4,17 +4,26 @@ import hashlib
 import math
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 
+from planner.deployment import Deployment
 from planner.deployment.slo import Objective
-from planner.engines.dialects import DIALECTS
-from planner.metrics.attribution import PARTS, attribution
-from planner.metrics.buckets import figures, split_into_buckets
+from planner.engines import engine_of
+from planner.metrics.attribution import labelled_attribution
+from planner.metrics.buckets import as_sent, buckets_of, figures
 from planner.metrics.verdict import finite
 from planner.replay import Replay
 from planner.sizing.fleets import FleetDescriber, judged_fleet
+from planner.sizing.results import (
+    Candidate,
+    Evidence,
+    ModelUsed,
+    Role,
+    SloTimeline,
+    TrafficSummary,
+)
 from planner.sizing.search import Search
 from planner.sizing.space import LIMITS, Design
 from planner.sizing.trial import Conditions, Trial
@@ -28,9 +37,12 @@ REQUESTS_PER_BIN = 100
 LENGTH_BINS = 24
 
 
-def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[str, Any]]:
+def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[Candidate]:
     """The chosen fleets, the engine's defaults, and the best that other families have to offer."""
-    chosen = {recommended.to_completion(): "recommended", minimum.to_completion(): "minimum"}
+    chosen: dict[Trial, Role] = {
+        recommended.to_completion(): "recommended",
+        minimum.to_completion(): "minimum",
+    }
     defaults = next(d for d in search.designs if d.family == minimum.design.family)
     trials = [*chosen, Trial(defaults, minimum.replicas)]
     for fleet in (minimum, *_runners_up(search, minimum)):
@@ -38,7 +50,7 @@ def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[
         trials += [Trial(fleet.design, fleet.replicas + n) for n in steps if fleet.replicas + n]
     outcomes = search.run(trial.to_completion() for trial in trials)
 
-    def role(trial: Trial) -> str:
+    def role(trial: Trial) -> Role:
         if trial == recommended.to_completion():
             return "recommended"
         if trial in chosen or not outcomes[trial].met:
@@ -47,7 +59,7 @@ def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[dict[
         return "less headroom" if equal else "costs more"
 
     ranked = sorted(outcomes, key=lambda trial: (search.expense(trial), outcomes[trial].use))
-    return [judged_fleet(trial, outcomes[trial]) | {"role": role(trial)} for trial in ranked]
+    return [{**judged_fleet(trial, outcomes[trial]), "role": role(trial)} for trial in ranked]
 
 
 def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
@@ -66,7 +78,7 @@ def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
     sized, failed = [], []
     for designs in likely.values():
         family = replace(search, designs=designs, at_least=search.expense(minimum), lookback=1)
-        # A family that needs many times the expense is no rival, and may never pass.
+        # A family that needs many times the expense is no runner-up, and may never pass.
         if found := family.best_of(
             family.within(designs, Conditions(), MAX_EXPENSE_RATIO * search.expense(minimum))
         ):
@@ -76,27 +88,20 @@ def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
     return [*sorted(sized, key=search.expense), *failed][:MAX_FAMILIES]
 
 
-def of_inputs(describer: FleetDescriber, recommended: Trial) -> dict[str, Any]:
+def of_inputs(describer: FleetDescriber, recommended: Trial) -> Evidence:
     trace, cost, deployment = describer.trace, recommended.design.cost, recommended.deployment
-    profile, model = cost.profile, deployment.model
+    profile = cost.profile
     result = describer.replay(recommended, explain=True)
     named = [*describer.origin.files, *map(recommended.design.settings.get, ("model", "gpu"))]
-    causes = attribution(result)
     return {
         "traffic": traffic(trace),
         "timeline": [timeline(result, objective) for objective in describer.question.objectives()],
-        "attribution": causes and causes | {"labels": PARTS},
-        "engine": DIALECTS[deployment.scheduler].label,
-        "model": model
-        and {
-            "name": model.name,
-            "quantization": model.quantization,
-            "kv_cache_dtype": model.kv_cache_dtype,
-            "max_model_len": deployment.length_limit,
-        },
+        "attribution": labelled_attribution(result),
+        "engine": engine_of(deployment).label,
+        "model": _model(deployment),
         "profile": {
             **describer.describe(recommended)["predicted"]["profile"],
-            "coverage": profile.coverage and asdict(profile.coverage),
+            "coverage": asdict(profile.coverage) if profile.coverage else None,
             "held_out_error": profile.held_out_error,
             "provenance": list(profile.provenance),
         },
@@ -109,26 +114,38 @@ def of_inputs(describer: FleetDescriber, recommended: Trial) -> dict[str, Any]:
     }
 
 
-def traffic(trace: Trace) -> dict[str, Any]:
+def _model(deployment: Deployment) -> ModelUsed | None:
+    if not (model := deployment.model):
+        return None
+    return {
+        "name": model.name,
+        "quantization": model.quantization,
+        "kv_cache_dtype": model.kv_cache_dtype,
+        "max_model_len": deployment.length_limit,
+    }
+
+
+def traffic(trace: Trace) -> TrafficSummary:
     """A trace's summary, with series of a size that does not grow with it."""
     rates = rate_over_time(trace, _bins(trace)).tolist() if trace.span_s else []
     longest = max(trace.prompt_tokens.max(), trace.output_tokens.max())
     edges = np.unique(np.geomspace(1, longest + 1, LENGTH_BINS + 1).round())
-    return summarize(trace) | {
+    series = {
         "rate_series": rates,
         "length_edges": edges.tolist(),
         "prompt_counts": np.histogram(trace.prompt_tokens, edges)[0].tolist(),
         "output_counts": np.histogram(trace.output_tokens, edges)[0].tolist(),
     }
+    return cast(TrafficSummary, {**summarize(trace), **series})
 
 
-def timeline(result: Replay, objective: Objective) -> dict[str, Any]:
+def timeline(result: Replay, objective: Objective) -> SloTimeline:
     """An objective's figure in each stretch of the trace, for its worst tenant or priority."""
-    trace = result.trace
+    trace = as_sent(result)
     width: float = math.floor(trace.span_s / _bins(trace)) + 1
     if objective.window_s and trace.span_s / objective.window_s <= 4 * TIME_BINS:
         width = objective.window_s
-    buckets = split_into_buckets(trace, replace(objective, window_s=width))
+    buckets = buckets_of(result, replace(objective, window_s=width))
     found = figures(result, buckets)
     worst = {
         buckets.start_s[bucket]: found.value[bucket]

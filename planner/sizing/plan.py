@@ -1,37 +1,37 @@
 """From a trace and a question to a plan: one JSON value that everything else is drawn from."""
 
 import hashlib
-import math
-import re
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
 
 from planner import __version__
-from planner.catalog.gpus import GPUS, Gpu
+from planner.catalog.gpus import GPUS
 from planner.cost.select import Costs
 from planner.errors import InputError, unknown
-from planner.metrics import backlog
 from planner.metrics.buckets import check_scope
+from planner.metrics.notices import sentences
 from planner.sizing import FORMAT, evidence, stress
 from planner.sizing.current import assess_current
 from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.question import Origin, Question
+from planner.sizing.results import (
+    ApiPlan,
+    CapacityPlan,
+    JudgedFleet,
+    PlanHeader,
+)
 from planner.sizing.search import Search
-from planner.sizing.space import Space, build_space, design_of, pool_gpus
+from planner.sizing.space import Space, build_space, design_of
 from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.sizing.unattainable import Unattainable
+from planner.sizing.warnings import plan_notices
 from planner.sizing.workers import workers
 from planner.trace.trace import Trace
 
 SLOW_SIDES = (1.0, 0.5, 0.0)  # how much of the band to cover, if no fleet covers it all
 MAX_RETRIES = 8
-NOTABLE_REUSE = 0.15  # of prompt tokens
-FIGURES = re.compile(r"[\d,.]+")
-
-Plan = dict[str, Any]
 
 
 class _Progress:
@@ -59,7 +59,7 @@ def make_plan(
     origin: Origin = Origin(),  # noqa: B008
     cluster: str | None = None,
     progress: Callable[[float], None] | None = None,
-) -> Plan:
+) -> ApiPlan:
     """Raises `Unattainable` if no fleet meets the SLO. `progress` hears from this thread only."""
     objectives, bar = question.objectives(), _Progress(progress)
     for objective in objectives:
@@ -84,11 +84,8 @@ def make_plan(
         bar.stage(0.75)
         # Steps beyond what the profile measured widen its band.
         band = minimum.design.cost.band
-        band_scale = (
-            describer.describe(minimum)["predicted"]["profile"]["band"] / band
-            if band > 1e-9
-            else 1.0
-        )
+        widened = describer.describe(minimum)["predicted"]["profile"]["band"]
+        band_scale = widened / band if band > 1e-9 else 1.0
         span = _gpus_range(search, minimum, band_scale)
         robust = _robust(search, minimum, question.load(), band_scale)
         if not robust:
@@ -97,17 +94,15 @@ def make_plan(
         bar.stage(1.0)
         free = replace(search, replicas=None)
         candidates = evidence.candidates(search, minimum, recommended)
-        current_fleet = current and assess_current(free, current, describer, costs)
+        current_fleet = assess_current(free, current, describer, costs) if current else None
         stressed = stress.stress_test(free, recommended, robust, describer)
         fewer = _one_fewer(search, minimum)
         replays = len({trial.to_completion() for trial in search.tried})
-    least, chosen = describer.describe(minimum), describer.describe(recommended)
-    plan = {
-        "format": FORMAT,
-        "servecast": __version__,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "minimum": least,
-        "recommended": chosen,
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    plan: CapacityPlan = {
+        **PlanHeader(format=FORMAT, servecast=__version__, created=created),
+        "minimum": describer.describe(minimum),
+        "recommended": describer.describe(recommended),
         "gpus_range": span,
         "margins": {
             "slowdown": robust.conditions.slowdown(robust.design) - 1,
@@ -126,29 +121,23 @@ def make_plan(
         },
         "candidates": candidates,
         **evidence.of_inputs(describer, recommended),
+        "warnings": [],
     }
-    found_warnings = _merged(chosen["predicted"]["warnings"], least["predicted"]["warnings"])
-    found_warnings += _warnings(plan, question, space) + _too_brief(plan, trace, recommended)
-    found_warnings += _lost_prefixes(plan, question)
-    plan["warnings"] = list(dict.fromkeys(found_warnings))
+    notices = describer.notices(recommended) + describer.notices(minimum)
+    plan["warnings"] = sentences(notices + plan_notices(plan, question, space, trace, recommended))
     bar.stage(1.0)
     return plan
 
 
-def default_name(plan: Plan) -> str:
+def default_name(plan: ApiPlan) -> str:
     """The same question about the same trace gets the same name."""
     fleet, inputs = plan["recommended"], plan["reproduce"]
     digest = hashlib.sha256(f"{inputs['command']} {inputs['trace_sha256']}".encode()).hexdigest()
     return "-".join(filter(None, (fleet["model"], fleet["gpu"], digest[:6])))
 
 
-def _gpus(space: Space) -> list[Gpu | None]:
-    families = {design.family: design.deployment for design in space.designs}
-    return list(dict.fromkeys(gpu for each in families.values() for gpu in pool_gpus(each)))
-
-
 def _by_cost(question: Question, space: Space) -> bool:
-    gpus = _gpus(space)
+    gpus = space.gpus()
     by_cost = question.minimize == "cost" or (not question.minimize and len(gpus) > 1)
     known = [*GPUS, *(gpu.name for gpu in gpus if gpu)]
     for name in question.prices():
@@ -208,67 +197,8 @@ def _with_spares(search: Search, robust: Trial, spare: int) -> Trial:
     return Trial(robust.design, first)
 
 
-def _one_fewer(search: Search, minimum: Trial) -> dict[str, Any] | None:
+def _one_fewer(search: Search, minimum: Trial) -> JudgedFleet | None:
     if minimum.replicas == 1:
         return None
     fewer = replace(minimum, replicas=minimum.replicas - 1).to_completion()
     return judged_fleet(fewer, search.outcome(fewer))
-
-
-def _merged(first: list[str], second: list[str]) -> list[str]:
-    """The same warning about two fleets differs only in its figures, and is given once."""
-    said = {FIGURES.sub("", text) for text in first}
-    return first + [text for text in second if FIGURES.sub("", text) not in said]
-
-
-def _warnings(plan: Plan, question: Question, space: Space) -> list[str]:
-    margins, found = plan["margins"], list(space.untried)
-    if not math.isclose(margins["slowdown"], margins["band"], abs_tol=1e-9):
-        found.append(
-            f"No candidate meets the SLO if steps are {margins['band']:.0%} slower, the slow end "
-            "of the error band. The recommendation and the range cover only "
-            f"{margins['slowdown']:.0%}. Loosen the SLO, or narrow the band with "
-            "`servecast calibrate`."
-        )
-    if not plan["recommended"]["met"]:
-        found.append("The recommended fleet misses the SLO at the central step cost.")
-    compared = any(len(question.choices().get(name, ())) > 1 for name in ("gpu", "prefill_gpu"))
-    if compared and any(question.price_of(gpu)[1] for gpu in _gpus(space)):
-        found.append("GPU types were compared at example prices. Give your own with --price.")
-    for fleet in (plan["minimum"], plan["recommended"]):
-        if (
-            (length := fleet["settings"].get("max_model_len"))
-            and length != question.given().get("max_model_len")
-            and "max_model_len" not in question.choices()
-        ):
-            found.append(
-                f"At TP {fleet['tp']} the KV cache cannot hold the model's full length, so the "
-                f"plan sets --max-model-len {length}. Longer requests will be refused."
-            )
-    return found
-
-
-def _lost_prefixes(plan: Plan, question: Question) -> list[str]:
-    fleet, traffic = plan["recommended"], plan["traffic"]
-    hits = fleet["predicted"]["prefix_hit_rate"]
-    reusable = (traffic["reusable_prefix_tokens"] or 0) / traffic["prompt_tokens"]
-    decided = {"router", "enable_prefix_caching"} & {*question.given(), *question.choices()}
-    if decided or fleet["replicas"] == 1 or reusable - hits < NOTABLE_REUSE:
-        return []
-    return [
-        f"{reusable:.0%} of prompt tokens repeat an earlier prefix, and this fleet's caches hit "
-        f"{hits:.0%}. --search router may find a smaller one."
-    ]
-
-
-def _too_brief(plan: Plan, trace: Trace, fleet: Trial) -> list[str]:
-    """More traffic plays the trace faster, until it is only a burst."""
-    grown = stress.GROWTH[-1] * (1 + plan["margins"]["headroom"])
-    most = trace.span_s / backlog.longest_s(trace, fleet.design.cost.step)
-    if not 0 < most < max(grown, plan["holds_to_load"]):
-        return []
-    pace = f"Played over {most:.2g}× as fast" if most > 1 else "Even at its own pace"
-    return [
-        f"{pace}, the trace is shorter than its slowest requests, so figures for more traffic "
-        "than that are optimistic. Use a longer trace, or --copies."
-    ]

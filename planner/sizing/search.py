@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from planner.deployment.spec import WHOLE_BATCHES
+from planner.engines import engine_of
 from planner.sizing import bounds
 from planner.sizing.space import Design
 from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial
@@ -107,7 +107,7 @@ class Search:
 
     def cheapest(self, conditions: Conditions, hint: Trial | None = None) -> Trial | None:
         """A fleet that passes at the least expense. `hint` passed under other conditions."""
-        best = hint and self.fewest(replace(hint, conditions=conditions))
+        best = self.fewest(replace(hint, conditions=conditions)) if hint else None
         best, depth = best or self._first(conditions), 0
         while best and depth < self.lookback:
             budget = self.expense(best) - EPSILON
@@ -144,13 +144,13 @@ class Search:
             self.likely_designs(),
         )
         # Likely designs go first: the load that they set stops the others' replays sooner.
-        for rivals in ([trial for trial in equals if trial.design in likely], equals):
-            while rivals and (load := self.breaking_load(best)[1]):
-                stressed = self.ranked(trial.loaded(load) for trial in rivals)
-                rivals = [replace(trial, conditions=best.conditions) for trial in stressed]
-                while rivals and not self.outcome(rivals[0]).met:
-                    rivals.pop(0)
-                best = rivals.pop(0) if rivals else best
+        for contenders in ([trial for trial in equals if trial.design in likely], equals):
+            while contenders and (load := self.breaking_load(best)[1]):
+                stressed = self.ranked(trial.loaded(load) for trial in contenders)
+                contenders = [replace(trial, conditions=best.conditions) for trial in stressed]
+                while contenders and not self.outcome(contenders[0]).met:
+                    contenders.pop(0)
+                best = contenders.pop(0) if contenders else best
         return best
 
     def likely_designs(self) -> list[Design]:
@@ -165,8 +165,8 @@ class Search:
         """The fleets that come closest to any SLO, replayed to the end."""
         designs: dict[object, Design] = {}
         for design in self.designs:  # the sequence limit does not bind a request that is alone
-            crowded = self.replicas or _batches_whole_requests(design)
-            alike = design if crowded else design.deployment.max_num_batched_tokens
+            batched = self.replicas is not None or _batches_whole_requests(design)
+            alike = design if batched else design.deployment.max_num_batched_tokens
             designs.setdefault((design.family, alike), design)
         trials = []
         for design in designs.values():
@@ -194,7 +194,7 @@ class Search:
                 budget * 2,
             )
         found = found or self.best_of(self.best_attainable(conditions))
-        return found and self.fewest(found)
+        return self.fewest(found) if found else None
 
     def within(
         self, designs: Iterable[Design], conditions: Conditions, budget: float, fewer: int = 0
@@ -210,4 +210,4 @@ class Search:
 
 
 def _batches_whole_requests(design: Design) -> bool:
-    return design.deployment.scheduler in WHOLE_BATCHES
+    return engine_of(design.deployment).whole_batches

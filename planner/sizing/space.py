@@ -16,6 +16,7 @@ from planner.cost.step import plain_work
 from planner.deployment import MAX_REPLICAS, NO_BUDGET, Deployment, flag
 from planner.engines import capacity, deploy, resolve_names
 from planner.errors import InputError
+from planner.metrics.notices import Code, Notice
 from planner.sizing.question import SPLIT, Question
 from planner.trace.trace import Trace
 
@@ -48,13 +49,13 @@ class Design:
 
     def gpus(self, replicas: int) -> int:
         deployment = self.deployment
-        return deployment.gpus + (replicas - deployment.replicas) * deployment.tp
+        return deployment.gpus + (replicas - deployment.replicas) * deployment.gpus_per_replica
 
     def hourly(self, replicas: int) -> float | None:
         main, prefill = self.prices
         if not (main and prefill):
             return None
-        return round(main * replicas * self.deployment.tp + prefill * self.gpus(0), 9)
+        return round(main * replicas * self.deployment.gpus_per_replica + prefill * self.gpus(0), 9)
 
     def flags(self, replicas: int) -> dict[str, Any]:
         settings = {**self.settings, "replicas": replicas}
@@ -65,7 +66,11 @@ class Design:
 class Space:
     designs: list[Design] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # why whole families cannot run
-    untried: list[str] = field(default_factory=list)  # values of --search that no design has
+    untried: list[Notice] = field(default_factory=list)  # values of --search that no design has
+
+    def gpus(self) -> list[Gpu | None]:
+        families = {design.family: design.deployment for design in self.designs}
+        return list(dict.fromkeys(gpu for each in families.values() for gpu in pool_gpus(each)))
 
 
 def design_of(settings: Mapping[str, Any], question: Question, costs: Costs) -> Design:
@@ -123,7 +128,9 @@ def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
         for value in (value for value in values if value not in tried):
             reasons = [why for settings, why in refused if settings.get(name) == value]
             why = reasons[-1] if reasons else "It does not run with the other settings."
-            space.untried.append(f"{flag(name)} {value} was left out of the search. {why}")
+            choice = f"{flag(name)} {value}"
+            text = f"{choice} was left out of the search. {why}"
+            space.untried.append(Notice(Code.NOT_SEARCHED, text, subject=choice))
     return space
 
 
@@ -154,11 +161,13 @@ def _families(
 def _prefill_pools(trace: Trace, settings: dict[str, Any], costs: Costs) -> list[int]:
     """Sizes worth trying, from how many replicas the trace's prompts would keep busy."""
     try:
-        cost = costs.of(deploy(settings | {SPLIT: 1}))
+        deployment = deploy(settings | {SPLIT: 1})
+        cost = costs.of(deployment)
     except InputError:
         return []
     prompts = trace.prompt_tokens.astype(float)
     busy_ms = (cost.prefill or cost).step.gpu_ms(plain_work(prompts, 1, 0, prompts**2 / 2)).sum()
+    busy_ms /= (deployment.prefill_pool or deployment).pipeline_parallel_size
     least = min(busy_ms / 1000 / max(trace.span_s, 1), MAX_REPLICAS / max(PREFILL_ROOM))
     return sorted({math.ceil(least * room) for room in PREFILL_ROOM} | {math.ceil(least) + 1})
 

@@ -1,19 +1,27 @@
 """What would break the recommended fleet, and what other traffic would need."""
 
 import math
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from planner.metrics.attribution import attribution
+from planner.metrics.attribution import attribution, bottleneck
 from planner.metrics.buckets import usual_window_s
-from planner.sizing.fleets import FleetDescriber, judged_fleet
+from planner.metrics.results import BACKLOG
+from planner.sizing.fleets import FleetDescriber
+from planner.sizing.results import (
+    BreakingPoint,
+    GrowthRow,
+    LoadSweep,
+    ReplicaLoss,
+    ScalingSchedule,
+    SchedulePeriod,
+    StressResults,
+)
 from planner.sizing.search import Search
-from planner.sizing.trial import Trial
+from planner.sizing.trial import Outcome, Trial
 from planner.trace.shape import fullest
 from planner.trace.trace import NS
 
@@ -26,39 +34,41 @@ QUESTIONS_AT_ONCE = 32
 
 def stress_test(
     search: Search, fleet: Trial, robust: Trial, describer: FleetDescriber
-) -> dict[str, Any]:
+) -> StressResults:
     """`robust` is `fleet` without its spares, under the conditions that it was sized for."""
-    spare = describer.question.spare
     periods = _periods(search)
-    jobs: list[Callable[[], Any]] = [partial(_breaking_point, search, fleet, describer)]
-    jobs += [partial(_needed, search, robust, spare, load, None, load) for load in GROWTH]
     busiest = max((count for _, _, count in periods), default=1)
-    jobs += [
-        partial(_needed, search, robust, spare, 1.0, (start, end), count / busiest)
-        for start, end, count in periods
-    ]
+    needed = partial(_needed, search, robust, describer.question.spare)
     # Each job is a chain of replays. These threads only wait for the workers.
     pool = ThreadPoolExecutor(QUESTIONS_AT_ONCE)
     try:
-        breaking, *needed = pool.map(lambda job: job(), jobs)
+        sweep = pool.submit(_load_sweep, search, fleet, describer)
+        grown = [pool.submit(needed, load, None, load) for load in GROWTH]
+        hourly = [pool.submit(needed, 1.0, (start, end), n / busiest) for start, end, n in periods]
+        least = 0 if "replicas" in describer.question.given() else fleet.replicas
+        return {
+            **sweep.result(),
+            "replica_loss": _loss(fleet, describer),
+            "growth": _growth([job.result() for job in grown], least),
+            "schedule": _schedule(search, fleet, periods, [job.result() for job in hourly]),
+        }
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    # Played fast enough, a short trace is a burst that fewer replicas survive.
-    least, grown = 0 if "replicas" in describer.question.given() else fleet.replicas, []
-    for load, found in zip(GROWTH, needed, strict=False):
-        least = max(least, found.replicas if found else 0)
-        gpus = found and found.design.gpus(least)
-        grown.append({"load": load, "replicas": found and least, "gpus": gpus})
-    schedule = _schedule(search, fleet, periods, needed[len(GROWTH) :])
-    return {
-        **breaking,
-        "replica_loss": _loss(fleet, describer),
-        "growth": grown,
-        "schedule": schedule,
-    }
 
 
-def _loss(fleet: Trial, describer: FleetDescriber) -> dict[str, Any]:
+def _growth(needed: list[Trial | None], least: int) -> list[GrowthRow]:
+    rows: list[GrowthRow] = []
+    for load, found in zip(GROWTH, needed, strict=True):
+        if found:
+            # Played fast enough, a short trace is a burst that fewer replicas survive.
+            least = max(least, found.replicas)
+            rows.append({"load": load, "replicas": least, "gpus": found.design.gpus(least)})
+        else:
+            rows.append({"load": load, "replicas": None, "gpus": None})
+    return rows
+
+
+def _loss(fleet: Trial, describer: FleetDescriber) -> ReplicaLoss:
     """One replica goes as the busiest stretch begins, and does not come back."""
     arrival = describer.trace.arrival_ns
     first, _ = fullest(arrival, round(usual_window_s(describer.trace) * NS))
@@ -73,7 +83,7 @@ def _loss(fleet: Trial, describer: FleetDescriber) -> dict[str, Any]:
     }
 
 
-def _breaking_point(search: Search, fleet: Trial, describer: FleetDescriber) -> dict[str, Any]:
+def _load_sweep(search: Search, fleet: Trial, describer: FleetDescriber) -> LoadSweep:
     """The multiple of the traffic at which the fleet first misses, at the central step cost."""
     holds, breaks = search.breaking_load(fleet)
     loads = {1.0, breaks or holds, *(round(share * holds, 2) for share in CURVE)}
@@ -81,14 +91,7 @@ def _breaking_point(search: Search, fleet: Trial, describer: FleetDescriber) -> 
     found = None
     if breaks:
         broken = fleet.loaded(breaks).to_completion()
-        missed = [check for check in judged_fleet(broken, curve[broken])["slo"] if not check["met"]]
-        first = max(missed, key=lambda check: check["use"] or math.inf)["slo"]
-        causes = attribution(describer.replay(broken, explain=True))
-        cause = causes["ttft" if first.startswith("ttft") else "e2e"] if causes else {}
-        cause = causes if causes and "%:" in first else cause
-        found = {"load": breaks, "first": first} | {
-            k: cause.get(k) for k in ("binding", "sentence")
-        }
+        found = _breaking_point(broken, curve[broken], describer)
     return {
         "holds_to_load": holds,
         "breaks": found,
@@ -96,6 +99,19 @@ def _breaking_point(search: Search, fleet: Trial, describer: FleetDescriber) -> 
             {"load": trial.conditions.load, "met": o.met, "slo": [c.to_json() for c in o.checks]}
             for trial, o in curve.items()
         ],
+    }
+
+
+def _breaking_point(broken: Trial, outcome: Outcome, describer: FleetDescriber) -> BreakingPoint:
+    worst = max(outcome.checks, key=lambda check: check.use)
+    missed = None if worst.met else worst.objective  # or else the backlog grows
+    causes = attribution(describer.replay(broken, explain=True))
+    cause = bottleneck(causes, missed) if causes else None
+    return {
+        "load": broken.conditions.load,
+        "first": str(missed) if missed else BACKLOG,
+        "binding": cause["binding"] if cause else None,
+        "sentence": cause["sentence"] if cause else None,
     }
 
 
@@ -115,7 +131,7 @@ def _needed(
         design = design.changed(prefill_replicas=math.ceil(pool * load))
     conditions = replace(robust.conditions, load=robust.conditions.load * load, period_s=period_s)
     found = search.fewest(Trial(design, math.ceil((robust.replicas - 0.5) * share), conditions))
-    return found and Trial(design, found.replicas + spare)
+    return Trial(design, found.replicas + spare) if found else None
 
 
 def _periods(search: Search) -> list[tuple[float, float, int]]:
@@ -137,10 +153,11 @@ def _schedule(
     fleet: Trial,
     periods: list[tuple[float, float, int]],
     needed: list[Trial | None],
-) -> dict[str, Any] | None:
+) -> ScalingSchedule | None:
     if not periods:
         return None
-    span, rows, used = search.evaluator.trace.span_s, [], 0.0
+    span, used = search.evaluator.trace.span_s, 0.0
+    rows: list[SchedulePeriod] = []
     for (start, end, count), found in zip(periods, needed, strict=True):
         seconds = min(end, span) - start
         used += (found or fleet).gpus * seconds
@@ -149,7 +166,7 @@ def _schedule(
                 "start_s": start,
                 "end_s": start + seconds,
                 "requests_per_s": count / seconds,
-                "replicas": found and found.replicas,
+                "replicas": found.replicas if found else None,
             }
         )
     return {"period_s": periods[0][1], "periods": rows, "saving": 1 - used / span / fleet.gpus}

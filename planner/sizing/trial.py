@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from planner.deployment import Deployment
 from planner.deployment.slo import Objective
 from planner.metrics import backlog
-from planner.metrics.buckets import split_into_buckets
+from planner.metrics.buckets import buckets_of, split_into_buckets
 from planner.metrics.verdict import SloCheck, worst
 from planner.replay import replay
 from planner.simulator.jit import Array
@@ -95,7 +97,7 @@ class Evaluator:
         stoppable = trial.stop_early and trial.design.deployment.fail_replica_at_s is None
 
         def watch(requests: Array) -> None:
-            if self.abandoned or (stoppable and any(a.spent(requests) for a in budgets)):
+            if self.abandoned or (stoppable and any(b.spent(requests) for b in budgets)):
                 raise _StoppedEarly
 
         cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
@@ -104,6 +106,8 @@ class Evaluator:
             result = replay(trace, trial.deployment, cost, groups=groups, watch=watch)
         except _StoppedEarly:
             return Outcome()
+        if not np.array_equal(result.requests["arrival"], trace.arrival_ns):
+            buckets = [buckets_of(result, objective) for objective in self.objectives]
         outcome = Outcome(tuple(worst(result, each) for each in buckets))
         return (
             replace(outcome, growth_per_s=backlog.growth_per_s(result)) if outcome.met else outcome
@@ -112,7 +116,13 @@ class Evaluator:
     def _prepare(self, conditions: Conditions) -> tuple[Trace, list[ErrorBudget]]:
         if not (prepared := self._prepared.get(conditions)):
             trace = conditions.traffic(self.trace)
-            prepared = trace, [ErrorBudget(split_into_buckets(trace, o)) for o in self.objectives]
+            prepared = (
+                trace,
+                [
+                    ErrorBudget(split_into_buckets(trace, o, trace.arrival_ns))
+                    for o in self.objectives
+                ],
+            )
             # Replaced, not changed, since other threads are reading it.
             self._prepared = dict([*self._prepared.items(), (conditions, prepared)][-KEPT_TRACES:])
         return prepared

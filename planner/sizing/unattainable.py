@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from planner.deployment import NO_BUDGET, flag
+from planner.metrics.notices import sentences
 from planner.metrics.verdict import SloCheck
 from planner.metrics.warnings import warnings
 from planner.sizing.fleets import FleetDescriber, fleet_spec, judged_fleet
+from planner.sizing.results import (
+    NoPlan,
+    parallelism,
+)
 from planner.sizing.search import Search
 from planner.sizing.space import BUDGET
 from planner.sizing.trial import Conditions, Trial
@@ -16,12 +21,12 @@ from planner.sizing.trial import Conditions, Trial
 class Unattainable(Exception):
     """The message gives the reason and the best attainable value. `details` has them as JSON."""
 
-    def __init__(self, details: dict[str, Any]) -> None:
+    def __init__(self, details: NoPlan) -> None:
         super().__init__(details)
         self.details = details
 
     def __str__(self) -> str:
-        return str(self.details["reason"])
+        return self.details["reason"]
 
     @classmethod
     def of(
@@ -49,11 +54,9 @@ class Unattainable(Exception):
                 "Each objective can be met alone, but no settings meet them together. The closest "
                 f"give {', '.join(f'{_value(check)} for {check.objective}' for check in short)}."
             ]
-        size = (
-            f" of {search.replicas:,} replica{'s' * (search.replicas > 1)}"
-            if search.replicas
-            else ""
-        )
+        size = ""
+        if search.replicas:
+            size = f" of {search.replicas:,} {'replica' if search.replicas == 1 else 'replicas'}"
         load = f" at {conditions.load:g}× the traffic" if conditions.load != 1 else ""
         return cls(
             {
@@ -62,10 +65,10 @@ class Unattainable(Exception):
                 "gpus_range": None,
                 "reason": f"No fleet{size} meets the SLO{load}. {' '.join(reasons)}",
                 "best_attainable": [
-                    check.to_json() | {"fleet": fleet_spec(t)} for t, check in best
+                    {**check.to_json(), "fleet": fleet_spec(t)} for t, check in best
                 ],
                 "closest": judged_fleet(closest, outcomes[closest]),
-                "warnings": [*warnings(nearest), *left_out],
+                "warnings": [*sentences(warnings(nearest)), *left_out],
             }
         )
 
@@ -82,8 +85,9 @@ def _too_slow(missed: Sequence[tuple[Trial, SloCheck]], search: Search) -> list[
         gpu = f"{deployment.gpu.label} at " if deployment.gpu else ""
         limit = "max_num_seqs" if deployment.max_num_batched_tokens == NO_BUDGET else BUDGET
         found.append(
-            f"For {check.objective} the best attainable is {_value(check)} ({gpu}TP "
-            f"{deployment.tp}, {flag(limit)} {getattr(deployment, limit)})."
+            f"For {check.objective} the best attainable is {_value(check)} ({gpu}"
+            f"{parallelism(deployment.tp, deployment.pipeline_parallel_size)}, "
+            f"{flag(limit)} {getattr(deployment, limit)})."
         )
     remedy = (
         "Leave out --replicas to let the search add more."
@@ -91,7 +95,7 @@ def _too_slow(missed: Sequence[tuple[Trial, SloCheck]], search: Search) -> list[
         else "More replicas cannot help, not even one for each request. Loosen the SLO, or try a "
         "faster GPU or a smaller model."
     )
-    return found and [*found, remedy]
+    return [*found, remedy] if found else []
 
 
 def _unserved(missed: Sequence[tuple[Trial, SloCheck]], served: float) -> list[str]:

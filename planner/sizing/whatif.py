@@ -1,19 +1,29 @@
 """One given fleet, examined: its verdict, how far that holds, and what its replay looked like."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import zip_longest
 
 import numpy as np
 
 from planner.cost.select import Costs
-from planner.deployment.slo import METRICS
-from planner.metrics.attribution import PARTS, attribution
+from planner.deployment.slo import METRICS, Objective
+from planner.metrics.attribution import bottleneck, labelled_attribution
+from planner.metrics.results import (
+    Attribution,
+    SloRow,
+)
 from planner.metrics.samples import Samples, samples
 from planner.metrics.series import series
 from planner.replay import Replay
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Origin, Question
+from planner.sizing.results import (
+    ExaminedFleet,
+    Headroom,
+    Quantile,
+    SlowestRequest,
+)
 from planner.sizing.search import Search
 from planner.sizing.space import design_of
 from planner.sizing.trial import Conditions, Evaluator, Trial
@@ -27,13 +37,17 @@ SLOWER = np.array(
 )
 
 
-def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> dict[str, Any]:
+def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> ExaminedFleet:
     """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size."""
     trial, describer = _trial(question, costs), FleetDescriber(trace, question, origin)
     result = describer.replay(trial, explain=True)
-    totals, causes = result.measured.totals, attribution(result)
-    return describer.describe_replay(trial, result) | {
-        "attribution": causes and causes | {"labels": PARTS},
+    totals, causes = result.measured.totals, labelled_attribution(result)
+    fleet, _ = describer.describe_replay(trial, result)
+    rows = fleet["predicted"]["slo"]
+    return {
+        **fleet,
+        "attribution": causes,
+        "bottleneck": _bottleneck(causes, rows, question.objectives()) if causes else None,
         "series": series(result, POINTS),
         "distributions": {m: _distribution(samples(result, m).served()) for m in METRICS},
         "slowest": _slowest(result),
@@ -45,14 +59,17 @@ def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> d
     }
 
 
-def margins(
-    trace: Trace, question: Question, costs: Costs, tick: Callable[[], None]
-) -> dict[str, Any]:
+def _bottleneck(causes: Attribution, rows: list[SloRow], objectives: Sequence[Objective]) -> str:
+    for row, objective in zip_longest(rows, objectives):  # the backlog's row is last, and has none
+        if not row["met"]:
+            return bottleneck(causes, objective)["sentence"]
+    return causes["sentence"]
+
+
+def headroom(trace: Trace, question: Question, costs: Costs, tick: Callable[[], None]) -> Headroom:
     """The multiple of the traffic to which the fleet holds, and whether its verdict is safe.
 
-    `holds_to_load` is None if it misses even under the lightest load tried. `steady` is whether
-    the verdict is the same at the end of the error band that could overturn it. `tick` is called
-    after each replay, and may raise to stop them.
+    `tick` is called after each replay, and may raise to stop them.
     """
     trial, evaluator = _trial(question, costs), Evaluator(trace, question.objectives())
     search = Search(evaluator, [trial.design], lambda trials: map(evaluator.run, trials), tick=tick)
@@ -76,7 +93,7 @@ def _lighter(search: Search, trial: Trial) -> float | None:
     return None
 
 
-def _distribution(pool: Samples) -> list[dict[str, float]]:
+def _distribution(pool: Samples) -> list[Quantile]:
     """As far into the tail as there are samples."""
     count = int(pool.counts.sum())
     slower = SLOWER[count * SLOWER >= 1]
@@ -84,11 +101,14 @@ def _distribution(pool: Samples) -> list[dict[str, float]]:
     return [{"slower": s, "ms": ms} for s, ms in zip(slower.tolist(), values.tolist(), strict=True)]
 
 
-def _slowest(result: Replay) -> dict[str, Any] | None:
+def _slowest(result: Replay) -> SlowestRequest | None:
     """The completed request that waited longest for its first token."""
     if not result.completed.any():
         return None
     index = int(np.where(result.completed, result.latency_ms("ttft"), -1).argmax())
-    origin, row = int(result.trace.arrival_ns[0]), result.requests[index]
-    times = {f"{name}_s": (int(row[name]) - origin) / NS for name in ("arrival", "first_token")}
-    return {"request": index, **times}
+    origin, row = int(result.requests["arrival"].min()), result.requests[index]
+    return {
+        "request": index,
+        "arrival_s": (int(row["arrival"]) - origin) / NS,
+        "first_token_s": (int(row["first_token"]) - origin) / NS,
+    }

@@ -10,7 +10,7 @@ from planner.sizing.trial import Evaluator, Outcome, Trial
 
 Workers = Callable[[Sequence[Trial]], Iterable[Outcome]]
 
-REQUESTS_AT_ONCE = 30_000_000  # over all threads: some gigabytes of engine state
+REQUESTS_AT_ONCE = 30_000_000  # over all threads: some gigabytes of simulator state
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def workers(evaluator: Evaluator, cluster: str | None = None) -> Iterator[Worker
         with cluster_workers(evaluator, cluster) as run:
             yield run
         return
-    # The engine releases the GIL, so threads use every core and share one copy of the trace.
+    # The simulator releases the GIL, so threads use every core and share one copy of the trace.
     pool = ThreadPoolExecutor(max(1, min(cores(), REQUESTS_AT_ONCE // len(evaluator.trace))))
     try:
         yield lambda trials: pool.map(evaluator.run, trials)

@@ -113,7 +113,7 @@ def test_plans_of_the_command_line_are_reopened_compared_and_deleted(visit, log,
     visitor.run()
     visitor.set("plans", ["today"])
     assert f"Recommended: {gpus['today']} × H100" in visitor.text
-    for section in [expander.label for expander in visitor.app.expander]:
+    for section in [expander.key for expander in visitor.app.expander]:
         visitor.app.session_state[section] = True
     visitor.run()
     assert "Future traffic looks like this trace" in visitor.text

@@ -141,9 +141,9 @@ def test_a_short_trace_is_warned_of():
     result = served(steady(500, 0.1))
     assert not judge(result, parse_slo(["ttft.p90=1s"]))[1]
     (warning,) = judge(result, parse_slo(["ttft.p99=1s"]))[1]
-    assert "500 of the 1,000 samples" in warning
+    assert "500 of the 1,000 samples" in warning.text
     burst = served(steady(500, 0, output=9))
-    assert "single burst" in judge(burst, parse_slo(["ttft.p90=1s"]))[1][0]
+    assert "single burst" in judge(burst, parse_slo(["ttft.p90=1s"]))[1][0].text
 
 
 def test_replay_gates_on_windows_and_shows_the_worst(servecast, tmp_path):

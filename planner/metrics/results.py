@@ -1,0 +1,146 @@
+"""The keys of a replay's results, as `--json` prints them. Reading one needs no simulator."""
+
+from typing import Any, Final, NotRequired, TypeAlias, TypedDict
+
+from planner.deployment.slo import Objective
+
+BACKLOG: Final = "backlog"  # the `slo` of the row that a growing backlog adds
+
+# A latency's mean and percentiles, by name. None without samples.
+Statistics = dict[str, float | None]
+
+
+class SloRow(TypedDict):
+    """An objective's verdict where it fares worst, or the backlog's."""
+
+    slo: str
+    limit_ms: float | None
+    value_ms: float | None  # None for an attainment, or if unserved requests decide it
+    attained: NotRequired[float]
+    use: float | None  # the share of the limit that is used up
+    met: bool
+    tenant: NotRequired[str]
+    priority: NotRequired[str]
+    start_s: NotRequired[float]
+    window_s: NotRequired[float]
+    worst_window: NotRequired["SloRow"]
+    growth_per_s: NotRequired[float]
+
+
+class Bottleneck(TypedDict):
+    binding: str | None  # the part of latency to blame; None on a fleet with room to spare
+    sentence: str
+
+
+class LatencyBreakdown(Bottleneck):
+    """Mean milliseconds of each part."""
+
+    median: dict[str, float]  # over the tenth of completed requests around the median
+    slowest: dict[str, float]  # over the slowest 1%
+
+
+class Attribution(Bottleneck):
+    ttft: LatencyBreakdown
+    e2e: LatencyBreakdown
+
+
+class LabelledAttribution(Attribution):
+    labels: dict[str, str]  # of the parts
+
+
+class RequestCounts(TypedDict):
+    offered: int
+    completed: int
+    rejected: int
+
+
+class GroupSummary(TypedDict):
+    """Of one tenant or priority."""
+
+    requests: RequestCounts
+    ttft_ms: Statistics
+    tpot_ms: Statistics
+    e2e_ms: Statistics
+    longest_wait_ms: float | None
+
+
+class KvUse(TypedDict):
+    mean: float
+    peak: float
+
+
+class PrefillPoolUse(TypedDict):
+    busy_share: float
+    link_use: float
+
+
+class ProfileUsed(TypedDict):
+    source: str
+    name: str
+    engine: str
+    band: float
+    time_outside_range: float
+
+
+class ReplaySummary(TypedDict):
+    requests: RequestCounts
+    ttft_ms: Statistics
+    tpot_ms: Statistics
+    itl_ms: Statistics
+    e2e_ms: Statistics
+    longest_stall_ms: float | None
+    longest_wait_ms: float | None
+    duration_s: float
+    requests_per_s: float
+    output_tokens_per_s: float
+    goodput_per_s: float
+    preemptions: int
+    retries: int
+    gpus: int
+    kv_capacity_tokens: int | None
+    kv_use: KvUse | None
+    kv_wasted_share: float
+    prefix_hit_rate: float
+    mean_batch_size: float
+    slot_use: float
+    padding_share: float
+    prefill_pool: PrefillPoolUse | None
+    tenants: dict[str, GroupSummary]
+    priorities: dict[str, GroupSummary]
+    attribution: Attribution | None
+    slo: list[SloRow]
+    launch_command: str
+    profile: ProfileUsed
+    warnings: list[str]
+
+
+class StepRow(TypedDict):
+    start_s: float
+    ms: float
+    prefill: int  # tokens
+    decode: int
+    preempted: int  # requests
+
+
+class StepTimeline(TypedDict):
+    replica: int
+    count: int  # of the steps in the window, which may be more than are listed
+    steps: list[StepRow]
+
+
+ApiSummary: TypeAlias = Any  # a `ReplaySummary` where `planner.api` takes it for a plain dict
+
+
+def latencies(summary: ReplaySummary) -> dict[str, Statistics]:
+    """By metric."""
+    return {
+        "ttft": summary["ttft_ms"],
+        "tpot": summary["tpot_ms"],
+        "itl": summary["itl_ms"],
+        "e2e": summary["e2e_ms"],
+    }
+
+
+def objective_of(row: SloRow) -> Objective:
+    """JSON holds an objective as `--slo` takes it. The backlog's row has none."""
+    return Objective.parse(row["slo"], row.get("window_s"))

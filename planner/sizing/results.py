@@ -1,0 +1,255 @@
+"""The keys of a plan, as `--json` prints it and as it is saved. Reading one needs no simulator."""
+
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+
+from planner.metrics.results import LabelledAttribution, ProfileUsed, ReplaySummary, SloRow
+
+Role = Literal["recommended", "minimum", "misses", "less headroom", "costs more"]
+
+
+class FleetSpec(TypedDict):
+    gpus: int
+    gpu: str | None
+    gpu_label: str
+    scheduler: str
+    replicas: int
+    tp: int
+    pp: NotRequired[int]  # plans that were saved by release 1 lack it
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    router: str
+    prefill_replicas: int
+    cost_per_month: float | None
+    settings: dict[str, Any]  # the flags that give this fleet
+
+
+class JudgedFleet(FleetSpec):
+    met: bool
+    use: float | None
+    slo: list[SloRow]
+
+
+class Candidate(JudgedFleet):
+    role: Role
+
+
+class PredictedFleet(FleetSpec):
+    model: str | None
+    met: bool
+    price_per_gpu_hour: float | None
+    price_is_example: bool
+    cost_per_million_tokens: float | None
+    cost_per_million_output_tokens: float | None
+    launch_command: str
+    replay_command: str
+    predicted: ReplaySummary  # what `replay_command` prints with --json
+
+
+class CurrentFleet(PredictedFleet):
+    holds_at_slow_end: bool
+    fix: PredictedFleet | None
+
+
+class Margins(TypedDict):
+    slowdown: float
+    band: float
+    headroom: float
+    spare: int
+
+
+class SearchSummary(TypedDict):
+    minimized: Literal["cost", "gpus"]
+    designs: int
+    replays: int
+    left_out: list[str]
+
+
+class BreakingPoint(TypedDict):
+    load: float
+    first: str  # the `slo` of the row that is missed by most
+    binding: str | None
+    sentence: str | None
+
+
+class LoadPoint(TypedDict):
+    load: float
+    met: bool
+    slo: list[SloRow]
+
+
+class LoadSweep(TypedDict):
+    holds_to_load: float
+    breaks: BreakingPoint | None
+    load_curve: list[LoadPoint]
+
+
+class ReplicaLoss(TypedDict):
+    at_s: float
+    met: bool
+    slo: list[SloRow]
+    unserved: int
+    replay_command: str
+
+
+class GrowthRow(TypedDict):
+    load: float
+    replicas: int | None  # None if no fleet meets the SLO
+    gpus: int | None
+
+
+class SchedulePeriod(TypedDict):
+    start_s: float
+    end_s: float
+    requests_per_s: float
+    replicas: int | None
+
+
+class ScalingSchedule(TypedDict):
+    period_s: float
+    periods: list[SchedulePeriod]
+    saving: float
+
+
+class StressResults(LoadSweep):
+    replica_loss: ReplicaLoss
+    growth: list[GrowthRow]
+    schedule: ScalingSchedule | None
+
+
+class RequestRate(TypedDict):
+    mean: float | None
+    peak: float | None
+    peak_window_s: float
+
+
+class TrafficSummary(TypedDict):
+    """What `trace inspect --json` prints, and series to chart."""
+
+    format: str
+    time_unit: str
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    span_s: float
+    skipped: dict[str, int]
+    requests_per_s: RequestRate
+    arrival_gap_cv: float | None
+    prompt_length: dict[str, float]
+    output_length: dict[str, float]
+    tokens_per_hash: int | None
+    reusable_prefix_tokens: int | None
+    prefix_reuse: NotRequired[str]  # plans that were saved by release 1 lack these two
+    synthetic: NotRequired[bool]
+    warnings: list[str]
+    rate_series: list[float]
+    length_edges: list[float]
+    prompt_counts: list[int]
+    output_counts: list[int]
+
+
+class SloTimeline(TypedDict):
+    slo: str
+    window_s: float
+    start_s: list[float]
+    value: list[float | None]
+
+
+class ModelUsed(TypedDict):
+    name: str
+    quantization: str
+    kv_cache_dtype: str
+    max_model_len: int | None
+
+
+class ProfileDetails(ProfileUsed):
+    coverage: dict[str, int] | None
+    held_out_error: dict[str, float]
+    provenance: list[str]
+
+
+class Reproduction(TypedDict):
+    command: str
+    files: dict[str, str]  # SHA-256 by name
+    trace_sha256: str
+    step_cost_sha256: str
+
+
+class Evidence(TypedDict):
+    traffic: TrafficSummary
+    timeline: list[SloTimeline]
+    attribution: LabelledAttribution | None
+    engine: str
+    model: ModelUsed | None
+    profile: ProfileDetails
+    reproduce: Reproduction
+
+
+class PlanHeader(TypedDict):
+    format: int
+    servecast: str
+    created: str
+    name: NotRequired[str]  # given when it is saved
+
+
+class CapacityPlan(PlanHeader, StressResults, Evidence):
+    minimum: PredictedFleet
+    recommended: PredictedFleet
+    gpus_range: list[int]
+    margins: Margins
+    one_fewer: JudgedFleet | None
+    current: CurrentFleet | None
+    search: SearchSummary
+    candidates: list[Candidate]
+    warnings: list[str]
+
+
+ApiPlan: TypeAlias = Any  # a `CapacityPlan` where `planner.api` takes it for a plain dict
+
+
+class BestAttainable(SloRow):
+    fleet: FleetSpec
+
+
+class NoPlan(TypedDict):
+    """What stands in a plan's place when no fleet meets the SLO."""
+
+    minimum: None
+    recommended: None
+    gpus_range: None
+    reason: str
+    best_attainable: list[BestAttainable]
+    closest: JudgedFleet
+    warnings: list[str]
+
+
+class Quantile(TypedDict):
+    slower: float  # the share of samples above `ms`
+    ms: float
+
+
+class SlowestRequest(TypedDict):
+    request: int
+    arrival_s: float
+    first_token_s: float
+
+
+class ExaminedFleet(PredictedFleet):
+    """What the dashboard shows of one fleet."""
+
+    attribution: LabelledAttribution | None
+    bottleneck: str | None  # a sentence, about the latency that misses if one does
+    series: dict[str, list[Any]]
+    distributions: dict[str, list[Quantile]]  # by metric
+    slowest: SlowestRequest | None
+    largest_step: dict[str, int]  # by the fields of a profile's coverage
+
+
+class Headroom(TypedDict):
+    holds_to_load: float | None  # None if it misses even under the lightest load tried
+    breaks_at_load: float | None
+    steady: bool | None  # whether the verdict survives the error band; None without a band
+
+
+def parallelism(tp: int, pp: int) -> str:
+    """How a replica is split over its GPUs."""
+    return f"TP {tp}" if pp == 1 else f"TP {tp} × PP {pp}"

@@ -1,0 +1,93 @@
+"""What a plan rests on or leaves out, beyond the warnings of its replays."""
+
+import math
+from collections.abc import Iterator
+
+from planner.metrics import backlog
+from planner.metrics.notices import Code, Notice
+from planner.sizing.question import Question
+from planner.sizing.results import CapacityPlan
+from planner.sizing.space import Space
+from planner.sizing.stress import GROWTH
+from planner.sizing.trial import Trial
+from planner.trace.trace import Trace
+
+NOTABLE_REUSE = 0.15  # of prompt tokens
+
+
+def plan_notices(
+    plan: CapacityPlan, question: Question, space: Space, trace: Trace, recommended: Trial
+) -> list[Notice]:
+    return [
+        *space.untried,
+        *_uncovered(plan),
+        *_example_prices(question, space),
+        *_shortened(plan, question),
+        *_trace_too_short(plan, trace, recommended),
+        *_missed_prefixes(plan, question),
+    ]
+
+
+def _uncovered(plan: CapacityPlan) -> Iterator[Notice]:
+    margins = plan["margins"]
+    if not math.isclose(margins["slowdown"], margins["band"], abs_tol=1e-9):
+        yield Notice(
+            Code.BAND_NOT_COVERED,
+            f"No candidate meets the SLO if steps are {margins['band']:.0%} slower, the slow end "
+            "of the error band. The recommendation and the range cover only "
+            f"{margins['slowdown']:.0%}.",
+            "Loosen the SLO, or narrow the band with `servecast calibrate`.",
+        )
+    if not plan["recommended"]["met"]:
+        text = "The recommended fleet misses the SLO at the central step cost."
+        yield Notice(Code.RECOMMENDED_MISSES, text)
+
+
+def _example_prices(question: Question, space: Space) -> Iterator[Notice]:
+    compared = any(len(question.choices().get(name, ())) > 1 for name in ("gpu", "prefill_gpu"))
+    if compared and any(question.price_of(gpu)[1] for gpu in space.gpus()):
+        text = "GPU types were compared at example prices."
+        yield Notice(Code.EXAMPLE_PRICES, text, "Give your own with --price.")
+
+
+def _shortened(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
+    for fleet in (plan["minimum"], plan["recommended"]):
+        if (
+            (length := fleet["settings"].get("max_model_len"))
+            and length != question.given().get("max_model_len")
+            and "max_model_len" not in question.choices()
+        ):
+            yield Notice(
+                Code.MODEL_LEN_SHORTENED,
+                f"At TP {fleet['tp']} the KV cache cannot hold the model's full length, so the "
+                f"plan sets --max-model-len {length}. Longer requests will be refused.",
+                subject=f"{fleet['tp']} {length}",
+            )
+
+
+def _trace_too_short(plan: CapacityPlan, trace: Trace, fleet: Trial) -> Iterator[Notice]:
+    """More traffic plays the trace faster, until it is only a burst."""
+    grown = GROWTH[-1] * (1 + plan["margins"]["headroom"])
+    most = trace.span_s / backlog.longest_s(trace, fleet.deployment, fleet.design.cost.step)
+    if 0 < most < max(grown, plan["holds_to_load"]):
+        pace = f"Played over {most:.2g}× as fast" if most > 1 else "Even at its own pace"
+        yield Notice(
+            Code.GROWTH_OPTIMISTIC,
+            f"{pace}, the trace is shorter than its slowest requests, so figures for more traffic "
+            "than that are optimistic.",
+            "Use a longer trace, or --copies.",
+        )
+
+
+def _missed_prefixes(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
+    fleet, traffic = plan["recommended"], plan["traffic"]
+    hits = fleet["predicted"]["prefix_hit_rate"]
+    reusable = (traffic["reusable_prefix_tokens"] or 0) / traffic["prompt_tokens"]
+    decided = {"router", "enable_prefix_caching"} & {*question.given(), *question.choices()}
+    if not decided and fleet["replicas"] > 1 and reusable - hits >= NOTABLE_REUSE:
+        yield Notice(
+            Code.PREFIXES_MISSED,
+            f"{reusable:.0%} of prompt tokens repeat an earlier prefix, and this fleet's caches "
+            f"hit {hits:.0%}.",
+            "--search router may find a smaller one.",
+        )
