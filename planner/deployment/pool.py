@@ -1,5 +1,6 @@
 """A pool: alike replicas of one engine, serving one model on one kind of GPU."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
@@ -80,5 +81,5 @@ def _speculation_conflicts(drafts: int, accepted: float | None) -> Iterator[str]
             f"--acceptance-length is {accepted:g}, but a step that verifies {drafts} drafts emits "
             f"at most {drafts + 1} tokens. Lower it, or raise --num-speculative-tokens."
         )
-    elif round(accepted, 2) != accepted:
+    elif not math.isclose(accepted, round(accepted, 2), rel_tol=1e-12):
         yield f"--acceptance-length is {accepted}. Give at most two decimals: {accepted:.2f}."
