@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from planner.catalog.gpus import Gpu
 from planner.catalog.model import Model
-from planner.catalog.shard import check_tp
+from planner.catalog.shard import check_tp, stages
 from planner.deployment.engine_settings import EngineSettings
 from planner.deployment.layout import ParallelLayout
 from planner.deployment.setting import MAX_REPLICAS, flag, setting
@@ -32,7 +32,7 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
         25.0, "Each GPU's PCIe bandwidth.", within=(1e-3, 1e6), needs={"preemption_mode": "swap"}
     )
     acceptance_length: float | None = setting(
-        None, "Mean tokens that such a step emits, from 1 to drafts + 1.", within=(1, 65)
+        None, "Mean tokens from a speculative step, 1 to drafts + 1.", within=(1, 65)
     )
 
     def __post_init__(self) -> None:
@@ -44,6 +44,7 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
                 raise unknown(flag(item.name), value, notes["choices"])
         if self.model:
             check_tp(self.model, self.tp, self.enable_expert_parallel)
+            stages(self.model, self.pipeline_parallel_size)  # refuses more than its layers
         for why in self._conflicts():
             raise InputError(why)
 
@@ -59,11 +60,6 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
             yield "--kv-allocation max-model-len needs a length. Give --max-model-len or --model."
         if self.preemption_mode == "swap" and not self.model:
             yield f"--preemption-mode swap {NEEDS_A_MODEL}"
-        if self.model and self.pipeline_parallel_size > self.model.layers:
-            yield (
-                f"{self.model.name} has {self.model.layers} layers, too few for "
-                f"{self.pipeline_parallel_size} pipeline stages. Give at most one stage a layer."
-            )
         yield from _speculation_conflicts(self.num_speculative_tokens, self.acceptance_length)
 
 

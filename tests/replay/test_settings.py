@@ -154,10 +154,10 @@ def test_two_pools_have_two_launch_lines():
             (f"--scheduler {name} -pp 2", f"not modelled for {name}")
             for name in ("static", "dynamic", "orca", "tgi")
         ),
-        ("--model llama-3.1-8b --pp 33", "32 layers, too few for 33"),
+        ("--model llama-3.1-8b --pp 33", "32 layers, so it cannot fill 33"),
         (
             "--model llama-3.1-8b --prefill-replicas 1 --prefill-pipeline-parallel-size 33",
-            "too few",
+            "cannot fill",
         ),
         ("--scheduler sglang --pp-size 2 --async-scheduling", "overlap off in a pipeline"),
         ("--scheduling-policy lpm", "--scheduling-policy lpm needs --scheduler sglang"),

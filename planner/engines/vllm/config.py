@@ -4,7 +4,6 @@ Either may hold an API key, so no message quotes more than one setting.
 """
 
 import json
-import math
 import re
 import shlex
 from collections.abc import Mapping
@@ -132,10 +131,10 @@ def _speculation_warnings(stated: Mapping[str, str]) -> list[str]:
 
 
 def _tokens_in(memory: int, settings: Mapping[str, Any]) -> int:
-    """Of KV, in that many bytes on each GPU. The stage with the most layers sets it."""
+    """Of KV, in that many bytes on each GPU."""
     model = with_precision(find_model(settings["model"]), None, settings.get("kv_cache_dtype"))
-    layers = math.ceil(model.layers / (settings.get("pipeline_parallel_size") or 1))
-    return memory * model.layers // (kv_bytes_per_token(model, settings.get("tp") or 1) * layers)
+    tp, stages = (settings.get(name) or 1 for name in ("tp", "pipeline_parallel_size"))
+    return memory // kv_bytes_per_token(model, tp, stages)
 
 
 def spelled_out(listed: str, model: str | None) -> tuple[str, tuple[str, ...]]:

@@ -1,5 +1,0 @@
-"""The registry under its former name."""
-
-from planner.engines.registry import ENGINES as DIALECTS
-
-__all__ = ["DIALECTS"]
