@@ -5,7 +5,7 @@ import shlex
 import streamlit as st
 
 from app import plan, ui
-from planner.report import findings, saved
+from planner.report import comparison, saved
 from planner.store.store import open_store
 
 COLUMNS = ("created", "model", "traffic", "recommended", "gpus_range", "cost_per_month")
@@ -18,7 +18,7 @@ def page() -> None:
         ui.notice("info", "No plans are saved. The Size page and `servecast plan` save them.")
         ui.command("servecast plans list")
         return
-    overviews = {name: findings.overview(found) for name, found in plans.items()}
+    overviews = {name: comparison.overview(found) for name, found in plans.items()}
     labels = [next(iter(overviews.values()))[column][0] for column in COLUMNS]
     rows = [(name, *(facts[column][1] for column in COLUMNS)) for name, facts in overviews.items()]
     ui.table(("Name", *labels), rows)
@@ -43,7 +43,7 @@ def page() -> None:
     if len(chosen) == 1:
         plan.show(plans[chosen[0]])
     elif chosen:
-        ui.table(("", *chosen), findings.comparison([plans[name] for name in chosen]))
+        ui.table(("", *chosen), comparison.side_by_side([plans[name] for name in chosen]))
     ui.command(_command(("list", "show", "compare")[min(len(chosen), 2)], *chosen))
 
 

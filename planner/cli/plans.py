@@ -35,7 +35,8 @@ def show_plan(plan: CapacityPlan, reports: list[Path] | None, as_json: bool) -> 
 @app.command("list")
 def list_(db: DbOption = None, as_json: console.JsonFlag = False) -> None:
     """List saved plans, newest first."""
-    from planner.report.findings import gpus_range, made, size
+    from planner.report.comparison import made
+    from planner.report.findings import gpus_range, size
     from planner.report.saved import list_plans
 
     plans = list_plans(db)
@@ -66,7 +67,7 @@ def compare(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Show saved plans side by side."""
-    from planner.report.findings import comparison
+    from planner.report.comparison import side_by_side
     from planner.report.saved import load_plan
 
     if len(names) < 2:
@@ -75,7 +76,7 @@ def compare(
     if as_json:
         console.print_json({"plans": plans})
     else:
-        console.print_table(("", *names), comparison(plans), text=len(names) + 1)
+        console.print_table(("", *names), side_by_side(plans), text=len(names) + 1)
 
 
 @app.command()

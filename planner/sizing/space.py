@@ -18,6 +18,7 @@ from planner.engines import capacity, deploy, resolve_names
 from planner.errors import InputError
 from planner.metrics.notices import Code, Notice
 from planner.sizing.question import SPLIT, Question
+from planner.sizing.results import parallelism
 from planner.trace.trace import Trace
 
 BUDGET = "max_num_batched_tokens"
@@ -101,11 +102,12 @@ def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
     if choices.get(SPLIT) == [] and not model:
         raise InputError("--search split needs the size of a token's KV. Give --model.")
 
+    any_layout = any(len(choices.get(name, ())) > 1 for name in ("tp", "pipeline_parallel_size"))
     too_small: list[Design] = []
     refused: list[tuple[Mapping[str, Any], str]] = []
     for family, settings in enumerate(_families(trace, choices, model, costs)):
         try:
-            designs = _family(trace, settings, model, limits, costs, len(choices["tp"]) > 1)
+            designs = _family(trace, settings, model, limits, costs, any_layout)
         except InputError as error:
             refused.append((settings, str(error)))
             continue
@@ -137,9 +139,13 @@ def build_space(trace: Trace, question: Question, costs: Costs) -> Space:
 def _too_small(deployment: Deployment) -> str:
     gpu = f" on {deployment.gpu.label}" if deployment.gpu else ""
     return (
-        f"{deployment.scheduler} at TP {deployment.tp}{gpu} cannot take the trace's longest "
+        f"{deployment.scheduler} at {_layout(deployment)}{gpu} cannot take the trace's longest "
         "request. Give --max-model-len to cut such requests short."
     )
+
+
+def _layout(deployment: Deployment) -> str:
+    return parallelism(deployment.tp, deployment.pipeline_parallel_size)
 
 
 def _combinations(choices: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -178,7 +184,7 @@ def _family(
     model: Any,
     limits: Mapping[str, Any],
     costs: Costs,
-    any_tp: bool,
+    any_layout: bool,
 ) -> list[Design]:
     named = resolve_names(settings | {"model": model})
     first = deploy(named | {name: values[0] for name, values in limits.items()})
@@ -192,7 +198,7 @@ def _family(
     errors = []
     for chosen in _combinations(limits):
         try:
-            deployment = _starting(trace, deploy(named | chosen), any_tp)
+            deployment = _starting(trace, deploy(named | chosen), any_layout)
         except InputError as error:
             errors.append(error)
             continue
@@ -203,16 +209,16 @@ def _family(
     return list(found.values())
 
 
-def _starting(trace: Trace, deployment: Deployment, any_tp: bool) -> Deployment:
+def _starting(trace: Trace, deployment: Deployment, any_layout: bool) -> Deployment:
     """Shorten an unset --max-model-len to what the KV pool holds. Raise if it would not start."""
     pool, length = capacity(deployment).tokens, deployment.length_limit
     if pool and (deployment.kv_cache_tokens or deployment.num_gpu_blocks_override):
         # A stated pool says nothing of whether the weights fit, or of which TP it was seen at.
         unstated = replace(deployment, kv_cache_tokens=None, num_gpu_blocks_override=None)
-        if (room := capacity(unstated).tokens) and any_tp and room < POOL_MARGIN * pool:
+        if (room := capacity(unstated).tokens) and any_layout and room < POOL_MARGIN * pool:
             raise InputError(
-                f"At TP {deployment.tp} there is memory for {room:,} KV tokens, not the {pool:,} "
-                "given. Give the --tp that they belong to."
+                f"At {_layout(deployment)} there is memory for {room:,} KV tokens, not the "
+                f"{pool:,} given. Give the --tp that they belong to."
             )
     pool = capacity(deployment).longest
     if pool and deployment.prefill_pool:
@@ -223,7 +229,7 @@ def _starting(trace: Trace, deployment: Deployment, any_tp: bool) -> Deployment:
         deployment = replace(deployment, max_model_len=fitting)
     if refusals := capacity(deployment).refusals:
         raise InputError(
-            f"The engine would refuse to start at TP {deployment.tp}: {refusals[0]}. "
+            f"The engine would refuse to start at {_layout(deployment)}: {refusals[0]}. "
             "Change that setting, or leave it to the search."
         )
     return deployment

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from planner.metrics import backlog
 from planner.metrics.notices import Code, Notice
 from planner.sizing.question import Question
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results import CapacityPlan, parallelism
 from planner.sizing.space import Space
 from planner.sizing.stress import GROWTH
 from planner.sizing.trial import Trial
@@ -57,11 +57,12 @@ def _shortened(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
             and length != question.given().get("max_model_len")
             and "max_model_len" not in question.choices()
         ):
+            layout = parallelism(fleet["tp"], fleet["pp"])
             yield Notice(
                 Code.MODEL_LEN_SHORTENED,
-                f"At TP {fleet['tp']} the KV cache cannot hold the model's full length, so the "
+                f"At {layout} the KV cache cannot hold the model's full length, so the "
                 f"plan sets --max-model-len {length}. Longer requests will be refused.",
-                subject=f"{fleet['tp']} {length}",
+                subject=f"{layout} {length}",
             )
 
 

@@ -110,6 +110,17 @@ def test_perfetto_gets_the_steps_of_its_window(serve, tmp_path):
     ]
 
 
+def test_perfetto_keeps_a_pipelines_steps_apart(serve, tmp_path):
+    flags = f"--perfetto-out {tmp_path / 'p.json'} --pipeline-parallel-size 2"
+    serve([(0, 5, 9), (6, 5, 9)], flags, cost="base_ms=10")
+    events = json.loads((tmp_path / "p.json").read_text())["traceEvents"]
+    free_at = {e["tid"]: 0 for e in events if e["name"] == "thread_name"}
+    for step in (event for event in events if "dur" in event):
+        assert step["ts"] >= free_at[step["tid"]]
+        free_at[step["tid"]] = step["ts"] + step["dur"]
+    assert all(free_at.values())
+
+
 def test_the_terminal_shows_the_split_and_the_tenants(servecast, log):
     trace = log([(0, 5, 5)] * 4, tenant=["[red]x", "y", "y", "y"])
     shown = servecast("replay", trace, "--step-cost", "base_ms=10", "--max-num-seqs", 1).out

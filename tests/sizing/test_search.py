@@ -21,6 +21,7 @@ from planner.trace.shape import scale_rate, window
 from tests.sizing.workloads import SMALL, chat, costs, steady, trace_of
 
 LIMITS = {"max_num_seqs": (4, 16, 64), "max_num_batched_tokens": (128, 512, 2048)}
+SPECULATION = {"num_speculative_tokens": 3, "acceptance_length": 2.5}
 SLOS = [
     ("ttft.p99=150ms", "tpot.p99=15ms"),
     ("itl.p99=14ms", "ttft.p90=120ms"),
@@ -165,11 +166,14 @@ def test_the_answer_does_not_depend_on_the_number_of_cores(monkeypatch):
     scheduler=st.sampled_from(["vllm", "vllm", "sglang", "static", "tgi"]),
     replicas=st.integers(1, 7),
     seed=st.integers(0, 3),
+    extra=st.sampled_from([{}, {}, {"pipeline_parallel_size": 3}, SPECULATION]),
 )
-def test_shortcuts_never_discard_a_fleet_that_passes(slo, slo_window, scheduler, replicas, seed):
+def test_shortcuts_never_discard_a_fleet_that_passes(
+    slo, slo_window, scheduler, replicas, seed, extra
+):
     trace = tenants(seed)
     given = {"scheduler": scheduler, "max_num_seqs": 32, "max_num_batched_tokens": 4096}
-    question = Question(given, slo, slo_window)
+    question = Question(given | extra if scheduler == "vllm" else given, slo, slo_window)
     (design,) = build_space(trace, question, costs()).designs
     evaluator = Evaluator(trace, question.objectives())
     search = Search(evaluator, [design], lambda trials: map(evaluator.run, trials))
@@ -188,3 +192,15 @@ def test_hopeless_fleets_are_pruned_or_stopped():
     assert Search(evaluator, [design], list).sizes(design, Conditions())[0] >= 4
     assert not evaluator.run(Trial(design, 4)).checks
     assert evaluator.run(Trial(design, 4).to_completion()).use > 1
+
+
+def test_a_pipeline_prefills_on_all_of_its_stages_at_once():
+    # Nearly 12 seconds of steps arrive each second, and the last has a second to spare.
+    trace = trace_of(steady(1000, 0.1, prompt=1200))
+    fewest = {}
+    for stages in (1, 4):
+        question = Question({"pipeline_parallel_size": stages}, ["ttft.max=1s"])
+        design = build_space(trace, question, costs("token_ms=1")).designs[0]
+        search = Search(Evaluator(trace, question.objectives()), [design], list)
+        fewest[stages] = search.sizes(design, Conditions())[0]
+    assert fewest == {1: 12, 4: 3}

@@ -9,8 +9,8 @@ from planner.engines import deploy
 from planner.errors import InputError
 from planner.metrics import backlog, buckets
 from planner.metrics.verdict import check, judge
-from planner.replay import replay
-from tests.sizing.workloads import STEP, chat, costs, steady, trace_of, written
+from planner.replay import ClosedLoop, replay
+from tests.sizing.workloads import STEP, chat, costs, profile, steady, trace_of, written
 
 
 def served(frame, step=STEP, keep_steps=False, **settings):
@@ -135,6 +135,25 @@ def test_a_batch_that_swells_without_a_queue_is_a_backlog():
 def test_traffic_that_rises_within_capacity_is_not_a_backlog():
     frame = steady(2000, 1, output=50).assign(arrival_s=np.sqrt(np.arange(2000)))
     assert backlog.growth_per_s(served(frame, "base_ms=10")) == 0
+
+
+def test_a_closed_loop_is_judged_by_when_its_requests_were_sent():
+    # The trace has them all at time zero. One client sends one every 10 ms, but for the slow one.
+    frame, deployment = steady(500, 0, prompt=[1] * 350 + [1001] + [1] * 149), deploy({})
+    cost = costs("base_ms=9,token_ms=1").of(deployment)
+    result = replay(trace_of(frame), deployment, cost, loop=ClosedLoop(1))
+    (row,), warnings = judge(result, parse_slo(["ttft.max=500ms"], "1s"))
+    assert (row["start_s"], row["value_ms"]) == (3, pytest.approx(1010))
+    assert not warnings  # it is no burst
+
+
+def test_speculation_shortens_a_lone_request():
+    trace, step = (
+        trace_of(steady(1, 0, prompt=10, output=100)),
+        profile("base_ms=5,token_ms=1").step,
+    )
+    deployment = deploy({"num_speculative_tokens": 3, "acceptance_length": 2.5})
+    assert backlog.isolated_ms(trace, deployment, step) == pytest.approx([15 + 40 * (5 + 4)])
 
 
 def test_a_short_trace_is_warned_of():
