@@ -97,7 +97,7 @@ def _heading(profile: Profile, kind: str, name: str) -> None:
             on_click="ignore",
         )
         tip = "It becomes the default for its model and GPU, for all who use this database."
-        save = kind == UPLOADED and st.button("Save for everyone", "keep", tip)
+        save = st.button("Save for everyone", "keep", tip) if kind == UPLOADED else False
     if save:
         ui.notice("info", f"Stored the profile {profiles.save(visitor.fitted[name])}.")
     if use:

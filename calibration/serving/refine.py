@@ -92,6 +92,12 @@ def targets(runs: Sequence[BenchmarkRun]) -> dict[tuple[str, Target], list[Bench
         deployment = deploy(run.settings)
         if not (deployment.gpu and (target := target_of(deployment))):
             raise InputError("A profile is for one model and GPU. Give --model and --gpu.")
+        if deployment.pipeline_parallel_size > 1:
+            raise InputError(
+                f"{run.name} ran in a pipeline, and a profile holds the cost of a model in one "
+                "stage. Refine on runs without --pipeline-parallel-size; `servecast validate` "
+                "takes these."
+            )
         by_target[deployment.gpu.name, target].append(run)
     if not by_target:
         raise InputError("No run is marked as scored, so there is nothing to fit.")

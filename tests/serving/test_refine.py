@@ -75,3 +75,11 @@ def test_one_run_is_too_few(servecast, tmp_path):
     header = "model,gpu,arrival,concurrency,prompt_tokens,output_tokens,tpot_mean_ms"
     runs.write_text(f"{header}\nllama-3.1-8b,h100,closed,1,9,9,7\n")
     assert "Give two runs" in servecast("calibrate", "refine", runs, status=2).err
+
+
+def test_a_pipelines_cost_is_not_saved_as_one_stages(servecast, tmp_path):
+    runs = tmp_path / "runs.csv"
+    header = "model,gpu,arrival,concurrency,prompt_tokens,output_tokens,tpot_mean_ms\n"
+    runs.write_text(header + "llama-3.1-8b,h100,closed,1,9,9,7\n" * 2)
+    refused = servecast("calibrate", "refine", runs, "--pipeline-parallel-size", 2, status=2)
+    assert "ran in a pipeline" in refused.err
