@@ -34,6 +34,9 @@ def import_(
     engine: Annotated[str | None, Option(help="Its engine, such as 'vLLM 0.20.1'.")] = None,
     quantization: Annotated[str | None, Option(help="Its weights' precision.")] = None,
     kv_cache_dtype: Annotated[str | None, Option(help="Its KV cache's precision.")] = None,
+    max_num_seqs: Annotated[
+        int | None, Option(help="Its engine's limit, which decides what batches vLLM padded.")
+    ] = None,
     db: DbOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -44,7 +47,7 @@ def import_(
 
     with open_store(db) as store:
         imported = import_path(
-            store, path, Labels(gpu, model, tp, engine, quantization, kv_cache_dtype)
+            store, path, Labels(gpu, model, tp, engine, quantization, kv_cache_dtype, max_num_seqs)
         )
     if as_json:
         runs = [run.id for run in imported.runs]
@@ -82,7 +85,11 @@ def fit(
     from planner.catalog.gpus import gpu_key
     from planner.store.store import open_store
 
-    given = {"gpu": gpu and gpu_key(gpu), "model": model and labelled_model(model).name, "tp": tp}
+    given = {
+        "gpu": gpu_key(gpu) if gpu else None,
+        "model": labelled_model(model).name if model else None,
+        "tp": tp,
+    }
     columns = {name: value for name, value in given.items() if value is not None}
     with open_store(db) as store:
         runs = [store.run(run)] if run is not None else store.latest_runs(**columns)

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from calibration.cli.fit import PlotOption, report_fits
-from calibration.harness.settings import HELP, Settings
+from calibration.harness.settings import HELP, HarnessOptions
 from planner.cli.console import JsonFlag, err, progress
 from planner.cli.db import DbOption
 
@@ -16,7 +16,7 @@ def run(
     model: Annotated[str | None, Option(help=HELP["model"])] = None,
     tp: Annotated[int, Option("--tp", "--tensor-parallel-size", help=HELP["tp"])] = 1,
     quantization: Annotated[str | None, Option(help=HELP["quantization"])] = None,
-    budget: Annotated[str, Option(help=HELP["budget"])] = Settings.budget,
+    budget: Annotated[str, Option(help=HELP["budget"])] = HarnessOptions.budget,
     trace: Annotated[
         Path | None, Option(help="Also time the batches that this request log leads to.")
     ] = None,
@@ -38,7 +38,7 @@ def run(
     from planner.store.store import open_store
 
     limits = max_num_batched_tokens, max_num_seqs, max_model_len
-    settings = Settings(model, tp, quantization, budget, device, layers, *limits)
+    settings = HarnessOptions(model, tp, quantization, budget, device, layers, *limits)
     more_shapes = None
     if trace:
         from calibration.steps.traffic import trace_shapes

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibration.endpoint.client import Client, ServerError, Stream, now
-from calibration.harness.shapes import Requests, Shape
+from calibration.harness.shapes import BatchShape, Requests
 from calibration.steps.live import MISFIT, OK, UNEVEN
 
 FEWEST_GAPS, SHORTEST_WINDOW_S = 8, 0.25
@@ -36,14 +36,14 @@ class Queued(Exception):
 
 @dataclass(frozen=True)
 class Step:
-    shape: Shape
+    shape: BatchShape
     status: str
     ms: float
     spread: float | None = None
     repeats: int = 1
 
 
-class Batch:
+class DecodeBatch:
     def __init__(self, client: Client, tasks: asyncio.TaskGroup, output_tokens: int) -> None:
         self.client, self.tasks, self.output_tokens = client, tasks, output_tokens
         self.decodes: list[Stream] = []
@@ -182,7 +182,7 @@ class Batch:
         before, own = (self._ms(g) - 1e3 * self.decode_s for g in (gap - 1, gap))
         return self._slow(gap - 1) and before > own / 2
 
-    def _shape(self, gap: int, prefills: Sequence[Requests] = ()) -> Shape:
+    def _shape(self, gap: int, prefills: Sequence[Requests] = ()) -> BatchShape:
         contexts = Counter(lead + round(self.clock.counts[gap - 1]) for lead in self.leads)
         decodes = (Requests(number, 1, context) for context, number in sorted(contexts.items()))
-        return Shape((*decodes, *prefills))
+        return BatchShape((*decodes, *prefills))

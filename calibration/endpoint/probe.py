@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from calibration.endpoint.batch import Batch, Queued, Spent, Step
+from calibration.endpoint.batch import DecodeBatch, Queued, Spent, Step
 from calibration.endpoint.client import Client, ServerError, Stream, now
-from calibration.harness.shapes import Requests, Shape
+from calibration.harness.shapes import BatchShape, Requests
 from calibration.steps.live import FIRST_TOKEN, OK
 
 SHORTEST = 16  # tokens in a prompt
@@ -21,7 +21,7 @@ GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass
-class Limits:
+class ServerLimits:
     sequences: int
     length: int  # of a prompt and its output
     kv_tokens: int
@@ -47,7 +47,7 @@ class Limits:
         return max(1, min(free, self.chunk_cap or free))
 
 
-async def find_token_budget(client: Client, limits: Limits) -> int | None:
+async def find_token_budget(client: Client, limits: ServerLimits) -> int | None:
     """One more than the longest prompt that a step takes beside a decode. None if all fit."""
     if client.tokens_per_chunk > 1.5:
         raise ServerError(
@@ -59,7 +59,7 @@ async def find_token_budget(client: Client, limits: Limits) -> int | None:
         votes: list[bool] = []
         while max(votes.count(True), votes.count(False)) < 2:
             async with client.session() as tasks:
-                batch = Batch(client, tasks, limits.output_tokens)
+                batch = DecodeBatch(client, tasks, limits.output_tokens)
                 try:
                     await batch.grow(1, SHORTEST, SHORTEST)
                     await batch.decode()
@@ -84,7 +84,7 @@ async def find_token_budget(client: Client, limits: Limits) -> int | None:
 
 
 async def run_round(
-    client: Client, limits: Limits, number: int, seconds: float, keep: Callable[[Step], None]
+    client: Client, limits: ServerLimits, number: int, seconds: float, keep: Callable[[Step], None]
 ) -> None:
     """Lone prompts, then ever more decodes of one context, for about so many seconds."""
     draw, deadline = random.Random(number), now() + seconds
@@ -94,10 +94,10 @@ async def run_round(
         for most in (4 * SHORTEST, limits.chunk(0), limits.chunk(0)):
             tokens = _between(SHORTEST // 2, min(most, limits.longest_prompt), draw.random())
             stream = await client.complete(Stream(tokens, 1))
-            shape = Shape((Requests(1, stream.prompt_tokens, 0),))
+            shape = BatchShape((Requests(1, stream.prompt_tokens, 0),))
             keep(Step(shape, FIRST_TOKEN, 1e3 * (stream.times[0] - stream.sent)))
 
-        batch, size = Batch(client, tasks, limits.output_tokens), 0
+        batch, size = DecodeBatch(client, tasks, limits.output_tokens), 0
         try:
             with suppress(Spent):
                 while (size := _next_size(batch, limits, context, draw)) > len(batch.decodes):
@@ -119,16 +119,17 @@ def _between(low: int, high: int, share: float) -> int:
     return round(math.exp((1 - share) * math.log(min(low, high)) + share * math.log(high)))
 
 
-def _next_size(batch: Batch, limits: Limits, context: int, draw: random.Random) -> int:
+def _next_size(batch: DecodeBatch, limits: ServerLimits, context: int, draw: random.Random) -> int:
     size = len(batch.decodes)
     wanted = max(size + 1, round(size * draw.uniform(1.3, 2.5)))
     # A prompt can join only while a seat is free, so the last seat is taken by itself.
     seats = min(limits.sequences, limits.chunk(0))
     fitting = (limits.room - batch.kv_tokens - size * GROWTH_TOKENS) // (context + GROWTH_TOKENS)
-    return min(wanted, seats - (size < seats - 1), size + fitting)
+    most = seats - 1 if size < seats - 1 else seats
+    return min(wanted, most, size + fitting)
 
 
-def _prompts(batch: Batch, limits: Limits, draw: random.Random) -> list[int]:
+def _prompts(batch: DecodeBatch, limits: ServerLimits, draw: random.Random) -> list[int]:
     """Attention is told from the token count by long prompts, and by several short ones."""
     size = len(batch.decodes)
     chunk, seats = limits.chunk(size), limits.sequences - size

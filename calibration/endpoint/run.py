@@ -12,7 +12,7 @@ from typing import Any
 
 from calibration.endpoint.batch import Step
 from calibration.endpoint.client import Client, now
-from calibration.endpoint.probe import Limits, find_token_budget, run_round
+from calibration.endpoint.probe import ServerLimits, find_token_budget, run_round
 from calibration.endpoint.server import Server, disturbed, greet, settled
 from calibration.harness.records import Sample
 from calibration.steps.importers import labelled_model
@@ -20,6 +20,7 @@ from calibration.steps.live import DISTURBED
 from planner.catalog.cache import request_cache
 from planner.catalog.gpus import find_gpu, gpu_key
 from planner.catalog.model import Model
+from planner.cost.work import LARGEST_GRAPH, largest_graph
 from planner.errors import InputError, check_range
 from planner.store.store import Store
 from planner.store.tables import Run
@@ -30,8 +31,9 @@ UNKNOWN_LENGTH, UNKNOWN_KV_TOKENS = 4096, 32_768  # what nearly any server holds
 ROUNDS = 12  # at least about so many fit in the budget
 ROUND_POSITIONS = 100_000  # a sample's position tells its round, and so where to resume
 SPECULATION = (
-    "The server decodes speculatively, which is not modelled. Steps are its time per token on "
-    "random prompts, whose acceptance rate is not your traffic's."
+    "The server decodes speculatively. Steps are its time per token on random prompts, whose "
+    "acceptance rate is not your traffic's. They include that gain, so leave out "
+    "--num-speculative-tokens with this profile."
 )
 
 
@@ -43,7 +45,8 @@ class Setup:
     model: Model
     gpu: str
     tp: int
-    limits: Limits
+    limits: ServerLimits
+    max_num_seqs: int | None  # the server's own, where it is known
 
     @classmethod
     def of(cls, server: Server, given: Mapping[str, Any], concurrency: int) -> "Setup":
@@ -56,7 +59,7 @@ class Setup:
         gpu = find_gpu(gpu).name if gpu.lower().endswith((".json", ".toml")) else gpu_key(gpu)
         served = server.settings.get("max_model_len")
         asked = given.get("max_model_len", LONGEST if served else UNKNOWN_LENGTH)
-        limits = Limits(
+        limits = ServerLimits(
             sequences=min(concurrency, known.get("max_num_seqs", concurrency)),
             length=min(asked, served or asked),
             kv_tokens=known.get("kv_cache_tokens", UNKNOWN_KV_TOKENS),
@@ -68,7 +71,7 @@ class Setup:
         check_range("--max-model-len", limits.length, SHORTEST_LENGTH)
         check_range("--kv-cache-tokens", limits.kv_tokens, 2 * SHORTEST_LENGTH)
         check_range("--max-num-batched-tokens", limits.tokens, 32)
-        return cls(server, model, gpu, known.get("tp", 1), limits)
+        return cls(server, model, gpu, known.get("tp", 1), limits, known.get("max_num_seqs"))
 
     def key(self, url: str) -> str:
         """Equal for runs that may be joined. The URL is kept only as part of this hash."""
@@ -116,14 +119,17 @@ class Calibrator:
             found = f"{limits.tokens:,}" if limits.tokens else f"over {limits.longest_prompt:,}"
             say(f"The server's steps take {found} tokens.")
         model = setup.model
+        # An unknown limit is taken to be as high as vLLM's defaults, which leave every graph.
+        largest = largest_graph(setup.max_num_seqs or LARGEST_GRAPH, limits.tokens or LARGEST_GRAPH)
         details = {
             "setup": self.key,
             "label": model.name,
             "architecture": asdict(model) if model.layers else None,
             "graph_padding": setup.server.engine.startswith("vLLM") and setup.gpu != "cpu",
+            "largest_graph": largest,
             "limits": asdict(limits),
             "settings": setup.server.settings,
-            "caveats": [SPECULATION] * setup.server.speculates,
+            "caveats": [SPECULATION] if setup.server.speculates else [],
         }
         run = Run(
             digest=uuid.uuid4().hex,
@@ -163,18 +169,6 @@ class Calibrator:
         return crowded
 
     def _sample(self, step: Step) -> Sample:
-        shape, window = step.shape, request_cache(self.setup.model, self.setup.tp).window
-        return Sample(
-            shape=str(shape),
-            status=step.status,
-            prefill_requests=shape.sequences - shape.decodes,
-            prefill_tokens=shape.tokens - shape.decodes,
-            decode_requests=shape.decodes,
-            kv_tokens=shape.kv_tokens(),
-            pairs=shape.pairs(),
-            window_kv_tokens=shape.kv_tokens(window) if window else None,
-            window_pairs=shape.pairs(window) if window else None,
-            step_ms=step.ms,
-            spread=step.spread,
-            repeats=step.repeats,
-        )
+        window = request_cache(self.setup.model, self.setup.tp).window
+        sample = Sample.untimed(step.shape, step.status, window)
+        return replace(sample, step_ms=step.ms, spread=step.spread, repeats=step.repeats)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from calibration.harness.records import FileLog
 from calibration.harness.run import run
-from calibration.harness.settings import HELP, Settings
+from calibration.harness.settings import HELP, HarnessOptions
 from planner.errors import InputError
 
 BAR = 40
@@ -27,15 +27,16 @@ def progress(done: float) -> None:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m calibration.harness", description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="The file to write, or to resume.")
-    for field in fields(Settings):
+    for field in fields(HarnessOptions):
         flags = ["--" + field.name.replace("_", "-")]
-        flags += ["--tensor-parallel-size"] * (field.name == "tp")
+        if field.name == "tp":
+            flags.append("--tensor-parallel-size")
         kind = int if field.type in (int, int | None) else str
         parser.add_argument(*flags, type=kind, default=field.default, help=HELP[field.name])
     options = vars(parser.parse_args(arguments))
     out = options.pop("out")
     try:
-        if run(Settings(**options), FileLog(out), say, progress) is not None:
+        if run(HarnessOptions(**options), FileLog(out), say, progress) is not None:
             say(f"Next: servecast calibrate import {out}")
     except InputError as error:
         say(f"error: {error}")

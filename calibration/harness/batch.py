@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from calibration.harness.shapes import Shape
+from calibration.harness.shapes import BatchShape
 
 
 class Request(NamedTuple):
@@ -57,7 +57,7 @@ class Segment:
         )
 
 
-class Batch:
+class PackedBatch:
     """Decodes must come first. `rows` is the number of tokens after padding."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Batch:
         }
 
 
-def packed(shape: Shape) -> list[Request]:
+def packed(shape: BatchShape) -> list[Request]:
     """Lay the requests end to end in the pool, decodes first."""
     requests, slot = [], 0
     for tokens, context in sorted(shape.requests(), key=lambda request: request[0] > 1):

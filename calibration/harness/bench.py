@@ -12,21 +12,22 @@ import torch
 from torch import Tensor
 
 from calibration.harness import checks, timing
-from calibration.harness.batch import Batch, packed
+from calibration.harness.batch import PackedBatch, packed
 from calibration.harness.device import Device
 from calibration.harness.grid import Limits
 from calibration.harness.layout import GIB, Layout
 from calibration.harness.model import Builder, Kernels, Layer, Transformer
 from calibration.harness.records import Header, Sample
-from calibration.harness.settings import Settings
-from calibration.harness.shapes import Requests, Shape, padded
+from calibration.harness.settings import HarnessOptions
+from calibration.harness.shapes import BatchShape, Requests
 from planner import __version__
 from planner.catalog.model import Model
+from planner.cost.work import LARGEST_GRAPH, padded
 
 MOST_KV_TOKENS = 2**23  # more than any replica holds, and few enough for 32-bit offsets
 
 
-def wanted_limits(model: Model, device: Device, settings: Settings) -> Limits:
+def wanted_limits(model: Model, device: Device, settings: HarnessOptions) -> Limits:
     if device.cuda:
         tokens = 16384 if device.room > 150 * GIB else 8192
         usual = Limits(tokens, 1024, model.max_positions, MOST_KV_TOKENS)
@@ -38,8 +39,8 @@ def wanted_limits(model: Model, device: Device, settings: Settings) -> Limits:
     return Limits(tokens, sequences, length, max(usual.kv_tokens, 2 * tokens, length))
 
 
-class Bench:
-    def __init__(self, model: Model, device: Device, settings: Settings) -> None:
+class StepTimer:
+    def __init__(self, model: Model, device: Device, settings: HarnessOptions) -> None:
         self.device = device
         self.layout = Layout(model, settings.tp, device.dtype.itemsize)
         wanted = wanted_limits(model, device, settings)
@@ -51,7 +52,7 @@ class Bench:
         self.transformer = Transformer(build, self.layers, self.limits)
         if device.cuda:  # anything still to be compiled is then tuned for a large batch
             tokens = min(self.limits.tokens, self.limits.length)
-            self.transformer.step(*self._inputs(Shape((Requests(1, tokens, 0),))))
+            self.transformer.step(*self._inputs(BatchShape((Requests(1, tokens, 0),))))
         self.clock, check = checks.choose_clock(self.transformer, device)
         self.checks.append(check)
 
@@ -68,6 +69,7 @@ class Bench:
             "architecture": asdict(replace(model, source="")),
             "timed_layers": self.layers.total(),
             "graph_padding": device.cuda,
+            "largest_graph": LARGEST_GRAPH,
         }
         paths = [check.used for check in self.checks]
         same = [details, paths, device.name, device.driver, self.layout.tp, bool(all_reduce)]
@@ -101,7 +103,7 @@ class Bench:
             found.append("Random weights chose the experts; real traffic favours some of them.")
         return found
 
-    def least_s(self, shape: Shape) -> float:
+    def least_s(self, shape: BatchShape) -> float:
         """A lower bound on the time it takes to measure a shape."""
         scaled = self.layers != self.layout.layers
         layers = self.layers + self.layers if scaled else self.layers  # timed again, on their own
@@ -109,24 +111,16 @@ class Bench:
         computing = self.layout.flops(shape, layers) / (self.rates["matmul_tflops"] * 1e12)
         return max(reading, computing) * (timing.FEWEST_REPEATS + 1)
 
-    def blank(self, shape: Shape, status: str) -> Sample:
+    def blank(self, shape: BatchShape, status: str) -> Sample:
         """A sample without times."""
         window = max(kind.attention.window for kind in self.layers)
-        return Sample(
-            shape=str(shape),
-            status=status,
-            prefill_requests=shape.sequences - shape.decodes,
-            prefill_tokens=shape.tokens - shape.decodes,
-            decode_requests=shape.decodes,
-            kv_tokens=shape.kv_tokens(),
-            pairs=shape.pairs(),
-            window_kv_tokens=shape.kv_tokens(window) if window else None,
-            window_pairs=shape.pairs(window) if window else None,
+        return replace(
+            Sample.untimed(shape, status, window),
             bytes_moved=round(self.layout.bytes_moved(shape, self.layout.layers)),
             flops=round(self.layout.flops(shape, self.layout.layers)),
         )
 
-    def measure(self, shape: Shape, deadline: float) -> Sample:
+    def measure(self, shape: BatchShape, deadline: float) -> Sample:
         """Time the step, then its attention alone, then the layers that stand for missing ones."""
         model, build = self.transformer, self.transformer.build
         time = partial(timing.measure, self.clock, noise=self.device.noise, deadline=deadline)
@@ -150,12 +144,12 @@ class Bench:
             repeats=step.repeats,
         )
 
-    def _inputs(self, shape: Shape) -> tuple[Tensor, Batch]:
-        rows = padded(shape.tokens) if self.device.cuda else shape.tokens
+    def _inputs(self, shape: BatchShape) -> tuple[Tensor, PackedBatch]:
+        rows = padded(shape.tokens, LARGEST_GRAPH) if self.device.cuda else shape.tokens
         ids = torch.randint(self.layout.vocab, (rows,), device=self.device.where)
         return ids, self.transformer.batch(packed(shape), rows)
 
 
-def _attend(layers: list[Layer], q: Tensor, batch: Batch) -> None:
+def _attend(layers: list[Layer], q: Tensor, batch: PackedBatch) -> None:
     for layer in layers:
         layer.attend(q, batch)

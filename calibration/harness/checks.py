@@ -7,27 +7,28 @@ import torch
 from torch import Tensor
 
 from calibration.harness import attention, ops, timing
-from calibration.harness.batch import Batch, packed
+from calibration.harness.batch import PackedBatch, packed
 from calibration.harness.device import Device
 from calibration.harness.model import Builder, Linear, Transformer
-from calibration.harness.shapes import Requests, Shape, padded
+from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog.mlps import DenseMlp
 from planner.catalog.ops import Gemm
 from planner.catalog.precision import Precision
+from planner.cost.work import LARGEST_GRAPH, padded
 from planner.errors import InputError
 
 TOLERANCE = 0.03  # 16-bit rounding gives under 0.01; a wrong mask or index gives about 1
 
 # The kernel takes another route for each: mixed lengths, one long decode, and many short ones.
 ATTENTION_SHAPES = (
-    Shape(
+    BatchShape(
         (
             *(Requests(1, 1, context) for context in (1, 300, 37)),
             *(Requests(1, *chunk) for chunk in ((5, 0), (130, 200), (2, 3))),
         )
     ),
-    Shape((Requests(1, 1, 2100),)),
-    Shape((Requests(70, 1, 9),)),
+    BatchShape((Requests(1, 1, 2100),)),
+    BatchShape((Requests(70, 1, 9),)),
 )
 
 
@@ -124,7 +125,7 @@ def _attention_error(build: Builder, attend: attention.Attend) -> Callable[[], f
                 slots = shape.kv_tokens() + shape.tokens
                 pool = build.random(slots + 100, 2, op.kv_heads, op.head_dim)
                 q = build.random(shape.tokens, op.heads, op.head_dim)
-                batch = Batch(packed(shape), shape.tokens, [op.window], build.device)
+                batch = PackedBatch(packed(shape), shape.tokens, [op.window], build.device)
                 for segment in batch.segments[op.window]:
                     inputs = q[segment.rows], pool, segment
                     errors.append(_error(attend(*inputs), attention.reference(*inputs)))
@@ -182,8 +183,8 @@ def _fp8_error(build: Builder) -> float:
 
 def _replay_error(model: Transformer) -> float:
     """A replay on new tokens must give the logits of an eager step on them."""
-    shape = Shape((Requests(2, 1, 5), Requests(1, 7, 3)))
-    batch = model.batch(packed(shape), padded(shape.tokens))
+    shape = BatchShape((Requests(2, 1, 5), Requests(1, 7, 3)))
+    batch = model.batch(packed(shape), padded(shape.tokens, LARGEST_GRAPH))
     ids = torch.randint(len(model.head), (batch.rows,), device=model.build.device)
     logits = torch.empty_like(model.logits(ids, batch))
 

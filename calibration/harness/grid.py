@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, cycle
 
-from calibration.harness.shapes import Requests, Shape
+from calibration.harness.shapes import BatchShape, Requests
 
 # Multiples of an irrational number fill the unit interval evenly, wherever they stop.
 _STRIDES = [prime**0.5 % 1 for prime in (2, 3, 5, 7, 11, 13)]
@@ -21,7 +21,7 @@ class Limits:
     length: int  # of one request
     kv_tokens: int  # in the pool
 
-    def admit(self, shape: Shape) -> bool:
+    def admit(self, shape: BatchShape) -> bool:
         return (
             0 < shape.tokens <= self.tokens
             and shape.sequences <= self.sequences
@@ -30,7 +30,7 @@ class Limits:
         )
 
 
-def grid(limits: Limits) -> Iterator[Shape]:
+def grid(limits: Limits) -> Iterator[BatchShape]:
     """The corners, then decode, prefill, mixed and edge steps in turn."""
     most = min(limits.sequences, limits.tokens)
     yield _step(limits, 1, 0, (0.3, 0, 0))
@@ -52,7 +52,7 @@ def grid(limits: Limits) -> Iterator[Shape]:
         yield _step(limits, decodes, tokens - decodes, rest)
 
 
-def interleaved(first: Iterable[Shape], second: Iterable[Shape]) -> Iterator[Shape]:
+def interleaved(first: Iterable[BatchShape], second: Iterable[BatchShape]) -> Iterator[BatchShape]:
     """Take from each in turn, for as long as `first` lasts."""
     others = iter(second)
     for shape in first:
@@ -68,7 +68,7 @@ def ragged_decodes(number: int, mean_context: int, longest: int) -> list[Request
     groups = []
     for index, multiple in enumerate(_RAGGED):
         context = int(mean_context + (multiple - 1) * spread)
-        groups.append(Requests(each + (index < extra), 1, max(1, context)))
+        groups.append(Requests(each + 1 if index < extra else each, 1, max(1, context)))
     return [group for group in groups if group.number]
 
 
@@ -83,7 +83,7 @@ def _edges(most: int) -> list[int]:
     return [size + past for size in sizes if size < most for past in (0, 1)] or [most]
 
 
-def _step(limits: Limits, decodes: int, prefill: int, fractions: Sequence[float]) -> Shape:
+def _step(limits: Limits, decodes: int, prefill: int, fractions: Sequence[float]) -> BatchShape:
     """Spread `prefill` tokens over requests, and give everyone contexts that fit in the pool."""
     depth, split, cached = fractions
     room = limits.kv_tokens - decodes - prefill
@@ -102,4 +102,4 @@ def _step(limits: Limits, decodes: int, prefill: int, fractions: Sequence[float]
         deepest = min(limits.length - 1, room // decodes)
         mean = _between(_SHORTEST_CONTEXT, deepest, depth**0.6)
         groups += ragged_decodes(decodes, mean, limits.length - 1)
-    return Shape(tuple(sorted((g for g in groups if g.number > 0), key=lambda g: g.tokens)))
+    return BatchShape(tuple(sorted((g for g in groups if g.number > 0), key=lambda g: g.tokens)))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from calibration.harness.grid import Limits
-from calibration.harness.shapes import Shape
+from calibration.harness.shapes import BatchShape
 from planner.catalog import shard
 from planner.catalog.mixers import Attention
 from planner.catalog.mlps import Experts, FeedForward
@@ -90,7 +90,7 @@ class Layout:
             "raise --tp, lower --max-num-batched-tokens and --max-num-seqs, or use a smaller model."
         )
 
-    def bytes_moved(self, shape: Shape, layers: Counter[Kind]) -> float:
+    def bytes_moved(self, shape: BatchShape, layers: Counter[Kind]) -> float:
         """The least that a step reads: weights once, and KV."""
         return self.vocab * self.model.hidden * self.element_bytes + sum(
             n * self._weight_bytes(kind, shape.tokens)
@@ -98,7 +98,7 @@ class Layout:
             for kind, n in layers.items()
         )
 
-    def flops(self, shape: Shape, layers: Counter[Kind]) -> float:
+    def flops(self, shape: BatchShape, layers: Counter[Kind]) -> float:
         total = 2.0 * shape.sequences * self.vocab * self.model.hidden
         for kind, n in layers.items():
             for op in self._ops(kind):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from calibration.harness import attention, ops
-from calibration.harness.batch import Batch, Request
+from calibration.harness.batch import PackedBatch, Request
 from calibration.harness.grid import Limits
 from calibration.harness.layout import SORTED_ROWS, Kind, Layout
 from planner.catalog.mlps import DenseMlp, Experts
@@ -115,7 +115,7 @@ class Layer:
         self.pool = build.random(kv_tokens, 2, self.attention.kv_heads, self.attention.head_dim)
 
     def __call__(
-        self, x: Tensor, residual: Tensor, turn: Tensor, batch: Batch
+        self, x: Tensor, residual: Tensor, turn: Tensor, batch: PackedBatch
     ) -> tuple[Tensor, Tensor]:
         elementwise = self.kernels.elementwise
         x, residual = elementwise.add_norm(x, residual, self.attention_norm)
@@ -126,7 +126,7 @@ class Layer:
         x, residual = elementwise.add_norm(x, residual, self.mlp_norm)
         return self.mlp(x), residual
 
-    def attend(self, q: Tensor, batch: Batch) -> Tensor:
+    def attend(self, q: Tensor, batch: PackedBatch) -> Tensor:
         segments = batch.segments[self.attention.window]
         parts = [self.kernels.attend(q[segment.rows], self.pool, segment) for segment in segments]
         if batch.rows > batch.tokens:
@@ -145,11 +145,11 @@ class Transformer:
         dims = {kind.attention.head_dim for kind in layers}
         self.turns = {dim: _turns(build, dim, limits.length) for dim in dims}
 
-    def batch(self, requests: Sequence[Request], rows: int) -> Batch:
+    def batch(self, requests: Sequence[Request], rows: int) -> PackedBatch:
         windows = {layer.attention.window for layer in self.layers}
-        return Batch(requests, rows, windows, self.build.device)
+        return PackedBatch(requests, rows, windows, self.build.device)
 
-    def step(self, ids: Tensor, batch: Batch) -> Tensor:
+    def step(self, ids: Tensor, batch: PackedBatch) -> Tensor:
         return self.sample(self.logits(ids, batch))
 
     def sample(self, logits: Tensor) -> Tensor:
@@ -160,13 +160,15 @@ class Transformer:
             return ops.sample(gathered)
         return torch.cat([ops.sample(ops.top_p(rows)) for rows in gathered.split(SORTED_ROWS)])
 
-    def logits(self, ids: Tensor, batch: Batch) -> Tensor:
+    def logits(self, ids: Tensor, batch: PackedBatch) -> Tensor:
         """Of each request's last token only."""
         x, residual = self.through(self.layers, embedding(ids, self.head), batch)
         x, _ = self.build.kernels.elementwise.add_norm(x, residual, self.norm)
         return linear(x.index_select(0, batch.sampled), self.head)
 
-    def through(self, layers: Iterable[Layer], x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def through(
+        self, layers: Iterable[Layer], x: Tensor, batch: PackedBatch
+    ) -> tuple[Tensor, Tensor]:
         turns = {dim: table.index_select(0, batch.positions) for dim, table in self.turns.items()}
         residual = torch.zeros_like(x)
         for layer in layers:

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
+from calibration.harness.shapes import BatchShape
 from planner.catalog.model import KvCacheDtype, Quantization
 from planner.errors import InputError
 
@@ -49,8 +50,23 @@ class Sample:
     spread: float | None = None
     repeats: int | None = None
 
+    @classmethod
+    def untimed(cls, shape: BatchShape, status: str, window: int) -> Self:
+        work, decodes = shape.work(window), shape.decodes
+        return cls(
+            shape=str(shape),
+            status=status,
+            prefill_requests=work.prefills,
+            prefill_tokens=work.tokens - decodes,
+            decode_requests=decodes,
+            kv_tokens=work.kv_tokens,
+            pairs=work.pairs,
+            window_kv_tokens=work.window_kv_tokens if window else None,
+            window_pairs=work.window_pairs if window else None,
+        )
 
-class Log(Protocol):
+
+class SampleLog(Protocol):
     """Where samples go as they are taken."""
 
     def resume(self, header: Header) -> set[str]:

@@ -7,27 +7,29 @@ from typing import TYPE_CHECKING
 
 from calibration.harness.grid import CORNERS, Limits, grid, interleaved
 from calibration.harness.layout import check_supported
-from calibration.harness.records import Log, Sample, achieved, beside
-from calibration.harness.settings import Settings
-from calibration.harness.shapes import Requests, Shape
+from calibration.harness.records import Sample, SampleLog, achieved, beside
+from calibration.harness.settings import HarnessOptions
+from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog.memory import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
 from planner.errors import InputError
 
 if TYPE_CHECKING:
-    from calibration.harness.bench import Bench
+    from calibration.harness.bench import StepTimer
 
 Say = Callable[[str], None]
-MoreShapes = Callable[[Model, str, Limits], Iterable[Shape]]  # given the model and the GPU's key
+MoreShapes = Callable[
+    [Model, str, Limits], Iterable[BatchShape]
+]  # given the model and the GPU's key
 
 ENOUGH = 100  # samples for a first fit
 MOST_PASSED_OVER = 1000  # new shapes in a row, before the run concludes that no more will do
 
 
 def run(
-    settings: Settings,
-    log: Log,
+    settings: HarnessOptions,
+    log: SampleLog,
     say: Say,
     progress: Callable[[float], None],
     more_shapes: MoreShapes | None = None,
@@ -35,7 +37,7 @@ def run(
     """Returns the samples taken, or None on the ranks that only help with all-reduce."""
     with _pytorch():
         from calibration.harness.all_reduce import rank, time_all_reduce
-        from calibration.harness.bench import Bench, wanted_limits
+        from calibration.harness.bench import StepTimer, wanted_limits
         from calibration.harness.device import find_device
 
         start = time.monotonic()
@@ -50,7 +52,7 @@ def run(
 
         where = f"CUDA: {device.name}" if device.cuda else f"the CPU, not a GPU: {device.name}"
         say(f"Timing {model.name} at TP {settings.tp} on {where}.")
-        bench = Bench(model, device, settings)
+        bench = StepTimer(model, device, settings)
         for check in bench.checks:
             error = "" if check.error is None else f", within {check.error:.1e} of the reference"
             say(f"{check.name.capitalize()}: {check.used}{error}.")
@@ -97,14 +99,14 @@ def _pytorch() -> Iterator[None]:
 
 
 def _affordable(
-    shapes: Iterable[Shape], done: set[str], bench: "Bench", deadline: float
-) -> Iterator[tuple[Shape, float]]:
+    shapes: Iterable[BatchShape], done: set[str], bench: "StepTimer", deadline: float
+) -> Iterator[tuple[BatchShape, float]]:
     """Shapes, each with the time until which it may be measured again.
 
     Passes over those too slow for the time left. A resumed run comes back to them.
     """
     passed_over, earlier = 0, len(done)
-    small_s = 2 * bench.least_s(Shape((Requests(1, 1, 1),)))
+    small_s = 2 * bench.least_s(BatchShape((Requests(1, 1, 1),)))
     for shape in shapes:
         left = deadline - time.monotonic()
         if left <= 0 or passed_over > MOST_PASSED_OVER + earlier:
@@ -120,7 +122,7 @@ def _affordable(
             yield shape, time.monotonic() + share_s
 
 
-def _take(bench: "Bench", shape: Shape, log: Log, deadline: float) -> Sample:
+def _take(bench: "StepTimer", shape: BatchShape, log: SampleLog, deadline: float) -> Sample:
     try:
         sample = bench.measure(shape, deadline)
     except (RuntimeError, MemoryError) as error:

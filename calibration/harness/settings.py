@@ -19,7 +19,7 @@ HELP = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class HarnessOptions:
     model: str | None = None
     tp: int = 1
     quantization: str | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-LARGEST_GRAPH = 512
+from planner.cost.work import NO_WORK, Work, add, request_work
 
 
 class Requests(NamedTuple):
@@ -14,7 +14,7 @@ class Requests(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchShape:
     groups: tuple[Requests, ...]
 
     def __str__(self) -> str:
@@ -25,38 +25,34 @@ class Shape:
         for number, tokens, context in self.groups:
             yield from [(tokens, context)] * number
 
+    def work(self, window: int = 0) -> Work:
+        total = NO_WORK
+        for number, tokens, context in self.groups:
+            each = request_work(tokens, context, window, drafts=0)
+            total = add(total, Work(*(number * amount for amount in each)))
+        return total
+
     @property
     def tokens(self) -> int:
-        return sum(group.number * group.tokens for group in self.groups)
+        return int(self.work().tokens)
 
     @property
     def sequences(self) -> int:
-        return sum(group.number for group in self.groups)
+        return int(self.work().sequences)
 
     @property
     def decodes(self) -> int:
-        return sum(group.number for group in self.groups if group.tokens == 1)
+        return self.sequences - int(self.work().prefills)
 
     @property
     def longest(self) -> int:
         return max(group.tokens + group.context for group in self.groups)
 
     def kv_tokens(self, window: int = 0) -> int:
-        return sum(number * min(context, window or context) for number, _, context in self.groups)
+        work = self.work(window)
+        return int(work.window_kv_tokens if window else work.kv_tokens)
 
     def pairs(self, window: int = 0) -> float:
         """Query-key pairs of the prefills."""
-        total = 0.0
-        for number, tokens, context in self.groups:
-            filling = min(max(0, window - context), tokens) if window else tokens
-            if tokens > 1:
-                total += number * (filling * (context + filling / 2) + (tokens - filling) * window)
-        return total
-
-
-def padded(tokens: int) -> int:
-    """The size of the CUDA graph in which vLLM would run this many tokens."""
-    if tokens > LARGEST_GRAPH or tokens <= 2:
-        return tokens
-    multiple = 4 if tokens <= 4 else 8 if tokens <= 256 else 16
-    return -(-tokens // multiple) * multiple
+        work = self.work(window)
+        return float(work.window_pairs if window else work.pairs)

@@ -13,7 +13,7 @@ from sklearn.model_selection import GroupKFold
 from calibration.robust import robust_fit
 from planner.cost import kernels
 from planner.cost.bundled import serving
-from planner.cost.kernels import Features, KernelCosts, Table
+from planner.cost.kernels import Features, KernelCosts, KernelTable
 from planner.cost.profile import Coverage, Profile
 from planner.cost.step import Floats
 from planner.errors import InputError
@@ -151,7 +151,7 @@ def _groups(op: str, table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
         yield f"{op}/{name}".removesuffix("_block"), group
 
 
-def _fit(operation: Operation, rows: pd.DataFrame) -> tuple[Table, float | None]:
+def _fit(operation: Operation, rows: pd.DataFrame) -> tuple[KernelTable, float | None]:
     """The fitted table, and its mean error on shapes that were held out."""
     # Dividing by the measured time makes least squares minimize relative error.
     design = pd.DataFrame(operation.features(rows), index=rows.index).div(rows.latency_ms, axis=0)
@@ -164,7 +164,7 @@ def _fit(operation: Operation, rows: pd.DataFrame) -> tuple[Table, float | None]
         error = _held_out_error(design[form], rows.knot, shapes)
     fits = np.array([_solve(design.loc[rows.knot == knot, form].to_numpy()) for knot in knots])
     terms = {name: tuple(float(f"{c:.4g}") for c in fits[:, i]) for i, name in enumerate(form)}
-    return Table(tuple(knots), terms), error
+    return KernelTable(tuple(knots), terms), error
 
 
 def _best_form(

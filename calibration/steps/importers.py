@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
@@ -19,6 +20,7 @@ from planner.catalog.memory import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
 from planner.cost.profile import model_label
+from planner.cost.work import LARGEST_GRAPH, largest_graph
 from planner.errors import InputError, check_range
 from planner.files import read_json
 from planner.store.store import Store
@@ -30,6 +32,7 @@ from planner.trace.table import Table, key
 REQUIRED = ["prefill_requests", "prefill_tokens", "decode_requests", "step_ms"]
 CONTEXTS = ["decode_context_tokens", "kv_resident_tokens"]  # either will do
 OPTIONAL = ["prefill_context_tokens", "prefill_length_variance"]
+COLUMNS = [*REQUIRED, *CONTEXTS, *OPTIONAL, "tp", "model"]
 FRACTIONAL = ["step_ms", "prefill_length_variance", *CONTEXTS]  # a context may be a mean
 MOST_TOKENS = 2**31 - 1
 MOST_TP = 1024
@@ -46,6 +49,7 @@ class Labels:
     engine: str | None = None
     quantization: str | None = None
     kv_cache_dtype: str | None = None
+    max_num_seqs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class _Details:
     architecture: dict[str, Any]
     all_reduce: _AllReduce | None
     caveats: tuple[str, ...] = ()
+    largest_graph: int = LARGEST_GRAPH
 
 
 def read_architecture(facts: dict[str, Any], origin: str) -> Model:
@@ -125,11 +130,12 @@ def import_csv(store: Store, path: Path, labels: Labels) -> list[tuple[Run, int]
     if missing:
         raise InputError(f"{path} does not say what was measured. Add {' and '.join(missing)}.")
     check_range("--tp", labels.tp, 1, MOST_TP)
+    check_range("--max-num-seqs", labels.max_num_seqs, 1, MOST_TOKENS)
     # A flag labels a file that lacks the column, and picks from one that has it.
     table = table.assign(**{n: getattr(labels, n) for n in ("model", "tp") if n not in table})
     groups = dict(list(table.groupby(["model", "tp"], sort=False)))
     runs = {k: _csv_run(path, str(k[0]), int(k[1]), rows, labels) for k, rows in groups.items()}
-    wanted = labels.model and labelled_model(labels.model).name
+    wanted = labelled_model(labels.model).name if labels.model else None
     chosen = [k for k, r in runs.items() if wanted in (None, r.model) and labels.tp in (None, r.tp)]
     if not chosen:
         held = ", ".join(f"{model} at TP {tp:g}" for model, tp in groups)
@@ -171,11 +177,15 @@ def _csv_run(path: Path, name: str, tp: int, rows: pd.DataFrame, labels: Labels)
         "quantization": model.quantization,
         "kv_cache_dtype": model.kv_cache_dtype,
     }
-    content = json.dumps([columns, _samples(rows)])
+    graphs = {}
+    if labels.max_num_seqs:  # no step is over the token budget, so that limit does not matter
+        graphs["largest_graph"] = largest_graph(labels.max_num_seqs, MOST_TOKENS)
+    content = json.dumps([columns | graphs, _samples(rows)])
     details = {
         "architecture": asdict(replace(model, source="")) if model.layers else None,
         "graph_padding": "vllm" in (labels.engine or "").lower(),
         "caveats": caveats,
+        **graphs,
     }
     digest = hashlib.sha256(content.encode()).hexdigest()
     return Run(digest=digest, kind="steps", origin=path.name, details=details, **columns)
@@ -183,8 +193,7 @@ def _csv_run(path: Path, name: str, tp: int, rows: pd.DataFrame, labels: Labels)
 
 def _read(path: Path) -> pd.DataFrame:
     """Through the readers of traces, which know how spreadsheets and people save a table."""
-    names = [*REQUIRED, *CONTEXTS, *OPTIONAL, "tp", "model"]
-    table = Table(str(path), set(map(key, names)), alone=True)
+    table = Table(str(path), set(map(key, COLUMNS)), alone=True)
     try:
         with opened(path) as stream:
             grids.read_delimited(table, stream.blocks(grids.BLOCK, MAX_LINE), _is_header)
@@ -195,18 +204,23 @@ def _read(path: Path) -> pd.DataFrame:
             )
         for reason, skipped in table.skipped.items():
             raise InputError(f"line {skipped.first[0]} is a {reason}. Mend or delete it.")
-        for warning in table.warnings:
-            raise InputError(f"{warning.partition(';')[0]}. Delete one.")
         if not len(table.lines):
             raise InputError("it holds no steps. Give a file with rows under its header.")
-        return _checked(table, [name for name in names if key(name) in table.columns])
+        return _checked(table, [name for name in COLUMNS if key(name) in table.columns])
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
 def _is_header(cells: Sequence[str]) -> bool:
-    keys = {key(cell) for cell in cells if len(cell) < 200}
-    return keys >= set(map(key, REQUIRED)) and not keys.isdisjoint(map(key, CONTEXTS))
+    """Refuses a header that names a column twice, since either could be the one that is meant."""
+    keyed = [(key(cell), cell) for cell in cells if len(cell) < 200]
+    spelled, counts = dict(keyed), Counter(name for name, _ in keyed)
+    if not all(counts[key(name)] for name in REQUIRED):
+        return False
+    for name in map(key, COLUMNS):
+        if counts[name] > 1:
+            raise InputError(f"Two columns are named {spelled[name].strip()}. Delete one.")
+    return any(counts[key(name)] for name in CONTEXTS)
 
 
 def _checked(table: Table, names: Sequence[str]) -> pd.DataFrame:
@@ -240,8 +254,10 @@ def _samples(rows: pd.DataFrame) -> list[dict[str, object]]:
     context, variance = (rows.get(name, 0) for name in OPTIONAL)
     prompts, tokens = rows.prefill_requests.clip(lower=1), rows.prefill_tokens
     # Exact for one prompt. For several, the variance describes chunks only if none has context.
-    squares = (tokens**2 / prompts + prompts * variance * (context == 0)).clip(upper=tokens**2)
-    pairs = (tokens * context / prompts + squares / 2) * (tokens > prompts)
+    # Stored runs are known by a digest of these very numbers, so their rounding must not change.
+    spread = np.where(context == 0, prompts * variance, 0)
+    squares = (tokens**2 / prompts + spread).clip(upper=tokens**2)
+    pairs = (tokens * context / prompts + squares / 2).where(tokens > prompts, 0.0)
     decode_context = next(rows[name] for name in CONTEXTS if name in rows)
     samples = rows[REQUIRED[:3]].assign(kv_tokens=decode_context + context).round().astype(int)
     samples = samples.assign(pairs=pairs, step_ms=rows.step_ms, status="ok")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from calibration.robust import robust_fit
 from calibration.steps.regression import FOLDS, OUTLIER, REWEIGHTINGS, StepFit, predict
@@ -59,13 +60,13 @@ def with_front_end(cost: StepCost, samples: pd.DataFrame) -> tuple[StepCost, flo
     design = np.c_[np.ones(len(lone)), lone.prefill_tokens] / ttft[:, None]
     beyond = 1 - predict(cost, lone) / ttft
 
-    def fit(rows: Floats) -> Floats:
-        return robust_fit(design[rows > 0], beyond[rows > 0], OUTLIER, REWEIGHTINGS)
+    def fit(rows: NDArray[np.bool_]) -> Floats:
+        return robust_fit(design[rows], beyond[rows], OUTLIER, REWEIGHTINGS)
 
     folds = np.arange(len(lone)) % FOLDS
-    weights = np.array([fit(1.0 * (folds != fold)) for fold in range(FOLDS)])
+    weights = np.array([fit(folds != fold) for fold in range(FOLDS)])
     error = np.abs((design * weights[folds]).sum(axis=1) - beyond).mean()
-    fixed, per_token = fit(np.ones(len(lone))).tolist()
+    fixed, per_token = fit(np.ones(len(lone), bool)).tolist()
     # The prompts were sent as token ids, so tokenizing them is not in these times.
     per_token = max(per_token, cost.frontend_token_ms)
     return replace(cost, frontend_ms=fixed, frontend_token_ms=per_token), float(error)

@@ -20,6 +20,7 @@ from planner.catalog.gpus import GPUS
 from planner.cost.profile import Coverage, Profile, Target
 from planner.cost.roofline import Rank
 from planner.cost.step import TERMS, StepCost
+from planner.cost.work import LARGEST_GRAPH
 from planner.errors import InputError
 from planner.store.store import Store
 from planner.store.tables import Run
@@ -37,8 +38,13 @@ class Calibration:
     warnings: tuple[str, ...]  # the profile's caveats, and what matters only to whoever fits it
 
 
+def all_steps(store: Store, run: Run) -> pd.DataFrame:
+    """With the largest CUDA graph of the engine that took them, which is vLLM's own if unknown."""
+    return store.steps(run).assign(largest_graph=run.details.get("largest_graph", LARGEST_GRAPH))
+
+
 def timed_steps(store: Store, run: Run) -> pd.DataFrame:
-    steps = store.steps(run)
+    steps = all_steps(store, run)
     return steps[steps.status == "ok"].reset_index(drop=True)
 
 
@@ -61,9 +67,9 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
         steps = _with_composed_attention(steps, composed, run)
         engine += ", its attention times replaced by those of vLLM's kernels"
 
-    prior = composed and (_with_all_reduce(composed, run, -1)[0] if one_shard else composed)
+    prior = _with_all_reduce(composed, run, -1)[0] if composed and one_shard else composed
     fit = fit_steps(steps, bool(run.details.get("graph_padding")), prior)
-    samples = store.steps(run)
+    samples = all_steps(store, run)
     if (samples.status == FIRST_TOKEN).any():
         fit = at_the_mean(fit)
     cost, label = _with_all_reduce(fit.cost, run, 1)

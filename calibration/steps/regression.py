@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from calibration.harness.shapes import padded
 from calibration.robust import robust_fit
 from planner.cost.step import Floats, StepCost, plain_work
-from planner.cost.work import Work
+from planner.cost.work import LARGEST_GRAPH, Work, padded
 from planner.errors import InputError
 
 FEWEST_STEPS = 10
@@ -59,6 +58,7 @@ class StepFit:
 def fit_steps(steps: pd.DataFrame, graph_padding: bool, prior: StepCost | None = None) -> StepFit:
     """Fit `step_ms` in a frame of `StepSample`'s columns, which is in the order of measurement.
 
+    A column `largest_graph` holds the most tokens that the measured engine padded.
     `prior` supplies what the steps cannot: unidentified attention terms, and the curve's growth
     beyond the largest step.
     """
@@ -111,18 +111,21 @@ def features(steps: pd.DataFrame, graph_padding: bool) -> tuple[Floats, pd.DataF
         for name in TERM_WORDS
         if not name.startswith("window") or np.any(done.window_kv_tokens)
     }
-    return _curve_tokens(done, graph_padding), pd.DataFrame(terms)
+    return _curve_tokens(steps, graph_padding), pd.DataFrame(terms)
 
 
 def predict(cost: StepCost, steps: pd.DataFrame) -> Floats:
     """As in the engine, padding moves a step along the curve and changes nothing else."""
     done = work(steps)
-    tokens = _curve_tokens(done, cost.graph_padding)
+    tokens = _curve_tokens(steps, cost.graph_padding)
     return cost.gpu_ms(done) - cost.curve(done.tokens) + cost.curve(tokens)
 
 
-def _curve_tokens(done: Work, graph_padding: bool) -> Floats:
-    return np.asarray(np.vectorize(padded)(done.tokens) if graph_padding else done.tokens, float)
+def _curve_tokens(steps: pd.DataFrame, graph_padding: bool) -> Floats:
+    tokens = steps.prefill_tokens + steps.decode_requests
+    if graph_padding:
+        tokens = np.vectorize(padded)(tokens, steps.get("largest_graph", LARGEST_GRAPH))
+    return np.asarray(tokens, float)
 
 
 def _fit(

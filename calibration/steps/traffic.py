@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from calibration.harness.grid import Limits
-from calibration.harness.shapes import Requests, Shape
+from calibration.harness.shapes import BatchShape, Requests
 from calibration.steps.composed import usual_cost
 from planner.catalog.model import Model
 from planner.deployment import Deployment
@@ -23,7 +23,7 @@ MOST_OUTPUT_TOKENS = 1_000_000  # a replay keeps a row for each
 GOLDEN = (5**0.5 - 1) / 2
 
 
-def trace_shapes(trace: Trace, tp: int, model: Model, gpu: str, limits: Limits) -> list[Shape]:
+def trace_shapes(trace: Trace, tp: int, model: Model, gpu: str, limits: Limits) -> list[BatchShape]:
     """Steps from the trace's busiest minute onward, in an order any prefix of which is varied."""
     first, _ = fullest(trace.arrival_ns, 60 * NS)
     kept = np.searchsorted(trace.output_tokens[first:].cumsum(), MOST_OUTPUT_TOKENS)
@@ -49,7 +49,7 @@ def trace_shapes(trace: Trace, tp: int, model: Model, gpu: str, limits: Limits) 
     return list(chain.from_iterable(zip(*strata, strict=True)))
 
 
-def _sampled(rows: Array) -> list[list[Shape]]:
+def _sampled(rows: Array) -> list[list[BatchShape]]:
     steps = rows["step"] * max(FLEETS) + rows["replica"]
     with_prefill = np.unique(steps[rows["scheduled"] > 1])
     kinds = [with_prefill, np.setdiff1d(steps, with_prefill)]
@@ -61,6 +61,8 @@ def _sampled(rows: Array) -> list[list[Shape]]:
     ]
 
 
-def _shape(rows: Array) -> Shape:
+def _shape(rows: Array) -> BatchShape:
     alike = Counter(zip(rows["scheduled"].tolist(), rows["computed"].tolist(), strict=True))
-    return Shape(tuple(Requests(number, *request) for request, number in sorted(alike.items())))
+    return BatchShape(
+        tuple(Requests(number, *request) for request, number in sorted(alike.items()))
+    )

@@ -13,7 +13,7 @@ from planner.catalog.precision import Quantization
 from planner.cost import kernels
 from planner.cost.bundled import Overheads, serving
 from planner.cost.datasheet import DTYPES, datasheet_profile, scan_ms
-from planner.cost.kernels import KernelCosts, Table
+from planner.cost.kernels import KernelCosts, KernelTable
 from planner.cost.profile import Cost, Profile
 from planner.cost.roofline import Rank, attention_terms, bytes_per_ms
 from planner.cost.step import Floats, StepCost
@@ -110,11 +110,11 @@ class Composer:
         )
         return self.rank.floored(cost)
 
-    def table(self, op: str, quantization: Quantization) -> Table:
+    def table(self, op: str, quantization: Quantization) -> KernelTable:
         key = f"{op}/{DTYPES[quantization]}"
         return self.measured.get(key) or self.estimate(key)
 
-    def estimate(self, key: str) -> Table:
+    def estimate(self, key: str) -> KernelTable:
         self.estimated.add(key)
         return _datasheet_tables(self.rank.gpu)[key]
 
@@ -174,7 +174,7 @@ class Composer:
 
 
 @cache
-def _datasheet_tables(gpu: Gpu) -> dict[str, Table]:
+def _datasheet_tables(gpu: Gpu) -> dict[str, KernelTable]:
     estimates = datasheet_profile(gpu).kernels
     assert estimates
     return estimates.tables

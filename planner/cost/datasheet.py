@@ -5,7 +5,7 @@ import numpy as np
 from planner.catalog.gpus import Gpu
 from planner.catalog.ops import ScanOp
 from planner.catalog.precision import Quantization, bytes_per_weight
-from planner.cost.kernels import KernelCosts, Table
+from planner.cost.kernels import KernelCosts, KernelTable
 from planner.cost.profile import Profile
 from planner.cost.roofline import bytes_per_ms, flops_per_ms
 from planner.cost.step import Floats
@@ -73,7 +73,7 @@ def _overlapped(read: float, compute: Floats) -> Floats:
     return np.cbrt(read**3 + compute**3)
 
 
-def _table(knots: tuple[int, ...], **terms: float | Floats) -> Table:
-    return Table(
+def _table(knots: tuple[int, ...], **terms: float | Floats) -> KernelTable:
+    return KernelTable(
         knots, {k: tuple(np.broadcast_to(v, len(knots)).tolist()) for k, v in terms.items()}
     )

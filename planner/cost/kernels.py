@@ -69,7 +69,7 @@ def all_reduce() -> Features:
 
 
 @dataclass(frozen=True)
-class Table:
+class KernelTable:
     """Milliseconds per unit of each feature, at each knot."""
 
     knots: tuple[int, ...]
@@ -99,7 +99,7 @@ class Table:
 class KernelCosts:
     """Tables keyed by operation and precision, such as `gemm/fp8`, or `all_reduce/<TP>`."""
 
-    tables: dict[str, Table]
+    tables: dict[str, KernelTable]
 
     def all_reduce_ms(self, tp: int, message_bytes: Size) -> Floats:
         if tp == 1:

@@ -84,7 +84,7 @@ class Database:
         revision: str | None = None
         if VERSION_TABLE in tables:
             revision = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
-        ours = revision and revision.isdigit() and len(revision) == len(REVISION)
+        ours = revision is not None and revision.isdigit() and len(revision) == len(REVISION)
         if not ours and set(tables) - {VERSION_TABLE}:
             raise InputError(
                 f"The database {self.name} holds another program's tables. "

@@ -127,9 +127,9 @@ class Store:
             SavedProfile,
             name=profile.name,
             gpu=profile.gpu,
-            model=target and target.model,
-            tp=target and target.tp,
-            run_id=run and run.id,
+            model=target.model if target else None,
+            tp=target.tp if target else None,
+            run_id=run.id if run else None,
             body=profile.to_json(),
         )
 

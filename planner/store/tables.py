@@ -23,10 +23,10 @@ class UtcTime(TypeDecorator[datetime]):
     cache_ok = True
 
     def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.astimezone(UTC).replace(tzinfo=None)
+        return value.astimezone(UTC).replace(tzinfo=None) if value else None
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
-        return value and value.replace(tzinfo=UTC)
+        return value.replace(tzinfo=UTC) if value else None
 
 
 class Base(DeclarativeBase):
@@ -65,7 +65,7 @@ class Run(Base):
 
 
 class StepSample(Base):
-    """One whole step. Counts are sums over its requests, as `planner.cost.step.Work` defines."""
+    """One whole step. Counts are sums over its requests, as `planner.cost.work.Work` defines."""
 
     __tablename__ = "step_samples"
 

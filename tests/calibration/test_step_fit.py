@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibration.harness.grid import Limits, grid
-from calibration.harness.shapes import padded
 from calibration.steps.regression import fit_steps, predict
 from planner.cost.step import StepCost
+from planner.cost.work import padded
 from planner.errors import InputError
 
 
@@ -69,7 +69,8 @@ def test_a_crowd_of_like_steps_does_not_outvote_the_rest():
 
 
 def test_padding_moves_the_curve_and_does_not_make_a_decode_a_prefill():
-    fit = fit_steps(SEEN.assign(step_ms=true_ms(SEEN, padded)), graph_padding=True)
+    measured = true_ms(SEEN, lambda tokens: padded(tokens, 512))
+    fit = fit_steps(SEEN.assign(step_ms=measured), graph_padding=True)
     assert fit.cost.graph_padding and fit.cost.prefill_ms == pytest.approx(0.7, rel=0.05)
     assert fit.errors().set_index("phase")["mean"]["decode"] < 0.005
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from calibration.harness.shapes import Requests, Shape
+from calibration.harness.shapes import BatchShape, Requests
 from planner.cost.profile import Profile
 from planner.cost.step import plain_work
 from tests.endpoint.fake_vllm import FRONTEND_MS, step_ms
@@ -35,7 +35,7 @@ def samples(servecast):
 
 
 def errors(cost, batches=UNSEEN, truth=step_ms):
-    shapes = [Shape(tuple(Requests(1, *request) for request in batch)) for batch in batches]
+    shapes = [BatchShape(tuple(Requests(1, *request) for request in batch)) for batch in batches]
     work = [plain_work(s.tokens, s.sequences, s.kv_tokens(), s.pairs()) for s in shapes]
     return np.abs(
         [cost.gpu_ms(w) / truth(batch) - 1 for w, batch in zip(work, batches, strict=True)]

@@ -14,21 +14,22 @@ from torch.utils._pytree import tree_leaves
 
 from calibration.harness import attention, ops, timing
 from calibration.harness.batch import packed
-from calibration.harness.bench import Bench
+from calibration.harness.bench import StepTimer
 from calibration.harness.device import Device
 from calibration.harness.grid import Limits, grid
 from calibration.harness.layout import Layout
 from calibration.harness.model import Builder, Kernels, Transformer
-from calibration.harness.settings import Settings
-from calibration.harness.shapes import Requests, Shape, padded
+from calibration.harness.settings import HarnessOptions
+from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog.flat import FlatExperts, FlatModel
 from planner.catalog.memory import with_precision
 from planner.catalog.models import find_model
+from planner.cost.work import LARGEST_GRAPH, padded
 from planner.errors import InputError
 
 FLAT = FlatModel("dense", 1, 64, 4, 2, 16, 96, 128, 256)
 DENSE, MOE = FLAT.model(), replace(FLAT, experts=FlatExperts(4, 2, 32)).model()
-MIXED = Shape((Requests(3, 1, 20), Requests(1, 10, 7)))
+MIXED = BatchShape((Requests(3, 1, 20), Requests(1, 10, 7)))
 
 
 class Graph(TorchDispatchMode):
@@ -86,8 +87,8 @@ def bench(monkeypatch, flash_stand_in):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(Device, "rates", lambda _: {"copy_gb_s": 10, "matmul_tflops": 0.1})
     device = Device(torch.device("cpu"), torch.bfloat16, "stand-in", "stand-in", None, 2**22, 9)
-    settings = Settings(max_num_batched_tokens=32, max_num_seqs=8)
-    return lambda model=DENSE: Bench(model, device, settings)
+    settings = HarnessOptions(max_num_batched_tokens=32, max_num_seqs=8)
+    return lambda model=DENSE: StepTimer(model, device, settings)
 
 
 def used(bench):
@@ -161,7 +162,7 @@ def test_fused_operations_trace_whole_and_once_for_all_batch_sizes(monkeypatch, 
     transformer = build(MOE, Kernels(elementwise=ops.Elementwise().fused()))
     counts = []
     for tokens in (40, 2, 7, 16, 64):
-        batch = transformer.batch(packed(Shape((Requests(1, tokens, 0),))), tokens)
+        batch = transformer.batch(packed(BatchShape((Requests(1, tokens, 0),))), tokens)
         transformer.step(torch.arange(tokens), batch)
         counts.append(len(graphs))
     assert counts[0] >= 4 and set(counts) == {counts[0]}
@@ -175,7 +176,7 @@ def test_full_size_steps_never_read_a_tensor_on_the_host(name, tp):
     builder = Builder(layout, kernels, torch.device("meta"), torch.bfloat16)
     transformer = Transformer(builder, layout.fewer(1), limits)
     for shape in islice(grid(limits), 6):
-        batch = transformer.batch(packed(shape), padded(shape.tokens))
+        batch = transformer.batch(packed(shape), padded(shape.tokens, LARGEST_GRAPH))
         ids = torch.zeros(batch.rows, dtype=torch.long, device="meta")
         assert transformer.step(ids, batch).shape == (shape.sequences,)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from calibration.harness.grid import Limits, grid
 from calibration.harness.layout import GIB, Layout
-from calibration.harness.shapes import Requests, Shape, padded
+from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog.gpus import find_gpu
 from planner.catalog.memory import kv_memory
 from planner.catalog.models import find_model
@@ -15,14 +15,8 @@ from planner.errors import InputError
 H100 = Limits(8192, 1024, 131_072, 450_000)
 
 
-def test_padding_is_to_vllms_graph_sizes():
-    sizes = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
-    for tokens in range(1, 600):
-        assert padded(tokens) == min((size for size in sizes if size >= tokens), default=tokens)
-
-
 def test_sums_of_a_shape():
-    shape = Shape((Requests(2, 1, 100), Requests(1, 10, 30)))
+    shape = BatchShape((Requests(2, 1, 100), Requests(1, 10, 30)))
     assert (shape.tokens, shape.sequences, shape.kv_tokens(), shape.pairs()) == (12, 3, 230, 350)
     assert (shape.kv_tokens(window=20), shape.pairs(window=20)) == (60, 200)
 

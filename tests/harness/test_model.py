@@ -11,12 +11,13 @@ from calibration.harness import attention, ops
 from calibration.harness.batch import Request, packed
 from calibration.harness.layout import Layout
 from calibration.harness.model import Kernels
-from calibration.harness.shapes import Requests, Shape, padded
+from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog import memory, shard
 from planner.catalog.flat import FlatExperts, FlatModel
 from planner.catalog.mlps import Experts
 from planner.catalog.model import Window
 from planner.catalog.models import find_model
+from planner.cost.work import LARGEST_GRAPH, padded
 
 DENSE = FlatModel("dense", 2, 64, 4, 2, 16, 96, 128, 64)
 MODELS = [
@@ -81,7 +82,7 @@ def worst_error(transformer):
         active = sorted((i for i in range(3) if step[i]), key=lambda i: step[i] > 1)
         # Slots are wider than their sequences, and hold random values beyond them.
         requests = [Request(step[i], done[i], 5 + 70 * i) for i in active]
-        ids = torch.zeros(padded(sum(step)), dtype=torch.long)
+        ids = torch.zeros(padded(sum(step), LARGEST_GRAPH), dtype=torch.long)
         ids[: sum(step)] = torch.cat([prompts[i, done[i] : done[i] + step[i]] for i in active])
         logits = transformer.logits(ids, transformer.batch(requests, len(ids)))
         for i, row in zip(active, logits, strict=True):
@@ -122,7 +123,7 @@ def test_a_model_that_samples_with_top_p_never_draws_from_the_tail(build, top_p,
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
 def test_counted_flops_are_those_that_a_decode_executes(build, model):
     transformer = build(model, Kernels(attend=attention.reference), tp=2)
-    shape = Shape((Requests(3, 1, 40),))
+    shape = BatchShape((Requests(3, 1, 40),))
     with FlopCounterMode(display=False) as counter:
         transformer.step(torch.arange(3), transformer.batch(packed(shape), 3))
     layout = transformer.build.layout
@@ -133,6 +134,6 @@ def test_counted_flops_are_those_that_a_decode_executes(build, model):
 def test_a_large_step_reads_the_whole_shard(name, tp):
     model = find_model(name)
     layout, head = Layout(model, tp, 2), shard.head(model, tp)
-    read = layout.bytes_moved(Shape((Requests(1, 4096, 0),)), layout.layers)
+    read = layout.bytes_moved(BatchShape((Requests(1, 4096, 0),)), layout.layers)
     held = memory.weights_gib(model, tp) * 2**30 - 2 * head.n * head.k  # less the embedding
     assert read == pytest.approx(held, rel=0.002)

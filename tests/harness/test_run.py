@@ -16,11 +16,11 @@ import torch.distributed as dist
 
 from calibration.harness import grid, run, timing
 from calibration.harness.__main__ import main
-from calibration.harness.bench import Bench
+from calibration.harness.bench import StepTimer
 from calibration.harness.device import find_device
 from calibration.harness.records import read_lines
-from calibration.harness.settings import Settings
-from calibration.harness.shapes import Requests, Shape
+from calibration.harness.settings import HarnessOptions
+from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog.flat import FlatExperts, FlatModel
 from planner.store.store import open_store
 
@@ -48,14 +48,14 @@ def fail_on(monkeypatch):
     """Raise an error while measuring the nth shape."""
 
     def install(nth, error):
-        measure, calls = Bench.measure, iter(range(1, 10**6))
+        measure, calls = StepTimer.measure, iter(range(1, 10**6))
 
         def faulty(*arguments):
             if next(calls) == nth:
                 error()
             return measure(*arguments)
 
-        monkeypatch.setattr(Bench, "measure", faulty)
+        monkeypatch.setattr(StepTimer, "measure", faulty)
 
     return install
 
@@ -145,14 +145,14 @@ def test_a_file_of_another_set_up_or_program_is_left_whole(shapes, tiny, tmp_pat
 
 
 def test_the_budget_ends_a_run(servecast, shapes, tiny, monkeypatch):
-    clock, measure = [0.0], Bench.measure
+    clock, measure = [0.0], StepTimer.measure
 
     def one_second(*arguments):
         clock[0] += 1
         return measure(*arguments)
 
     monkeypatch.setattr(run.time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(Bench, "measure", one_second)
+    monkeypatch.setattr(StepTimer, "measure", one_second)
     servecast("calibrate", "run", "--model", tiny, *SMALL, "--budget", "0.25m")
     assert len(stored_steps()[0]) == 15
 
@@ -168,9 +168,9 @@ def test_missing_layers_are_scaled_by_kind_and_labelled(monkeypatch):
 
     experts = FlatExperts(4, 2, 32, dense_layers=2)
     model = FlatModel("moe", 9, 64, 4, 2, 16, 96, 128, 256, experts=experts).model()
-    few, whole = (Bench(model, find_device("cpu"), Settings(layers=n)) for n in (4, None))
+    few, whole = (StepTimer(model, find_device("cpu"), HarnessOptions(layers=n)) for n in (4, None))
     monkeypatch.setattr(timing, "measure", count)
-    shape = Shape((Requests(3, 1, 20), Requests(1, 10, 7)))
+    shape = BatchShape((Requests(3, 1, 20), Requests(1, 10, 7)))
     scaled, measured = (bench.measure(shape, 0).step_ms for bench in (few, whole))
     assert scaled == pytest.approx(measured, rel=1e-9)
     assert "Timed on 4 of 9 layers, and scaled." in few.caveats()
