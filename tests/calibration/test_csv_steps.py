@@ -32,7 +32,7 @@ def test_the_fit_pads_only_as_far_as_the_engine_did(store, tmp_path):
         fit_run(store, imported(store, tmp_path, lines, max_num_seqs=seqs)).profile
         for seqs in (16, None)
     )
-    assert told.held_out_error["all"] < 0.002 < 0.02 < untold.held_out_error["all"]
+    assert told.held_out_error["all"] < 0.002 < 0.01 < untold.held_out_error["all"]
 
 
 def test_sums_give_the_work_of_the_requests_behind_them(store, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from calibration.harness.shapes import BatchShape, Requests
 from planner.cost.profile import Profile
 from planner.cost.step import plain_work
+from planner.store.store import open_store
 from tests.endpoint.fake_vllm import FRONTEND_MS, step_ms
 
 BUDGET = ("--max-num-batched-tokens", 256)
@@ -130,3 +131,9 @@ def test_on_the_real_clock(serve, calibrate, servecast):
 
     calibrate(serve(loop=asyncio.new_event_loop, cost=slow), *BUDGET, budget="10s")
     assert np.median(errors(fitted(servecast).step, truth=slow)) < 0.25
+
+
+def test_a_run_keeps_the_largest_graph_of_its_server(serve, calibrate):
+    calibrate(serve(max_num_seqs=6), "--from-vllm", "vllm serve toy --max-num-seqs 6", budget="20s")
+    with open_store(None) as store:
+        assert store.run(1).details["largest_graph"] == 12
