@@ -103,7 +103,9 @@ def _parse(cell: str, order: str) -> tuple[int, bool]:
 
     def year_first(found: re.Match[str]) -> str:
         year, month, day = (int(found[(1, 3, 4)[order.index(part)]]) for part in "ymd")
-        return f"{year + 2000 * (year < 100)}-{month}-{day}" if month <= 12 else "?"
+        if year < 100:
+            year += 2000
+        return f"{year}-{month}-{day}" if month <= 12 else "?"
 
     cell = DAY_AND_MONTH.sub(year_first, cell, count=1)
     cell = re.sub(r"(?<=/\d{4}):|@|^\[|\[.*\]$|\]$", " ", cell)  # Apache, Kibana and Java

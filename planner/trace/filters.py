@@ -1,17 +1,67 @@
 """Which rows of the logs are kept, and the report on the others."""
 
+import functools
 import itertools
 import unicodedata
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 
 from planner.errors import InputError
-from planner.trace.arrays import distinct, strings
-from planner.trace.formats import CANCELLED, FAILED, REJECTED
-from planner.trace.log import BAD_COUNT, BAD_TIME, NO_OUTPUT, Log
+from planner.trace.arrays import chunks, coalesce, distinct, encode, matches, strings
+from planner.trace.formats import CANCELLED, FAILED, NOTHING, REJECTED
+from planner.trace.log import BAD_COUNT, BAD_TIME, Log
 from planner.trace.table import MALFORMED
-from planner.trace.trace import check_rows, offsets_of
+from planner.trace.trace import NS, check_rows, offsets_of
+
+NO_OUTPUT, REPEATED = "no output tokens", "another line of the same request"
+IDS = ("request_id", "response_id", "span")
+LONGEST_REQUEST_NS = 600 * NS
+
+
+def skip_repeats(logs: list[Log]) -> None:
+    """Keep one line of each request: its fullest, at the time of its first.
+
+    Ids get reused, so lines must also have equal prompts and lie close in time.
+    """
+    dated = [log for log in logs if log.clock not in (None, "offsets")]
+    for group in (dated, *([log] for log in logs if log.clock in (None, "offsets"))):
+        if named := [log for log in group if log.labels.keys() & IDS]:
+            _skip_repeats(named)
+
+
+def _skip_repeats(logs: list[Log]) -> None:
+    each = (functools.reduce(coalesce, (log.label(name) for name in IDS)) for log in logs)
+    values, ids = encode(pa.chunked_array([part for cells in each for part in chunks(cells)]))
+    if len(values) == len(ids):
+        return
+    usable = np.concatenate([log.table.keep for log in logs]) & ~matches(values, NOTHING)[ids]
+    prompt, output, times = (
+        np.concatenate([log.numbers.get(name, np.zeros(len(log.table.keep), int)) for log in logs])
+        for name in ("prompt_tokens", "output_tokens", "arrival_ns")
+    )
+    if all(log.format.unique_ids for log in logs):
+        prompt[:] = 0
+    reach = 0 if logs[0].clock == "offsets" else LONGEST_REQUEST_NS
+    rows = np.flatnonzero(usable)
+    rows = rows[np.lexsort((times[rows], prompt[rows], ids[rows]))]
+    opens = np.ones(len(rows), bool)
+    opens[1:] = (np.diff(ids[rows]) != 0) | (np.diff(prompt[rows]) != 0)
+    opens[1:] |= np.diff(times[rows]) > reach
+    fullest = rows[np.lexsort((output[rows], opens.cumsum()))][np.roll(opens, -1)]
+    times[fullest], usable[fullest] = times[rows[opens]], False
+    bounds = offsets_of(np.array([len(log.table.keep) for log in logs]))
+    for log, (start, end) in zip(logs, itertools.pairwise(bounds), strict=True):
+        log.table.skip(REPEATED, usable[start:end])
+        if log.clock:
+            log.numbers["arrival_ns"] = times[start:end]
+
+
+def skip_empty(logs: list[Log]) -> None:
+    for log in logs:
+        log.table.skip(NO_OUTPUT, log.numbers["output_tokens"] == 0)
+        log.table.skip("empty prompt", log.numbers["prompt_tokens"] == 0)
 
 
 def skip_outer_spans(logs: list[Log]) -> None:

@@ -3,8 +3,9 @@
 import functools
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from planner.errors import InputError
+from planner.trace import blis, totals
 from planner.trace.arrays import (
     FORMULA,
     Text,
@@ -25,28 +27,21 @@ from planner.trace.arrays import (
     to_arrow,
 )
 from planner.trace.clock import Kind, Times, one_clock, read_times, unit_in
+from planner.trace.columns import Column, Found, check_columns, locate
 from planner.trace.dates import MISSING
-from planner.trace.formats import (
-    COMMON,
-    COMMON_SKIPS,
-    NOTHING,
-    WARM_UP,
-    Format,
-    detect,
-)
+from planner.trace.fields import LENGTHS
+from planner.trace.formats import COMMON_SKIPS, NOTHING, WARM_UP, Format, detect
 from planner.trace.numbers import decimal_marks, floats
 from planner.trace.options import ReadOptions
+from planner.trace.shares import Shares
 from planner.trace.table import Table, key
 from planner.trace.trace import MAX_TOKENS, Ints
 
-LENGTHS = ("prompt_tokens", "output_tokens")
 WHOLE = {*LENGTHS, "max_tokens", "priority", "tokens_per_hash", "group_tokens", "served_tokens"}
 INSTANTS = {"sent", "first_token", "finish"}
 LABELS = {"request_id", "tenant", "model", "model_group", "hash_ids", "group"}
-LABELS |= {"trace", "span", "parent", "synthetic", "prefix_source"}
+LABELS |= {"trace", "span", "parent", "synthetic", "prefix_source", "response_id", "session_id"}
 NO_COUNTS, BAD_COUNT, BAD_TIME = "no token counts", "unreadable token count", "unreadable time"
-NO_OUTPUT = "no output tokens"
-HOW_TO_MAP = "--columns arrival=NAME,prompt_tokens=NAME,output_tokens=NAME"
 
 
 @dataclass
@@ -55,7 +50,7 @@ class Log:
 
     table: Table
     format: Format
-    numbers: dict[str, NDArray[Any]]  # under the names of Trace's fields
+    numbers: dict[str, NDArray[Any]]  # under the names of Trace's fields, and cached_tokens
     labels: dict[str, Text]
     clock: Kind | None = None  # None without arrival times
     time_unit: str = "none"
@@ -65,41 +60,49 @@ class Log:
         return self.labels[name] if name in self.labels else blanks(len(self.table.keep))
 
 
-def understand(table: Table, chosen: Mapping[str, str], options: ReadOptions, warm_up: int) -> Log:
+def understand(
+    table: Table, chosen: Mapping[str, str], options: ReadOptions, headers: Sequence[Path] = ()
+) -> Log:
     form = detect(table.columns, chosen)
-    names = {name: form.find(name, table.columns) for name in {**COMMON, **form.columns}}
-    _check_columns(table, form, names, chosen)
-    cells = {name: _cells(table, found) for name, found in names.items() if found}
+    found = locate(form, chosen, table.columns)
+    check_columns(table, form, found, chosen)
+    cells = {name: _cells(table, name, columns) for name, columns in found.items() if columns}
+    period_end = cells.pop("period_end", None)
+    totals.skip_totals(table, cells["prompt_tokens"])
     if form.yaml_header:
-        table.skip(WARM_UP, np.arange(len(table.keep)) < warm_up)
+        table.skip(WARM_UP, np.arange(len(table.keep)) < blis.warm_up(headers))
     for reason, columns, pattern, unless in form.skips + COMMON_SKIPS:
         for column in filter(table.columns.__contains__, map(key, columns.split())):
-            table.skip(reason, matches(table.columns[column], pattern) ^ unless)
+            rows = matches(table.columns[column], pattern)
+            table.skip(reason, ~rows if unless else rows)
+    shares = Shares(table, form, found)
     table.columns = {}  # so that each column's text is freed once it is parsed
 
     if options.decimal:
         table.decimal = "." if options.decimal == "point" else ","
     numeric = {name: cells[name] for name in cells if name not in LABELS}
     remedy = "Give the decimal mark: --decimal point or --decimal comma."
-    marks = decimal_marks(table, numeric, WHOLE, remedy)
+    marks = decimal_marks(table, numeric | shares.numeric, {*WHOLE, *shares.numeric}, remedy)
     for name, text in (form.derive(cells, marks) if form.derive else {}).items():
         cells[name], marks[name] = text, "."
-    labels = {name: cells.pop(name) for name in LABELS & cells.keys()}
-    if form.name == "native":
-        for name in labels.keys() & {"request_id", "tenant"}:
-            if pc.any(pc.starts_with(labels[name], "'")).as_py():
-                labels[name] = pc.replace_substring_regex(labels[name], f"(?s)^'({FORMULA})", r"\1")
-    if "tenant" in labels and re.search("key|token|auth|secret", key(names["tenant"][0])):
-        labels["tenant"] = _pseudonyms(labels["tenant"])
+    labels = _labels(form, found, {name: cells.pop(name) for name in LABELS & cells.keys()})
 
     def instants(name: str) -> Times:
-        return read_times(table, cells.pop(name), names[name][0], form.unit, marks[name], options)
+        column = found[name][0].name
+        return read_times(table, cells.pop(name), column, form.unit, marks[name], options)
+
+    def period_ends() -> Ints | None:
+        if period_end is None or not times:
+            return None
+        unit = times.unit if times.unit != "date" else None
+        return read_times(table, period_end, "", unit, marks["arrival"], options).ns
 
     times = instants("arrival") if "arrival" in cells and not options.rate else None
-    log = Log(table, form, _lengths(table, cells, marks), labels)
+    log = Log(table, form, _lengths(table, cells, marks, shares, labels.get("model")), labels)
+    shares.warn_of_the_rest()
     for name in ("ttft", "e2e"):
         if name in cells:
-            unit = unit_in(names[name][0]) or form.latency_unit
+            unit = unit_in(found[name][0].name) or form.latency_unit
             scale = {"s": 1e3, "ms": 1, "us": 1e-3, "ns": 1e-6}[unit]
             log.numbers[f"{name}_ms"] = floats(cells[name], marks[name], unit) * scale
     if times:
@@ -109,6 +112,10 @@ def understand(table: Table, chosen: Mapping[str, str], options: ReadOptions, wa
         _add_latencies(log, ends.pop("sent", times.ns), ends)
         log.clock, log.time_unit = one_clock(table, times, options.time_zone), times.unit
         log.numbers["arrival_ns"] = times.ns
+        if form.name != "native":
+            lengths = [log.numbers[name] for name in LENGTHS]
+            series = [labels[name] for name in labels.keys() & {"model", "tenant"}]
+            totals.check_periods(table, times.ns, period_ends, lengths, series)
         table.warnings += [form.caveat] if form.caveat else []
     elif "arrival" in cells:
         table.warnings.append("--rate replaced the log's own arrival times.")
@@ -121,39 +128,27 @@ def understand(table: Table, chosen: Mapping[str, str], options: ReadOptions, wa
     return log
 
 
-def _check_columns(
-    table: Table, form: Format, names: Mapping[str, list[str]], chosen: Mapping[str, str]
-) -> None:
-    if not len(table.keep) and (not table.names or table.header_found):
-        damage = "".join(f" Line {s.first[0]}: {reason}." for reason, s in table.skipped.items())
-        raise InputError(f"It holds no requests.{damage} Check the export.")
-    seen = f" Its columns: {table.safe_names()}." if table.safe_names() else " It needs a header."
-    for column in chosen.values():
-        if not all(key(part) in table.columns for part in column.split("+")):
-            raise InputError(f"It has no column {column!r}, which --columns names.{seen}")
-    if missing := [name for name in LENGTHS if not names[name]]:
-        if own := form.columns.get(missing[0], "").split():
-            raise InputError(
-                f"This {form.name} log has no token counts: no row has {own[0]}. Have its writer "
-                f"record usage, or name the columns with {HOW_TO_MAP}."
-            )
-        raise InputError(
-            f"Found no token counts ({' or '.join(missing)}) under a known column name.{seen} "
-            f"Name the columns with {HOW_TO_MAP}."
-        )
+def _cells(table: Table, field: str, columns: list[Column]) -> Text:
+    """Each row's first non-blank cell. `date+time` joins two columns; `Shares` adds up counts."""
 
-
-def _cells(table: Table, names: list[str]) -> Text:
-    """Each row's first non-blank cell. `date+time` joins two columns."""
-
-    def column(name: str) -> Text:
-        *date, last = (table.columns[key(part)] for part in name.split("+"))
-        if not date:
-            return last
+    def cells(column: Column) -> Text:
+        *date, last = parts = [table.columns[name] for name in column.keys]
+        if not date or field in LENGTHS:
+            return parts[0]
         joined = pc.binary_join_element_wise(*date, last, scalar(" "))
         return pc.if_else(to_arrow(matches(last, r"\d\d?:.*")), joined, last)
 
-    return functools.reduce(coalesce, map(column, names))
+    return functools.reduce(coalesce, map(cells, columns))
+
+
+def _labels(form: Format, found: Found, labels: dict[str, Text]) -> dict[str, Text]:
+    if form.name == "native":  # which writes a would-be formula after an apostrophe
+        for name in labels.keys() & {"request_id", "tenant"}:
+            if pc.any(pc.starts_with(labels[name], "'")).as_py():
+                labels[name] = pc.replace_substring_regex(labels[name], f"(?s)^'({FORMULA})", r"\1")
+    if "tenant" in labels and re.search("key|token|auth|secret", key(found["tenant"][0].name)):
+        labels["tenant"] = _pseudonyms(labels["tenant"])
+    return labels
 
 
 def _pseudonyms(keys: Text) -> Text:
@@ -162,25 +157,37 @@ def _pseudonyms(keys: Text) -> Text:
     return strings(digests).take(to_arrow(codes))
 
 
-def _lengths(table: Table, cells: dict[str, Text], marks: Mapping[str, str]) -> dict[str, Any]:
-    lengths = {}
+def _lengths(
+    table: Table,
+    cells: dict[str, Text],
+    marks: Mapping[str, str],
+    shares: Shares,
+    models: Text | None,
+) -> dict[str, Any]:
+    lengths, absent = {}, {}
     for name in LENGTHS:
         text = cells.pop(name)
-        values = floats(text, marks[name])
-        if (bad := ~(values >= 0) | (values != np.floor(values))).any():
-            table.skip(NO_COUNTS, matches(text, NOTHING))
-            table.skip(BAD_COUNT, bad)
+        lengths[name] = values = floats(text, marks[name])
+        values[(values < 0) | (values != np.floor(values))] = np.nan
+        if np.isnan(values).any():
+            absent[name] = matches(text, NOTHING)
+        del text
+        pa.default_memory_pool().release_unused()
+    cached = shares.settle(lengths, marks, models)
+    for name, values in lengths.items():
+        if name in absent:
+            table.skip(NO_COUNTS, np.isnan(values) & absent[name])
+            table.skip(BAD_COUNT, np.isnan(values))
         if (huge := (values > MAX_TOKENS) & table.keep).any():
             raise InputError(
                 f"{name} on {table.where(huge)} is over the limit of {MAX_TOKENS:,}. "
                 "Mend that row, or name the right column with --columns."
             )
+    if cached is not None:
+        lengths["cached_tokens"] = np.minimum(cached, lengths["prompt_tokens"])
+    for values in lengths.values():
         values[~table.keep] = 0
-        lengths[name] = values.astype(np.int32)
-        pa.default_memory_pool().release_unused()
-    table.skip(NO_OUTPUT, lengths["output_tokens"] == 0)
-    table.skip("empty prompt", lengths["prompt_tokens"] == 0)
-    return lengths
+    return {name: lengths.pop(name).astype(np.int32) for name in list(lengths)}
 
 
 def _add_latencies(log: Log, start: Ints, ends: Mapping[str, Ints]) -> None:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from planner.errors import InputError
 from planner.trace.arrays import Text, chunks, distinct, encode, matches, to_arrow
-from planner.trace.formats import TRUE
+from planner.trace.formats import NOTHING, TRUE
 from planner.trace.hashes import blocks_in, chained, infer_span, split_ids
+from planner.trace.hits import with_logged_hits
 from planner.trace.log import Log
 from planner.trace.options import ReadOptions
 from planner.trace.trace import (
@@ -23,7 +24,13 @@ from planner.trace.trace import (
     ranges,
 )
 
-ABSENT = {"priority": 0, "max_tokens": MAX_TOKENS, "ttft_ms": np.nan, "e2e_ms": np.nan}
+ABSENT = {
+    "priority": 0,
+    "cached_tokens": 0,
+    "max_tokens": MAX_TOKENS,
+    "ttft_ms": np.nan,
+    "e2e_ms": np.nan,
+}
 
 
 def merge(logs: list[Log], options: ReadOptions) -> Trace:
@@ -35,8 +42,9 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
             "log on its own clock with `servecast trace convert`."
         )
     side_by_side = logs[0].clock == "offsets" and _overlap(logs)
-    names = dict.fromkeys(name for log in logs for name in log.numbers)
-    columns = {name: _column(logs, name) for name in names}
+    fields = dict.fromkeys(name for log in logs for name in log.numbers)
+    columns = {name: _column(logs, name) for name in fields}
+    cached = columns.pop("cached_tokens", None)
     if options.rate:
         columns = {name: values for name, values in columns.items() if not name.endswith("_ms")}
         columns["arrival_ns"] = _poisson(len(columns["prompt_tokens"]), options)
@@ -62,8 +70,14 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
         )
     trace = _with_prefixes(_with_labels(trace, logs), logs, options.tokens_per_hash, side_by_side)
     arrival = trace.arrival_ns
-    in_order = (arrival[:-1] <= arrival[1:]).all()
-    return trace if in_order else trace.take(np.argsort(arrival, kind="stable"))
+    order: Any = slice(None)
+    if (arrival[:-1] > arrival[1:]).any():
+        trace = trace.take(order := np.argsort(arrival, kind="stable"))
+    if cached is None or not cached.any() or trace.prefixes:
+        return trace
+    names, sessions = encode(_kept(logs, "session_id"))
+    sessions[matches(names, NOTHING)[sessions]] = -1
+    return with_logged_hits(trace, cached[order].astype(np.int64), sessions[order].astype(np.int64))
 
 
 def _overlap(logs: list[Log]) -> bool:
@@ -115,8 +129,9 @@ def _with_labels(trace: Trace, logs: list[Log]) -> Trace:
         ids[blank] = [f"#{row}" for row in blank]
         if repeats := len(ids) - len(set(ids)):
             trace = trace.warn(
-                f"{repeats:,} requests repeat another's request_id. All were kept; if the log "
-                "holds the same requests twice, the load is overstated."
+                f"{repeats:,} requests repeat another's request_id, at another time or with "
+                "another prompt. All were kept; if the log holds the same requests twice, the "
+                "load is overstated."
             )
     return replace(trace, **labels)
 

@@ -1,6 +1,6 @@
 """Request logs into one `Trace`."""
 
-import re
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, TypeAlias
 import pyarrow as pa
 
 from planner.errors import InputError
-from planner.trace import records, tabular
-from planner.trace.filters import account, choose, skip_outer_spans
-from planner.trace.formats import detect, parse_columns, wanted_columns
-from planner.trace.log import LENGTHS, Log, understand
+from planner.trace import columns, records, tabular, totals
+from planner.trace.fields import parse_columns
+from planner.trace.filters import account, choose, skip_empty, skip_outer_spans, skip_repeats
+from planner.trace.log import Log, understand
 from planner.trace.merge import merge
 from planner.trace.options import ReadOptions
 from planner.trace.source import MAX_DOCUMENT, MAX_LINE, opened
-from planner.trace.table import Table, key
 from planner.trace.trace import Trace
 
 if TYPE_CHECKING:
@@ -45,6 +44,8 @@ def read_trace(
     ]
     if not logs:
         raise InputError("No request log was given. A YAML header needs its CSV file.")
+    skip_repeats(logs)
+    skip_empty(logs)
     skip_outer_spans(logs)
     warnings = choose(logs, "model", options.only_model)
     choose(logs, "tenant", options.only_tenant)
@@ -63,17 +64,12 @@ def _read(source: Source, name: str, options: ReadOptions, headers: list[Path], 
     origin = name
     if isinstance(source, str | Path):
         origin = "Standard input" if str(source) == "-" else str(source)
-    table = Table(origin, wanted_columns(chosen), alone)
-
-    def is_header(cells: Sequence[str]) -> bool:
-        present = {key(cell) for cell in cells if len(cell) < 200}
-        form = detect(present, chosen)
-        return all(form.find(name, present) for name in LENGTHS)
-
+    table = columns.new_table(origin, chosen, alone)
+    is_header = functools.partial(columns.is_header, table, chosen)
     try:
         if not isinstance(source, str | Path | bytes):
             tabular.read_frame(table, source)
-            return understand(table, chosen, options, warm_up=0)
+            return understand(table, chosen, options)
         with opened(source) as stream:
             if stream.head.startswith(b"PAR1"):
                 tabular.read_parquet(table, stream.seekable_copy())
@@ -82,18 +78,10 @@ def _read(source: Source, name: str, options: ReadOptions, headers: list[Path], 
             elif records.looks_like_json(stream.head):
                 records.read_json(table, stream.blocks(records.BLOCK, MAX_DOCUMENT), options.run)
             else:
+                totals.check_head(stream.head)
                 tabular.read_delimited(table, stream.blocks(tabular.BLOCK, MAX_LINE), is_header)
         if not isinstance(source, bytes):
-            headers = [Path(source).with_name(Path(source).name.split(".")[0] + ".yaml"), *headers]
-        return understand(table, chosen, options, _warm_up(headers))
+            headers = [*headers, Path(source).with_name(Path(source).name.split(".")[0] + ".yaml")]
+        return understand(table, chosen, options, headers)
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
-
-
-def _warm_up(headers: list[Path]) -> int:
-    """How many requests a BLIS header marks as warm-up."""
-    for header in filter(Path.is_file, headers):
-        with opened(header) as stream:
-            if found := re.search(rb"(?m)^warm_up_requests:\s*(\d{1,9})", stream.head):
-                return int(found[1])
-    return 0

@@ -4,22 +4,19 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from planner.errors import InputError
-from planner.trace.arrays import Text, coalesce, strings
+from planner.trace.arrays import Text
+from planner.trace.nested import DECODER, Record, columns_of, object_in, objects_in
 from planner.trace.source import MAX_DOCUMENT, check_size
-from planner.trace.table import MALFORMED, Table, key
-
-Record = dict[str, Any]
+from planner.trace.table import MALFORMED, Table
 
 BLOCK = 2**17  # characters; a JSON error takes time in proportion to its offset
 BATCH_ROWS = 1024
-# Numbers stay text, so that 64-bit ids and nanoseconds keep every digit.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\ufeff]+|^(?:```|//|#).*)*+", re.MULTILINE)
 TRAILING_COMMA = re.compile(r",(?=\s*+[\]}])")
 ARRAYS = ("start_times", "input_lens", "output_lens", "ttfts", "itls", "latencies", "errors")
+WRAPPERS = ("spans", "data", "requests", "logs", "records", "logEvents", "observations")
 NO_ROWS = (
     "This benchmark result has a summary but no per-request rows. Run it again with "
     "--save-result --save-detailed (vLLM), with --output-details (SGLang), or without "
@@ -41,7 +38,7 @@ def read_json(table: Table, blocks: Iterator[str], run: int | None) -> None:
     def batches() -> Iterator[tuple[Sequence[int], dict[str, Text]]]:
         while batch := list(itertools.islice(rows, BATCH_ROWS)):
             lines, records = zip(*batch, strict=True)
-            yield lines, _columns(table, records)
+            yield lines, columns_of(table, records)
 
     try:
         table.fill(batches())
@@ -109,8 +106,9 @@ def _rows(table: Table, blocks: Iterator[str], run: int | None) -> Iterator[tupl
     """Every request. Benchmark runs differ in load, so only one of them is read."""
     runs, found = 0, False
     for line, record in _records(table, blocks):
-        if "benchmarks" in record or "total_input_tokens" in record or "input_lens" in record:
-            for result in _objects(record.get("benchmarks")) or [record]:
+        summary = "total_input_tokens" in record and "completed" in record
+        if summary or "benchmarks" in record or "input_lens" in record:
+            for result in objects_in(record.get("benchmarks")) or [record]:
                 rows = _benchmark_rows(result)
                 found = found or bool(rows)
                 if runs == (run or 0):
@@ -130,29 +128,34 @@ def _log_rows(record: Record) -> list[Record]:
     if "resourceSpans" in record:
         return [
             span | {"attributes": _attributes(span)}
-            for resource in _objects(record["resourceSpans"])
-            for scope in _objects(resource.get("scopeSpans"))
-            for span in _objects(scope.get("spans"))
+            for resource in objects_in(record["resourceSpans"])
+            for scope in objects_in(resource.get("scopeSpans"))
+            for span in objects_in(scope.get("spans"))
         ]
-    for wrapper in ("spans", "data", "requests", "logs", "records"):
-        if wrapper in record and "usage" not in record and (rows := _objects(record[wrapper])):
+    for wrapper in WRAPPERS:
+        if wrapper in record and "usage" not in record and (rows := objects_in(record[wrapper])):
             return rows
-    return [record]
+    if "results" in record and not any(re.search("usage|tokens$", name) for name in record):
+        return objects_in(record["results"]) or [record]
+    events = objects_in(record.get("events"))
+    return events if events and "ingestionTime" in events[0] else [record]  # CloudWatch Logs
 
 
 def _attributes(span: Record) -> Record:
     """OTLP spells {"a": 1} as [{"key": "a", "value": {"intValue": "1"}}]."""
     return {
         str(pair.get("key")): value
-        for pair in _objects(span.get("attributes"))
-        for value in _object(pair.get("value")).values()
+        for pair in objects_in(span.get("attributes"))
+        for value in object_in(pair.get("value")).values()
     }
 
 
 def _benchmark_rows(result: Record) -> list[Record]:
-    if requests := _object(result.get("requests")):  # GuideLLM
+    if requests := object_in(result.get("requests")):  # GuideLLM
         outcomes = ("successful", "errored", "incomplete")
-        return [row | {"status": name} for name in outcomes for row in _objects(requests.get(name))]
+        return [
+            row | {"status": name} for name in outcomes for row in objects_in(requests.get(name))
+        ]
     arrays = {name: result[name] for name in ARRAYS if isinstance(result.get(name), list)}
     if len({len(values) for values in arrays.values()}) > 1:
         raise InputError("The benchmark's per-request lists differ in length. Run it again.")
@@ -169,46 +172,8 @@ def _latency(row: Record) -> float | None:
 
 
 def _check_totals(table: Table, result: Record, rows: int) -> None:
-    total = str(_object(_object(result.get("metrics")).get("request_totals")).get("total"))
+    total = str(object_in(object_in(result.get("metrics")).get("request_totals")).get("total"))
     if total.isdecimal() and float(total) > rows:
         table.warnings.append(
             f"The report lists {rows:,} of its {total} requests, so the load is understated."
         )
-
-
-def _object(value: Any) -> Record:
-    return value if isinstance(value, dict) else {}
-
-
-def _objects(value: Any) -> list[Record]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
-
-
-def _columns(table: Table, records: Sequence[Record], path: str = "") -> dict[str, Text]:
-    """The wanted fields, nested ones under their dotted names."""
-    columns: dict[str, Text] = {}
-    for field in dict.fromkeys(itertools.chain.from_iterable(records)):
-        if len(table.names) < 1000:
-            table.names[path + field] = None
-        if not table.leads_to_wanted(path + field):
-            continue
-        values = [record.get(field) for record in records]
-        kinds, found = set(map(type, values)), {}
-        if dict in kinds:
-            found = _columns(table, list(map(_object, values)), f"{path}{field}.")
-        if (name := key(path + field)) in table.wanted:
-            found[name] = strings(values if kinds == {str} else map(_cell, values))  # type: ignore[arg-type]
-        for name, cells in found.items():
-            columns[name] = coalesce(columns[name], cells) if name in columns else cells
-    return columns
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, list):
-        try:
-            return ",".join(value)
-        except TypeError:
-            return "?"
-    if isinstance(value, dict):
-        return "?" if value else ""  # that it is there, but not what it says
-    return "" if value is None else str(value)

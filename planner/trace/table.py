@@ -3,7 +3,7 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,13 @@ from planner.trace.trace import Mask, check_rows
 MAX_DROPPED = 100_000
 SHOWN = 5  # line numbers given for each reason
 MALFORMED = "cut-off or malformed line"
+MAX_COLUMNS = 10_000
+# Columns whose cells may hold a usage object, or a response with one, as JSON text or as a list.
+CARRIERS = re.compile(
+    "(usage|usageobject|details|metadata|response|message|body|bodyjson|payload|attributes"
+    "|parameters|properties|request|choices|candidates|^log|^data)$"
+)
+SECRET = re.compile(r"\b(sk-|hf_)|[^\W_]{40}|(\d+[^\W\d_]+){3}")
 
 
 @functools.lru_cache(4096)
@@ -25,6 +32,24 @@ def key(name: str) -> str:
     """A column's name without letter case, spaces, punctuation or OpenTelemetry's prefix."""
     name = unicodedata.normalize("NFKC", name).casefold().replace("μ", "u")
     return re.sub(r"^(span_?)?attributes\.|[\W_]", "", name)
+
+
+def exact(name: str) -> str:
+    """The key of a column that the user names, which tells `Tokens ↑` from `Tokens ↓`."""
+    return "=" + " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def printable(name: str) -> str:
+    """A column's name for a message, quoted if it has a comma or a terminal's codes."""
+    name = name.strip()[:80]
+    return name if name.isprintable() and "," not in name else repr(name)
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(
+            f"It has {columns:,} columns, over the limit of {MAX_COLUMNS:,}. Export fewer."
+        )
 
 
 @dataclass
@@ -37,8 +62,16 @@ class Skipped:
 class Table:
     """Holds only the `wanted` columns, so that prompts and keys go no further than the parser."""
 
-    def __init__(self, origin: str, wanted: Collection[str], alone: bool) -> None:
+    def __init__(
+        self,
+        origin: str,
+        wanted: Collection[str],
+        alone: bool,
+        also: Callable[[str], bool] = lambda name: False,
+    ) -> None:
         self.origin, self.wanted = origin, wanted
+        self._also = functools.lru_cache(4096)(also)  # whether a name outside `wanted` is wanted
+        self._mapped = [name for name in wanted if name.startswith("=")]
         self.alone = alone  # whether it is the only file of its trace
         self.names: dict[str, None] = {}  # every column seen, as spelled
         self.columns: dict[str, Text] = {}
@@ -51,10 +84,19 @@ class Table:
         self.skipped: dict[str, Skipped] = {}
         self.warnings: list[str] = []
 
-    def leads_to_wanted(self, name: str) -> bool:
-        """Whether this column is wanted, or may have a wanted one nested inside it."""
-        start = key(f"{name}.")
-        return any(wanted.startswith(start) for wanted in self.wanted)
+    def keys(self, name: str) -> list[str]:
+        """Where a column goes in `columns`: nowhere, unless it is wanted."""
+        keys = [key(name)] if key(name) in self.wanted or self._also(name) else []
+        return [*keys, exact(name)] if self._mapped and exact(name) in self.wanted else keys
+
+    def may_nest(self, name: str) -> bool:
+        """Whether to look for wanted fields in a column of text or lists."""
+        mapped = any(column.startswith(f"{exact(name)}.") for column in self._mapped)
+        return mapped or bool(CARRIERS.search(key(name)))
+
+    def spelled(self, column: str) -> str:
+        """The file's own name for a key of `columns`."""
+        return printable(next((name for name in self.names if column in self.keys(name)), column))
 
     def fill(self, batches: Iterable[tuple[ArrayLike, Mapping[str, Text]]]) -> None:
         """Gather batches of line numbers and columns. A column may be missing from some."""
@@ -98,8 +140,7 @@ class Table:
 
     def safe_names(self) -> str:
         """The column names, less any that could be a prompt or a key taken for one."""
-        word = r"[^\W\d][^\W\d_]{0,23}\d{0,3}"
-        plain = re.compile(rf"(?!sk-|hf_)@?{word}(?:[_.-]{word}){{0,5}}(?: \(?{word}\)?){{0,2}}")
-        return ", ".join(
-            [name for name in map(str.strip, self.names) if plain.fullmatch(name)][:30]
-        )
+        names = [name for name in self.names if 0 < len(name.strip()) <= 80]
+        names = [name for name in names if not SECRET.search(name)]
+        names = [name for name in names if not re.search(r"\.\S*/", name)]  # a map of paths
+        return ", ".join(map(printable, sorted(names, key=lambda name: name.count("."))[:30]))

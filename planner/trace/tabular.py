@@ -15,8 +15,9 @@ import pyarrow.csv
 
 from planner.errors import InputError
 from planner.trace.arrays import Text, blanks, filled, matches, strings, to_arrow
+from planner.trace.nested import columns_inside, gather
 from planner.trace.source import MAX_DOCUMENT, MAX_LINE, check_size
-from planner.trace.table import MALFORMED, Table, key
+from planner.trace.table import MALFORMED, Table, check_width, exact, printable
 from planner.trace.trace import Ints, check_rows
 
 Row = tuple[int, Sequence[str]]  # a line number and its cells
@@ -32,17 +33,16 @@ def read_delimited(table: Table, blocks: Iterator[str], is_header: IsHeader) -> 
     csv.field_size_limit(max(MAX_LINE, csv.field_size_limit()))
     top = "".join(itertools.islice(blocks, 2))  # the first may end just before a long header
     lines = top.split("\n", TITLE_LINES)
-    rows = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-        for number, line in enumerate(lines[:TITLE_LINES], 1)
-        for delimiter in ",\t;|"
-    ]
-    for number, delimiter, header in rows:
-        if is_header(header):
-            table.delimiter = delimiter
-            rest = itertools.chain(["\n".join(lines[number:])], blocks)
-            return _fill(table, header, _batches(table, rest, number, header))
-    return _note_names(table, [cells for *_, cells in rows])
+    readings: dict[str, list[Sequence[str]]] = {delimiter: [] for delimiter in ",\t;|"}
+    for number, line in enumerate(lines[:TITLE_LINES], 1):
+        for delimiter, rows in readings.items():
+            rows.append(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            check_width(len(header := rows[-1]))
+            if is_header(header):
+                table.delimiter = delimiter
+                rest = itertools.chain(["\n".join(lines[number:])], blocks)
+                return _fill(table, header, _batches(table, rest, number, header))
+    return _note_names(table, list(readings.values()))
 
 
 def _batches(
@@ -122,6 +122,7 @@ def _transpose(table: Table, rows: Iterable[Row], header: Sequence[str]) -> Iter
 def _fill(table: Table, header: Sequence[str], batches: Iterable[Batch]) -> None:
     """Keep the wanted columns of the rows that are neither blank nor totals."""
     positions = _positions(table, header)
+    carriers = {position: name for position, name in enumerate(header) if table.may_nest(name)}
     table.header_found = True
 
     def tidy(lines: Ints, columns: Sequence[Text]) -> tuple[Ints, dict[str, Text]]:
@@ -131,6 +132,8 @@ def _fill(table: Table, header: Sequence[str], batches: Iterable[Batch]) -> None
             table.drop("totals row", line)
         kept = used & ~totals
         pick = {name: columns[position] for name, position in positions.items()}
+        for position, name in carriers.items():
+            gather(pick, _json_cells(table, name.strip(), columns[position]))
         if kept.all():
             return lines, pick
         return lines[kept], {name: cells.filter(to_arrow(kept)) for name, cells in pick.items()}
@@ -138,25 +141,43 @@ def _fill(table: Table, header: Sequence[str], batches: Iterable[Batch]) -> None
     table.fill(itertools.starmap(tidy, batches))
 
 
+def _json_cells(table: Table, name: str, cells: Text) -> dict[str, Text]:
+    if not pc.any(pc.starts_with(cells, "{")).as_py():
+        return {}
+    return columns_inside(table, name, cells.to_pylist())
+
+
 def _positions(table: Table, header: Sequence[str]) -> dict[str, int]:
     table.names = dict.fromkeys(header)
     positions: dict[str, int] = {}
     for position, name in enumerate(header):
-        if key(name) in table.wanted and positions.setdefault(key(name), position) != position:
-            table.warnings.append(f"Two columns are named {name.strip()}; the first was read.")
+        if keys := table.keys(name):
+            first = [header[positions.setdefault(found, position)] for found in keys][-1]
+            told_apart = exact(first) != exact(name) and exact(first) in table.wanted
+            if positions[keys[-1]] != position and not told_apart:
+                table.warnings.append(
+                    f"Two columns are named {printable(name)}; the first was read."
+                )
     return positions
 
 
-def _note_names(table: Table, rows: Sequence[Sequence[str]]) -> None:
-    """With no header recognised, offer the top row, if it heads numbers and holds none."""
+def _note_names(table: Table, readings: Sequence[Sequence[Sequence[str]]]) -> None:
+    """With no header recognised, offer the row above the numbers, in the widest of the readings."""
 
     def numeric(cells: Sequence[str]) -> bool:
-        return any(cell.strip()[:1].isdigit() for cell in cells)
+        return any(re.match(r"\s*\d(?!\d*[a-z]{2})", cell) for cell in cells)
 
-    top = next((cells for cells in rows if sum(map(bool, cells)) > 1), [])
-    if not numeric(top) and any(len(cells) == len(top) and numeric(cells) for cells in rows):
-        table.columns = dict.fromkeys(_positions(table, top), blanks(0))
-    elif any("".join(cells).strip() for cells in rows):
+    tops = []
+    for rows in readings:
+        wide = [cells for cells in rows if sum(map(bool, cells)) > 1]
+        for top, below in itertools.pairwise(wide):
+            if not numeric(top) and numeric(below) and len(top) == len(below):
+                tops.append(top)
+            if numeric(top) and len(top) == len(below):
+                break
+    if tops:
+        table.columns = dict.fromkeys(_positions(table, max(tops, key=len)), blanks(0))
+    elif any("".join(cells).strip() for rows in readings for cells in rows):
         table.names = {"": None}
 
 
@@ -176,7 +197,7 @@ def read_workbook(table: Table, file: IO[bytes], is_header: IsHeader) -> None:
             headers = [next((row for row in top if is_header(row[1])), None) for top in tops]
             found = [(sheet, *row) for sheet, row in zip(sheets, headers, strict=True) if row]
             if not found:
-                return _note_names(table, [cells for top in tops for _, cells in top])
+                return _note_names(table, [[cells for _, cells in top] for top in tops])
             sheet, number, header = found[0]
             if len(found) > 1:
                 table.warnings.append(
@@ -206,7 +227,11 @@ def read_parquet(table: Table, file: IO[bytes]) -> None:
     reader = parquet.ParquetFile(file)
     check_rows(reader.metadata.num_rows)
     table.names = dict.fromkeys(reader.schema_arrow.names)
-    names = [name for name in table.names if table.leads_to_wanted(name)]
+    names = [
+        column.name
+        for column in reader.schema_arrow
+        if table.keys(column.name) or table.may_nest(column.name) or _is_object(column.type)
+    ]
     _fill_typed(table, (pa.table(batch) for batch in reader.iter_batches(columns=names)))
 
 
@@ -215,12 +240,17 @@ def read_frame(table: Table, frame: Any) -> None:
     table.names = dict.fromkeys(map(str, frame.columns))
     columns = {}
     for name, cells in frame.items():
-        if table.leads_to_wanted(str(name)):
+        first = next(iter(cells.dropna()), None) if cells.dtype == object else None
+        if table.keys(str(name)) or table.may_nest(str(name)) or isinstance(first, dict):
             try:
                 columns[str(name)] = pa.array(cells, from_pandas=True)
             except (pa.ArrowException, OverflowError):  # mixed types, or ids beyond 64 bits
                 columns[str(name)] = pa.array(cells.map(str, na_action="ignore"), from_pandas=True)
     _fill_typed(table, [pa.table(columns)])
+
+
+def _is_object(kind: Any) -> bool:
+    return bool(pa.types.is_struct(kind) or pa.types.is_map(kind))
 
 
 def _fill_typed(table: Table, parts: Iterable[Any]) -> None:
@@ -231,8 +261,16 @@ def _fill_typed(table: Table, parts: Iterable[Any]) -> None:
         for part in parts:
             while any(map(pa.types.is_struct, part.schema.types)):
                 part = part.flatten()
-            named = zip(map(key, part.column_names), part.columns, strict=True)
-            wanted = {name: _as_text(cells) for name, cells in named if name in table.wanted}
+            wanted: dict[str, Text] = {}
+            for name, cells in zip(part.column_names, part.columns, strict=True):
+                table.names[name] = None
+                if pa.types.is_map(cells.type):
+                    maps = [dict(pairs or ()) for pairs in cells.to_pylist()]
+                    gather(wanted, columns_inside(table, name, maps))
+                elif table.may_nest(name):
+                    gather(wanted, _json_cells(table, name, _as_text(cells)))
+                if keys := table.keys(name):
+                    gather(wanted, dict.fromkeys(keys, _as_text(cells)))
             yield np.arange(done + 1, done + 1 + len(part)), wanted
             done += len(part)
 

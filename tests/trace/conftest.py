@@ -30,3 +30,9 @@ def rows():
         return list(zip(*(column.tolist() for column in columns), strict=True))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def logs():
+    """Logs made in the shape of vendors' and gateways' exports."""
+    return Path(__file__).parents[1] / "cases" / "logs"

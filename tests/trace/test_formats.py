@@ -125,6 +125,32 @@ def test_unknown_columns_are_listed_with_the_flag_that_maps_them(read):
         read("arrival_s,prompt_tokens\n0,10")
 
 
+@pytest.mark.parametrize(
+    ("file", "names"),
+    [
+        ("plus", ["Time (UTC+1)", "Tokens sent", "Tokens back"]),
+        ("punct", ["Zeit (UTC+1)", "Größe, Eingabe", "Anz. Ausgabe"]),
+        ("samekey", ["When", "Tokens ↑", "Tokens ↓"]),
+        ("long", ["Time of the call", "Number of tokens sent", "Number of tokens returned"]),
+    ],
+)
+def test_any_column_is_listed_and_can_be_mapped(read, logs, file, names):
+    with pytest.raises(InputError, match="Its columns") as refusal:
+        read(path := logs / f"header-{file}.csv")
+    assert all(name in str(refusal.value) for name in names)
+    trace = read(path, columns="arrival={},prompt_tokens={},output_tokens={}".format(*names))
+    assert (trace.prompt_tokens[0], trace.output_tokens[0], trace.warnings) == (358, 140, ())
+
+
+def test_names_of_symbols_alone_and_misspelt_fields(read, rows):
+    text = '{"t": 0, "↑": 5, "↓": 7, "\\u001b[2J": 1}'
+    assert rows(read(text, columns="arrival_s=t,prompt=↑,output=↓")) == [(0, 5, 7)]
+    with pytest.raises(InputError, match="Did you mean 'output_tokens'"):
+        read(text, columns="prompt=↑,outpt_tokens=↓")
+    with pytest.raises(InputError, match=r"Its columns: t, ↑, ↓, '\\x1b\[2J'"):
+        read(text)
+
+
 def test_benchmark_runs_are_never_merged(read, samples):
     path = samples / "sglang_details.jsonl"
     for run in (None, 2):

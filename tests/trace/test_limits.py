@@ -20,6 +20,7 @@ PROMPT, KEY = "my secret plan", "sk-abc123DEF456ghi789"
         (lambda: HEADER + f"0,1,{10**30}", "line 2 is over the limit"),
         (lambda: HEADER + "0,1,1\n0,1,1\n1e30,1,1", "line 4 is over a century"),
         (lambda: HEADER + "0" * 17 * 2**20, "line is over the limit of 16 MiB"),
+        (lambda: "c," * 200_000 + HEADER + "0,1,1", "200,003 columns, over the limit of 10,000"),
         (lambda: HEADER + "x\n" * 100_001, "Over 100,000 lines"),
         (lambda: '{"a": ' + "[" * 200_000, "nested too deeply"),
         (lambda: gzip.compress(b'{"a": 1}') + gzip.compress(b" " * 2**23) * 999, "expands over"),
