@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from calibration.serving.runs import METRICS, Load, Run
-from planner.deployment import parse_value, plain_kind
+from planner.deployment import parse_value, plain_kind, release_of
 from planner.engines.settings import SETTINGS
-from planner.engines.vllm.config import async_default
+from planner.engines.vllm import VLLM
 from planner.errors import InputError
 from planner.trace import grids, numbers
 from planner.trace.source import MAX_LINE, opened
@@ -25,7 +25,7 @@ COLUMNS: dict[str, type] = {
         for name in SETTINGS | ALIASES
     },
     **dict.fromkeys(METRICS, float),
-    **dict.fromkeys(("run_id", "source", "engine_version"), str),
+    **dict.fromkeys(("run_id", "source"), str),
     **dict.fromkeys(("prefix_caching", "saturated", "scored"), bool),
     **dict.fromkeys(("num_gpu_blocks", "ep"), int),
 }
@@ -90,20 +90,25 @@ def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> Run:
         if row.setdefault(ALIASES[alias], row[alias]) != row[alias]:
             raise InputError(f"{alias} and {ALIASES[alias]} are one setting. Keep one column.")
     load = Load(**{k: row[k] for k in LOAD if k in row} | {"arrival": row["arrival"].lower()})
-    version = row.get("engine_version", "")
+    version = row.pop("engine_version", "")
     implied = {
         "enable_prefix_caching": row.get("prefix_caching"),
         "num_gpu_blocks_override": row.get("num_gpu_blocks"),
         "enable_expert_parallel": row.get("ep", 1) > 1 or None,
-        "async_scheduling": async_default(version),
+        "engine_version": version if release_of(version) else None,  # or it is only a label
     }
     layers = (implied, {k: row[k] for k in SETTINGS if k in row}, flags)
+    settings = {k: value for layer in layers for k, value in layer.items() if value is not None}
+    if "engine_version" in settings and settings.get("scheduler", VLLM.name) == VLLM.name:
+        # Stated, since a validation takes a run without it for one whose overlap is unknown.
+        overlap = VLLM.dated_defaults(settings).get("async_scheduling", True)
+        settings.setdefault("async_scheduling", overlap)
     measured = {metric: row[metric] for metric in METRICS if row.get(metric)}
     if not measured:
         raise InputError(f"it needs a figure above zero in one of {', '.join(METRICS)}.")
     return Run(
         name=row.get("run_id", name),
-        settings={k: value for layer in layers for k, value in layer.items() if value is not None},
+        settings=settings,
         load=load,
         measured=measured,
         server=" ".join(filter(None, (row.get("source"), row.get("model"), version))),

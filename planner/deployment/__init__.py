@@ -7,6 +7,7 @@ from planner.deployment.parse import parse_value, plain_kind
 from planner.deployment.pool import Pool
 from planner.deployment.setting import MAX_COUNT, MAX_REPLICAS, NAMED, NO_BUDGET, flag
 from planner.deployment.spec import Deployment
+from planner.deployment.version import Release, release_of
 
 __all__ = [
     "MAX_COUNT",
@@ -17,8 +18,10 @@ __all__ = [
     "EngineSettings",
     "ParallelLayout",
     "Pool",
+    "Release",
     "duration_ms",
     "flag",
     "parse_value",
     "plain_kind",
+    "release_of",
 ]

@@ -35,6 +35,12 @@ class EngineSettings:
     scheduling_policy: str = setting("fcfs", "Order of the queue.", choices=POLICIES)
     enable_chunked_prefill: bool = setting(True, "Split prompts across steps.")
     enable_prefix_caching: bool = setting(True, "Reuse the KV blocks of shared prefixes.")
+    prefix_cache_retention_interval: int = setting(
+        0,
+        "Tokens between cached checkpoints of windowed and recurrent layers; 0 keeps them only "
+        "where a prompt ends or prefixes part.",
+        within=(0, MAX_COUNT),
+    )
     async_scheduling: bool = setting(True, "Choose the next batch while this one runs.")
     scheduler_reserve_full_isl: bool = setting(True, "Admit a prompt only if all of it fits.")
     num_speculative_tokens: int = setting(

@@ -10,6 +10,7 @@ from planner.catalog.shard import check_tp, stages
 from planner.deployment.engine_settings import EngineSettings
 from planner.deployment.layout import ParallelLayout
 from planner.deployment.setting import MAX_REPLICAS, flag, setting
+from planner.deployment.version import release_of
 from planner.errors import InputError, check_range, unknown
 
 NEEDS_A_MODEL = "needs the size of a token's KV. Give --model, even with --step-cost."
@@ -23,6 +24,9 @@ class _Essentials:
     gpu: Gpu | None = setting(None, "h100, h200, b200, a100, l40s, or a datasheet file.")
     replicas: int = setting(1, "Copies of the engine.", within=(1, MAX_REPLICAS))
     scheduler: str = setting("vllm", "Whose batching rules to follow.")
+    engine_version: str | None = setting(
+        None, "The engine's release, such as 0.17.0; by default the one whose rules we follow."
+    )
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
 
     def _conflicts(self) -> Iterator[str]:
         """Those that hold for every engine."""
+        if self.engine_version is not None and not release_of(self.engine_version):
+            yield f"--engine-version is {self.engine_version[:40]!r}. Give one such as 0.17.0."
         if self.kv_cache_tokens and self.num_gpu_blocks_override:
             yield "Give --kv-cache-tokens or --num-gpu-blocks-override, not both."
         if self.kv_allocation == "max-model-len" and not self.length_limit:

@@ -39,7 +39,7 @@ def resolve_names(settings: Settings) -> dict[str, Any]:
 
 
 def _defaults(engine: Engine, given: Settings) -> dict[str, Any]:
-    defaults = {**engine.defaults, **engine.defaults_for(given)}
+    defaults = {**engine.dated_defaults(given), **engine.defaults_for(given)}
     seqs = defaults.get("max_num_seqs", Pool.max_num_seqs)
     tokens = defaults.get("max_num_batched_tokens", Pool.max_num_batched_tokens)
     if given.get("enable_chunked_prefill") is False and engine.unchunked_budget_grows:

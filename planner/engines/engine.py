@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from planner.deployment import Pool
+from planner.deployment import Pool, Release, release_of
 
 Policy = Literal["running-first", "decode-first", "sglang", "tgi", "whole-batch"]
 Settings = Mapping[str, Any]
@@ -39,14 +39,18 @@ class Engine:
     keeps_to_budget: bool = False  # no step ever has more tokens
 
     # What its predictions rest on.
+    version: str | None = None  # whose rules, defaults and flags are followed unless one is given
     checked_against: str | None = None  # the release whose recorded steps it reproduces
     own_costs: bool = False  # otherwise vLLM's step costs and memory rule stand in
+    sorts_for_top_p: Callable[[Release], bool] = lambda release: False  # the whole vocabulary
     # Its limits may be unbounded, so they count towards memory only up to vLLM's largest defaults.
     most_profiled_tokens: int = 16_384
     most_profiled_seqs: int = 1024
 
     # Its defaults, where they are not those that the settings declare.
     defaults: Settings = field(default_factory=dict)
+    # Those that were otherwise in another release.
+    defaults_in: Callable[[Release, Settings], Settings] = lambda release, given: {}
     # Those that depend on the GPU, or on what else was given.
     defaults_for: Callable[[Settings], Settings] = lambda given: {}
     unchunked_budget_grows: bool = True  # by default, to the longest request allowed
@@ -74,6 +78,14 @@ class Engine:
     @property
     def has_server(self) -> bool:
         return isinstance(self.launch, Launch)
+
+    def release(self, version: str | None) -> Release:
+        """That of --engine-version, or else the one that is followed."""
+        return release_of(version or self.version or "") or (0, 0)
+
+    def dated_defaults(self, given: Settings) -> Settings:
+        release = self.release(given.get("engine_version"))
+        return {**self.defaults, **self.defaults_in(release, given)}
 
     def policy_of(self, pool: Pool) -> Policy:
         if self.unchunked_policy and not pool.enable_chunked_prefill:

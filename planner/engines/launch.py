@@ -50,9 +50,9 @@ def _line(engine: Engine, launch: Launch, pool: Deployment, role: str | None) ->
 
 
 def _stated(engine: Engine, launch: Launch, pool: Deployment) -> Settings:
-    idle, chosen = pool.without_effect(), {}
+    idle, defaults, chosen = pool.without_effect(), engine.dated_defaults(vars(pool)), {}
     for name in dict.fromkeys((*_LEADING, *_OF_A_SERVER)):
-        value, default = getattr(pool, name), engine.defaults.get(name, _OF_A_SERVER[name].default)
+        value, default = getattr(pool, name), defaults.get(name, _OF_A_SERVER[name].default)
         if name in _STATED or (value != default and flag(name) not in idle):
             chosen[name] = value
     if pool.quantization not in _APPLIED_AT_LOAD:

@@ -24,3 +24,9 @@ def find_engine(name: str) -> Engine:
 
 def engine_of(pool: Pool) -> Engine:
     return find_engine(pool.scheduler)
+
+
+def sorts_for_top_p(pool: Pool) -> bool:
+    """Whether this engine, at this version, sorts the vocabulary to sample with top-p."""
+    engine = engine_of(pool)
+    return engine.sorts_for_top_p(engine.release(pool.engine_version))

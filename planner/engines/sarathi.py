@@ -19,6 +19,7 @@ def _amend(pool: Pool, stated: Settings) -> Settings:
 SARATHI = Engine(
     name="sarathi",
     label="Sarathi-Serve",
+    sorts_for_top_p=lambda release: True,
     policy="decode-first",
     allocates_whole_prompt=True,
     defaults={

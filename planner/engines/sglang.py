@@ -63,6 +63,7 @@ def _amend(pool: Pool, stated: Settings) -> Settings:
 SGLANG = Engine(
     name="sglang",
     label="SGLang",
+    version="1.0.1",
     policy="sglang",
     reserves_for_max_tokens=True,
     budget_covers_decodes=False,

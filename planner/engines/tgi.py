@@ -13,6 +13,8 @@ def _amend(pool: Pool, stated: Settings) -> Settings:
 TGI = Engine(
     name="tgi",
     label="TGI",
+    version="3.3.6",
+    sorts_for_top_p=lambda release: True,
     policy="decode-first",
     unchunked_policy="tgi",
     allocates_whole_prompt=True,

@@ -11,6 +11,7 @@ def _defaults_for(given: Settings) -> Settings:
 TRTLLM = Engine(
     name="trtllm",
     label="TensorRT-LLM",
+    version="1.2.1",
     policy="decode-first",
     allocates_whole_prompt=True,
     defaults={

@@ -60,8 +60,9 @@ def test_the_last_start_in_a_log_counts(gpu_log):
         "kv_cache_dtype": "fp8",
         "kv_cache_tokens": 1_900_000,
         "enable_chunked_prefill": True,
-        "async_scheduling": False,
+        "engine_version": "0.11.0",
     }
+    assert not deploy(config.settings).async_scheduling
     assert "--speculative-config" in config.warnings[0]
 
 

@@ -1,9 +1,10 @@
 """vLLM, whose names and defaults the settings take."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from planner.catalog.gpus import Gpu
-from planner.deployment import NO_BUDGET, Pool
+from planner.deployment import NO_BUDGET, Pool, Release
 from planner.engines.engine import Engine, Launch, Settings
 
 _KV_CONNECTOR = '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
@@ -22,6 +23,21 @@ def _defaults_for(given: Settings) -> Settings:
     return default_limits(given.get("gpu"))
 
 
+def _defaults_in(release: Release, given: Settings) -> Settings:
+    defaults: dict[str, Any] = {}
+    if release < (0, 14):
+        defaults["async_scheduling"] = False
+    if release < (0, 20):
+        defaults["gpu_memory_utilization"] = 0.9
+    if release < (0, 29):  # every block was kept
+        defaults["prefix_cache_retention_interval"] = given.get("block_size", Pool.block_size)
+    if release >= (0, 34):
+        # It takes all that it measures to be free, less its CUDA graphs and a GiB or more of
+        # margin. This share is an estimate of that.
+        defaults["gpu_memory_utilization"] = 0.97
+    return defaults
+
+
 def _refusals(pool: Pool) -> Iterator[str]:
     length, budget = pool.length_limit, pool.max_num_batched_tokens
     if length and budget < length and not pool.enable_chunked_prefill:
@@ -36,12 +52,15 @@ def _refusals(pool: Pool) -> Iterator[str]:
 VLLM = Engine(
     name="vllm",
     label="vLLM",
+    version="0.33.0",
     policy="running-first",
     keeps_to_budget=True,
     checked_against="vLLM 0.33.0",
     own_costs=True,
+    sorts_for_top_p=lambda release: release < (0, 17),
     most_profiled_tokens=NO_BUDGET,
     most_profiled_seqs=NO_BUDGET,
+    defaults_in=_defaults_in,
     defaults_for=_defaults_for,
     refusals=_refusals,
     launch=Launch(
@@ -51,7 +70,7 @@ VLLM = Engine(
             *("max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization"),
             *("num_gpu_blocks_override", "block_size", "watermark", "long_prefill_token_threshold"),
             *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"),
-            "scheduler_reserve_full_isl",
+            *("scheduler_reserve_full_isl", "prefix_cache_retention_interval"),
         ),
         phrases={
             "tp": "--tensor-parallel-size {}",

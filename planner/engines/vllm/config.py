@@ -14,10 +14,8 @@ from typing import Any
 
 from planner.catalog.memory import kv_bytes_per_token, with_precision
 from planner.catalog.models import find_model
-from planner.deployment import Deployment, flag, parse_value, plain_kind
+from planner.deployment import Deployment, flag, parse_value, plain_kind, release_of
 from planner.errors import InputError
-
-FIRST_ASYNC_DEFAULT = (0, 14)  # the vLLM release that turned async scheduling on
 
 _DECLARED = {item.name: plain_kind(item.type) for item in fields(Deployment)}
 READ = (
@@ -26,7 +24,7 @@ READ = (
     *("gpu_memory_utilization", "kv_cache_tokens", "num_gpu_blocks_override", "block_size"),
     *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold", "watermark"),
     *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling", "scheduling_policy"),
-    *("scheduler_reserve_full_isl", "num_speculative_tokens"),
+    *("scheduler_reserve_full_isl", "num_speculative_tokens", "prefix_cache_retention_interval"),
 )
 KINDS = {name: _DECLARED[name] for name in READ} | {"kv_cache_memory_bytes": int}
 OURS = {
@@ -63,7 +61,7 @@ STATEMENTS = {
     "async_scheduling": r"Async(?:hronous)? scheduling (?:is|will be) (enabled|disabled)",
     "spec_method": r"(?:SpeculativeConfig\(method=|'speculative_config': \{[^{}]*'method': )'(\w+)",
     "num_speculative_tokens": r"(?:num_spec_tokens=|'num_speculative_tokens': )(\d+)",
-    "version": r"Initializing a V1 LLM engine \(v?([\d.]+)",
+    "version": r"Initializing a V1 LLM engine \(v?([\w.+]+)",
 }
 MOST_CHARACTERS = 2**20  # in a line, and in a script
 
@@ -91,8 +89,8 @@ def read_vllm(source: str | Path, given: Mapping[str, Any] | None = None) -> Vll
         del found["replicas"]
     if stated.get("device_config") == "cpu":
         found["async_scheduling"] = False
-    elif (overlap := async_default(stated.get("version", ""))) is not None:
-        found.setdefault("async_scheduling", overlap)
+    if release_of(stated.get("version", "")):
+        found["engine_version"] = stated["version"]
 
     given = {name: value for name, value in (given or {}).items() if value is not None}
     was = {"tp": 1, "pipeline_parallel_size": 1, "kv_cache_dtype": "auto"} | found
@@ -150,11 +148,6 @@ def spelled_out(listed: str, model: str | None) -> tuple[str, tuple[str, ...]]:
 
 def is_command(text: str) -> bool:
     return bool(COMMAND.search(text))
-
-
-def async_default(version: str) -> bool | None:
-    release = tuple(int(part) for part in version.lstrip("v").split(".")[:2] if part.isdecimal())
-    return release >= FIRST_ASYNC_DEFAULT if len(release) == 2 else None
 
 
 def _file(path: Path) -> dict[str, str]:
