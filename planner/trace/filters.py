@@ -32,7 +32,10 @@ def skip_repeats(logs: list[Log]) -> None:
 
 
 def _skip_repeats(logs: list[Log]) -> None:
-    each = (functools.reduce(coalesce, (log.label(name) for name in IDS)) for log in logs)
+    each = (
+        functools.reduce(coalesce, (log.labels[name] for name in IDS if name in log.labels))
+        for log in logs
+    )
     values, ids = encode(pa.chunked_array([part for cells in each for part in chunks(cells)]))
     if len(values) == len(ids):
         return

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from planner.trace.trace import NS, Ints, Prefixes, Trace, dense, offsets_of
+from planner.trace.trace import NS, Ints, Prefixes, Trace, offsets_of, ranges
 
-MOST_HASHES = 20_000_000
+MOST_HASHES = 10_000_000
 TAIL_TOKENS = 128  # at the end of a prompt, which a cache may not have kept
 LIFETIME_NS = 3600 * NS  # the longest that vendors usually keep a prefix
 
@@ -26,14 +26,14 @@ def with_logged_hits(trace: Trace, cached: Ints, sessions: Ints) -> Trace:
     counts = shared.copy()
     np.maximum.at(counts, parents[linked], shared[linked])
     offsets = offsets_of(counts)
-    ids = np.arange(offsets[-1])
+    ids = ranges(offsets_of(counts - shared)[:-1] - shared, counts)  # new ids follow shared ones
     copies = (offsets[linked].tolist(), offsets[parents[linked]].tolist(), shared[linked].tolist())
     for to, start, count in zip(*copies, strict=True):
         ids[to : to + count] = ids[start : start + count]
 
     total = int(trace.prompt_tokens.sum(dtype=np.int64))
     return replace(
-        trace, prefixes=Prefixes(offsets, dense(ids), span), prefix_source="logged hits"
+        trace, prefixes=Prefixes(offsets, ids, span), prefix_source="logged hits"
     ).warn(
         f"The log's cache hits are {logged / total:.1%} of prompt tokens, but it does not say "
         "which prefixes. Each hit is assumed to repeat the start of an earlier request, of its own "

@@ -72,6 +72,7 @@ class Table:
         self.origin, self.wanted = origin, wanted
         self._also = functools.lru_cache(4096)(also)  # whether a name outside `wanted` is wanted
         self._mapped = [name for name in wanted if name.startswith("=")]
+        self._spellings: dict[str, str] = {}
         self.alone = alone  # whether it is the only file of its trace
         self.names: dict[str, None] = {}  # every column seen, as spelled
         self.columns: dict[str, Text] = {}
@@ -87,7 +88,10 @@ class Table:
     def keys(self, name: str) -> list[str]:
         """Where a column goes in `columns`: nowhere, unless it is wanted."""
         keys = [key(name)] if key(name) in self.wanted or self._also(name) else []
-        return [*keys, exact(name)] if self._mapped and exact(name) in self.wanted else keys
+        if self._mapped and exact(name) in self.wanted:
+            keys.append(exact(name))
+        self._spellings.update(dict.fromkeys(keys, name))
+        return keys
 
     def may_nest(self, name: str) -> bool:
         """Whether to look for wanted fields in a column of text or lists."""
@@ -96,7 +100,7 @@ class Table:
 
     def spelled(self, column: str) -> str:
         """The file's own name for a key of `columns`."""
-        return printable(next((name for name in self.names if column in self.keys(name)), column))
+        return printable(self._spellings[column])
 
     def fill(self, batches: Iterable[tuple[ArrayLike, Mapping[str, Text]]]) -> None:
         """Gather batches of line numbers and columns. A column may be missing from some."""
