@@ -31,7 +31,11 @@ Found = dict[str, list[Column]]  # for each field; a row's first non-blank one i
 
 def new_table(origin: str, chosen: Mapping[str, str], alone: bool) -> Table:
     """A table that keeps every column that the user or a format names, or that bears on load."""
-    names = [*COMMON.values(), *totals.MARKS, *(skip.columns for skip in COMMON_SKIPS)]
+    names = [
+        *COMMON.values(),
+        *totals.MARKS,
+    ]
+    names += [f"{skip.columns} {skip.spared_by}" for skip in COMMON_SKIPS]
     for known in FORMATS:
         names += [known.marks, *known.columns.values(), *(skip.columns for skip in known.skips)]
     mapped = [name for column in chosen.values() for name in (column, *column.split("+"))]

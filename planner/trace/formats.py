@@ -29,6 +29,7 @@ class Skip(NamedTuple):
     columns: str
     pattern: str
     unless: bool = False
+    spared_by: str = ""  # columns that keep a row if they are filled
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,18 @@ class Format:
 
 
 STATUS = "status status_code http_status response_code response.status_code response.status"
+# OpenAI's Responses calls a reply incomplete when it was served up to max_output_tokens.
+STOPPED_AT_LIMIT = "incomplete_details.reason response.incomplete_details.reason"
 COMMON_SKIPS = (
     Skip(REJECTED, STATUS, r"429(\.0)?"),
     Skip(FAILED, STATUS, r"[45]\d\d(\.0)?|(error|fail|timeout|timed.out|rejected).*"),
-    Skip(CANCELLED, STATUS, r"(incomplete|cancel|abort).*"),
+    Skip(CANCELLED, STATUS, r"(incomplete|cancel|abort).*", spared_by=STOPPED_AT_LIMIT),
     Skip(CANCELLED, "cancelled canceled data.cancelled", TRUE),
-    Skip(NOT_GENERATION, "call_type operation endpoint", ".*(embed|rerank|count.?tokens).*"),
+    Skip(
+        NOT_GENERATION,
+        "call_type operation endpoint",
+        ".*(embed(ding|content|$)|rerank|count.?tokens).*",
+    ),
     Skip(FAILED, "error errors error_code", rf"{NOTHING}|false|no|ok|0(\.0)?", unless=True),
 )
 LOAD_GENERATOR = (
@@ -202,7 +209,7 @@ FORMATS = (
     ),
     Format(
         "claude-code",
-        "type sessionId uuid",
+        "type sessionId uuid message.role|message.id",
         {"response_id": "message.id"},
         skips=(
             Skip(NOT_GENERATION, "type", "assistant", unless=True),

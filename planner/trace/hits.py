@@ -32,9 +32,7 @@ def with_logged_hits(trace: Trace, cached: Ints, sessions: Ints) -> Trace:
         ids[to : to + count] = ids[start : start + count]
 
     total = int(trace.prompt_tokens.sum(dtype=np.int64))
-    return replace(
-        trace, prefixes=Prefixes(offsets, ids, span), prefix_source="logged hits"
-    ).warn(
+    return replace(trace, prefixes=Prefixes(offsets, ids, span), prefix_source="logged hits").warn(
         f"The log's cache hits are {logged / total:.1%} of prompt tokens, but it does not say "
         "which prefixes. Each hit is assumed to repeat the start of an earlier request, of its own "
         f"conversation if it has one, which makes {int(shared.sum()) * span / total:.1%} reusable. "

@@ -30,7 +30,7 @@ from planner.trace.clock import Kind, Times, one_clock, read_times, unit_in
 from planner.trace.columns import Column, Found, check_columns, locate
 from planner.trace.dates import MISSING
 from planner.trace.fields import LENGTHS
-from planner.trace.formats import COMMON_SKIPS, NOTHING, WARM_UP, Format, detect
+from planner.trace.formats import COMMON_SKIPS, NOTHING, WARM_UP, Format, Skip, detect
 from planner.trace.numbers import decimal_marks, floats
 from planner.trace.options import ReadOptions
 from planner.trace.shares import Shares
@@ -71,10 +71,8 @@ def understand(
     totals.skip_totals(table, cells["prompt_tokens"])
     if form.yaml_header:
         table.skip(WARM_UP, np.arange(len(table.keep)) < blis.warm_up(headers))
-    for reason, columns, pattern, unless in form.skips + COMMON_SKIPS:
-        for column in filter(table.columns.__contains__, map(key, columns.split())):
-            rows = matches(table.columns[column], pattern)
-            table.skip(reason, ~rows if unless else rows)
+    for skip in form.skips + COMMON_SKIPS:
+        _apply(table, skip)
     shares = Shares(table, form, found)
     table.columns = {}  # so that each column's text is freed once it is parsed
 
@@ -126,6 +124,17 @@ def understand(
         )
     _add_settings(log, {name: floats(cells[name], marks[name]) for name in WHOLE & cells.keys()})
     return log
+
+
+def _apply(table: Table, skip: Skip) -> None:
+    def present(names: str) -> list[Text]:
+        return [table.columns[name] for name in map(key, names.split()) if name in table.columns]
+
+    for cells in present(skip.columns):
+        rows = ~matches(cells, skip.pattern) if skip.unless else matches(cells, skip.pattern)
+        for excuse in present(skip.spared_by):
+            rows &= matches(excuse, NOTHING)
+        table.skip(skip.reason, rows)
 
 
 def _cells(table: Table, field: str, columns: list[Column]) -> Text:

@@ -33,7 +33,7 @@ Floats = NDArray[np.float64]
 PROMPT, OUTPUT = LENGTHS
 CACHE = (Role.READ, Role.WRITE, Role.WRITE_5M, Role.WRITE_1H)
 NUMERIC = {*CACHE, Role.TOOL_USE, Role.REASONING, Role.TOTAL}
-SOME = rf"[0.]*[1-9][\d.,]*|{TRUE}"
+SOME = rf"[1-9]\d*([., ]\d{{3}})*(\.0)?|{TRUE}"
 SEVERAL = r"([2-9]|[1-9]\d)(\.0)?"
 # When this much of a model's shares exceed their main count, none of its shares is inside it.
 PROOF = 0.1
@@ -74,7 +74,7 @@ class Shares:
         }
         prompts = [column.keys[0] for column in found[PROMPT]] if self.numeric else []
         self.sources = {name: filled(table.columns[name]) for name in prompts}
-        self.lengths_are_whole = form.benchmark
+        self.lengths_are_whole = form.benchmark  # a load generator counts every token itself
 
     def _addends(self, field: str) -> list[str]:
         """The columns that `--columns` adds with a plus, and Langfuse's parts of a count."""
@@ -122,7 +122,8 @@ class Shares:
         for share in shares:
             unexplained -= np.where(share.apart, share.tokens, 0)
             self._add(share, lengths)
-        if self.found[PROMPT][0].by_hand and not self.addends[PROMPT]:
+        summed = set(self._with(Role.READ)) & set(self.addends[PROMPT])
+        if self.found[PROMPT][0].by_hand and not summed:  # then they are not in the prompt
             cached[shares[0].apart] = 0
         self._check_total(total, unexplained)
         return cached if cached.any() else None
@@ -160,7 +161,8 @@ class Shares:
         return np.asarray(over | proven[model])
 
     def _add(self, share: Share, lengths: dict[str, Floats]) -> None:
-        keep, column = self.table.keep, self.found[share.field][0]
+        keep = self.table.keep & ~np.isnan(lengths[share.field])
+        column = self.found[share.field][0]
         tokens = np.where(share.apart, share.tokens, 0)
         main = "+".join(map(self.table.spelled, column.keys))
         names = self._listed(share.columns)
@@ -214,14 +216,18 @@ class Shares:
                 "as one long output. If most ask for N, give --parallel-samples N, with "
                 "--output-scale set to 1/N."
             )
-        unknown = (n for n in self._with(None) if n not in self.numeric)
-        names, count = used((n for n in unknown if not n.endswith(MAIN_COUNTS)), SOME)
+        names, count = used(filter(self._is_unknown, self._with(None)), SOME)
         if count and not self.lengths_are_whole:
             warn(
                 f"Not used: {names}. If one counts tokens that the prompt or the output leaves "
                 "out, add it with --columns prompt_tokens=A+B; if it counts cache hits, give "
                 "--columns cached_tokens=NAME."
             )
+
+    def _is_unknown(self, column: str) -> bool:
+        """Neither added to a main count, nor that count again in another place."""
+        endings = {column.rpartition("usage")[2], key(self.table.spelled(column).split(".")[-1])}
+        return column not in self.numeric and endings.isdisjoint(MAIN_COUNTS)
 
     def _listed(self, columns: Iterable[str]) -> str:
         names = [self.table.spelled(name) for name in columns]

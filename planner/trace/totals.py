@@ -13,7 +13,7 @@ from planner.trace.table import Table, key, printable
 from planner.trace.trace import NS, Ints, Mask
 
 TOTALS = "totals of several requests"
-MINUTE = 60 * NS
+MINUTE, DAY = 60 * NS, 86_400 * NS
 MARKS = {  # columns, and what they hold in such a row
     "object": r"batch|bucket|organization\.usage.*",
     "type": "message_batch",
@@ -22,7 +22,7 @@ MARKS = {  # columns, and what they hold in such a row
 }
 REQUEST_COUNT = re.compile(
     "(.*usage|metrics|sum|total)?(n|num|numberof|count)?(api|llm|model|successful)?"
-    "((request|invocation|call|observation|sample)(s|s?count)(total|sum)?)|count|numturns"
+    "((request|invocation|call|observation)(s|s?count)(total|sum)?)|(sample)?count|numturns"
 )
 PERIODS = re.compile(
     "(bucket|window|period|interval|usage)(start|date|width).*|timebucket|startingat|granularity"
@@ -101,13 +101,15 @@ def check_periods(
         return
     series = np.column_stack([starts, *(encode(cells)[1][keep] for cells in labels)])
     regular = np.median(gaps) == gaps.min() and len(np.unique(series, axis=0)) == len(starts)
+    if regular and not (starts % DAY).any():
+        raise TotalsError("there is one for each day")
     medians = np.array([np.median(tokens[keep]) for tokens in lengths])
     if (medians > (UNLIKELY if regular else IMPOSSIBLE)).any():
         raise TotalsError(
             "they fall on whole minutes, and hold more tokens than a request would",
             "write it in the native format: arrival_s,prompt_tokens,output_tokens",
         )
-    if regular and len(starts) >= 10:
+    if regular and len(starts) >= 5:
         table.warnings.append(
             f"There is one row every {gaps.min() / NS:,.0f} s. If each is a total for that period, "
             "the load is misread: give a log with a row for each request."

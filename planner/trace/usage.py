@@ -43,7 +43,7 @@ CONVENTIONS = (
     Convention("tokens.input", "tokens.output", BY_NAME),
 )
 UNKNOWN_WRITER = Convention("", "", BY_NAME)
-MAIN_COUNTS = tuple(key(name) for known in CONVENTIONS for name in known[:2])
+MAIN_COUNTS = {key(name) for known in CONVENTIONS for name in known[:2]}
 
 
 class Role(Enum):
@@ -58,7 +58,7 @@ class Role(Enum):
     TOOL_USE = "tool(useprompt|tokencount|$)"
     MEDIA = "image|audio|video|nummedia"
     TOTAL = "^(details|metadata|tokens|.*tokencount)?total$|totaltoken(s|count)$"
-    PART = "text|prediction"  # of a main count
+    PART = "(?<!con)text|prediction"  # of a main count
     CHOICES = "^(.*(request|body|parameters|params|config))?(n|bestof)$|(choice|candidate)s?count$"
 
 
@@ -69,7 +69,8 @@ COUNTS = re.compile(
 # Money, limits, rates and sums over many requests.
 HARMLESS = re.compile(
     "cost|price|limit|remaining|budget|(?<!mini)max[a-z]{0,10}tokens|tokens?per|per(sec|token)"
-    "|latency|duration|totaltokenusage|(usd|ms|seconds|time|rate|ratio|ids?|key|tier|geo)$"
+    "|latency|duration|totaltokenusage|byok|modelmap"
+    "|(usd|ms|seconds|time|rate|ratio|ids?|key|tier|geo)$"
 )
 SUMMED = re.compile("(total|sum|avg|average|mean|median|cumulative|p\\d\\d)(of)?$")
 

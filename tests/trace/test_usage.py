@@ -188,6 +188,7 @@ def test_time_model_and_id_are_found_beside_a_nested_usage(read):
         (CHAT | {"total_tokens": 1600}, (1000, 100), "holds 500 tokens more"),
         (CHAT | {"prompt_tokens_details": {"image_tokens": 7}}, (1000, 100), "images, audio"),
         (GEMINI | {"promptTokensDetails": [{"modality": "VIDEO", "tokenCount": 9}]}, None, "video"),
+        (CHAT | {"system_prompt_tokens": 70}, (1000, 100), "Not used: usage.system_prompt_tokens"),
         (CHAT | {"citation_tokens": 70}, (1000, 100), "Not used: usage.citation_tokens"),
     ],
 )
@@ -195,6 +196,22 @@ def test_what_departs_from_the_schema_is_named(read, usage, expected, warning):
     trace = read(lines(*timed({"usage": usage})))
     assert lengths(trace) == [expected or (1000, 100)]
     assert warning in " ".join(trace.warnings)
+
+
+def test_a_reply_cut_short_by_its_cap_was_served(read):
+    capped = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    served = {"usage": CHAT, "type": "chat", "session_id": "s", "uuid": "u"}
+    others = [{"status": "incomplete"}, {"endpoint": "/v1/embeddings"}, {"endpoint": "/embedded"}]
+    trace = read(lines(*timed(*(served | extra for extra in (capped, *others)))))
+    assert trace.skipped == {"cancelled or incomplete": 1, "not text generation": 1}
+
+
+def test_money_limits_and_broken_rows_raise_no_doubt(read):
+    noise = {"byok_usage_inference": 2, "usage_upstream": 0.02, "tokens_per_second": 50}
+    noise |= {"api_token": "7", "max_output_tokens": 900, "remaining_tokens": 5}
+    rows = [{"usage": ANTHROPIC | {"input_tokens": fresh}} | noise for fresh in (6, None)]
+    skipped, assumed = read(lines(*timed(*rows))).warnings
+    assert "no token counts" in skipped and "cache hits" in assumed
 
 
 def test_a_share_over_its_count_proves_it_apart_for_that_model_alone(read):
@@ -261,6 +278,7 @@ def minutes(header, row):
         minutes("time,total_input_tokens,total_output_tokens", lambda m: "50,5"),
         minutes("Time,sum(rate(vllm:prompt_tokens_total[1m]))", lambda m: "50"),
         minutes("usage_date_utc,usage_input_tokens_no_cache,usage_output_tokens", lambda m: "5,5"),
+        "date,input_tokens,output_tokens\n" + "".join(f"2026-09-1{d},900,90\n" for d in range(3)),
         '# TYPE vllm:prompt_tokens_total counter\nvllm:prompt_tokens_total{engine="0"} 5\n',
         lines({"status": "success", "data": {"resultType": "matrix", "result": []}}),
         lines({"MetricDataResults": [{"Label": "InputTokenCount", "Values": [5]}]}),
