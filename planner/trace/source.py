@@ -30,10 +30,10 @@ REFUSED = {
 }
 
 
-class Stream(io.RawIOBase):
+class LogFile(io.RawIOBase):
     """A file or pipe whose first bytes can be examined, and whose size is watched."""
 
-    def __init__(self, file: IO[bytes], compressed: "Stream | None" = None) -> None:
+    def __init__(self, file: IO[bytes], compressed: "LogFile | None" = None) -> None:
         self.file, self.compressed, self.size = file, compressed, 0
         # Reading well ahead exposes a decompression bomb before any of it is parsed.
         self._unread = memoryview(self._take(2 * FREE_BYTES if compressed else HEAD))
@@ -86,21 +86,21 @@ class Stream(io.RawIOBase):
 
 
 @contextmanager
-def opened(source: str | Path | bytes) -> Iterator[Stream]:
+def opened(source: str | Path | bytes) -> Iterator[LogFile]:
     with ExitStack() as stack:
         try:
             if isinstance(source, bytes):
-                stream = Stream(io.BytesIO(source))
+                stream = LogFile(io.BytesIO(source))
             elif str(source) == "-":
-                stream = Stream(sys.stdin.buffer)
+                stream = LogFile(sys.stdin.buffer)
             else:
-                stream = Stream(stack.enter_context(Path(source).open("rb")))
+                stream = LogFile(stack.enter_context(Path(source).open("rb")))
         except OSError as error:
             raise InputError(f"{error.strerror}. Give the path of a request log.") from error
         try:
             for magic, codec in COMPRESSIONS.items():
                 if stream.head.startswith(magic):
-                    stream = Stream(pa.CompressedInputStream(stream, codec), stream)
+                    stream = LogFile(pa.CompressedInputStream(stream, codec), stream)
                     break
             for magic, reason in REFUSED.items():
                 if stream.head.startswith(magic):
