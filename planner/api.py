@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import pandas as pd
 from planner.cost.select import Costs
 from planner.deployment.slo import METRICS, parse_slo
 from planner.engines import deploy
+from planner.engines.servers import read_server
+from planner.engines.servers.current import spelled_out
 from planner.engines.settings import ACCEPTED, canonical
 from planner.errors import InputError, unknown
 from planner.metrics.summary import summarize
@@ -109,7 +112,7 @@ def plan(
     minimize: str | None = None,
     headroom: float | str = 0,
     spare: int = 0,
-    current: Mapping[str, Any] | None = None,
+    current: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     cluster: str | None = None,
     progress: Callable[[float], None] | None = None,
     **options: Any,
@@ -120,7 +123,9 @@ def plan(
     `model`, `gpu`, `rate_scale` and `max_num_seqs`.
     """
     settings, options = _split(options)
-    today = ",".join(_pairs(current)) if current else None
+    server = read_server(options.pop("from_server", None), settings, counts_copies=False)
+    settings = server.settings
+    today, doubts = spelled_out(_listed(current), settings.get("model")) if current else (None, ())
     _require("spare", spare, (int, np.integer), "a whole number")
     _require("progress", progress, (Callable, type(None)), "a function")
     question = Question(
@@ -139,7 +144,7 @@ def plan(
     words = as_flags({name: value for name, value in options.items() if name not in ("db", "seed")})
     files = [*paths, *filter(None, [options.get("profile")])]
     origin = Origin([*(paths if len(paths) == len(sources) else ["TRACE"]), *words], files)
-    requests, costs = _load(trace, options)
+    requests, costs = _load(trace, options, (*server.warnings, *doubts))
     return Plan(
         make_plan(requests, question, costs, origin=origin, cluster=cluster, progress=progress)
     )
@@ -155,8 +160,9 @@ def predict(
     """Replay a trace on one deployment. The arguments are as in `plan`."""
     settings, options = _split(options)
     objectives = parse_slo(_pairs(slo), slo_window and str(slo_window))
-    deployment = deploy(settings)
-    requests, costs = _load(trace, options)
+    server = read_server(options.get("from_server"), settings)
+    deployment = deploy(server.settings)
+    requests, costs = _load(trace, options, server.warnings)
     explain = explains_quickly(requests, deployment)
     result = replay(requests, deployment, costs.of(deployment), explain=explain)
     latencies = {f"{m}_ms": result.latency_ms(m) for m in ("ttft", "tpot", "e2e")}
@@ -189,7 +195,7 @@ def _require(name: str, value: Any, kinds: Any, wanted: str) -> None:
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The deployment's settings, and the rest."""
-    others = (*_READING, *_SHAPING, *_PRICING)
+    others = (*_READING, *_SHAPING, *_PRICING, "from_server")
     given: dict[str, Any] = {}
     for key, value in options.items():
         if (name := canonical(key)) not in (*ACCEPTED, *others):
@@ -207,7 +213,9 @@ def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     )
 
 
-def _load(trace: "Source | Sequence[Source]", options: Mapping[str, Any]) -> tuple[Trace, Costs]:
+def _load(
+    trace: "Source | Sequence[Source]", options: Mapping[str, Any], warnings: Sequence[str]
+) -> tuple[Trace, Costs]:
     reading, shaping = (
         {k: options[k] for k in keys if k in options} for keys in (_READING, _SHAPING)
     )
@@ -215,7 +223,17 @@ def _load(trace: "Source | Sequence[Source]", options: Mapping[str, Any]) -> tup
     for source in sources or [trace]:
         _require("The trace", source, (pd.DataFrame, str, Path, bytes), "a frame or a path")
     costs = load_costs(*map(options.get, _PRICING))
-    return reshape(read_trace(trace, ReadOptions(**reading)), Shape(**shaping)), costs
+    requests = reshape(read_trace(trace, ReadOptions(**reading)), Shape(**shaping))
+    return reduce(Trace.warn, warnings, requests), costs
+
+
+def _listed(current: Any) -> str:
+    """Today's fleet as --current takes it, with any server's own settings last."""
+    if not isinstance(current, Mapping):
+        return os.fspath(current) if isinstance(current, os.PathLike) else ",".join(_pairs(current))
+    sources = [key for key in current if canonical(str(key)) == "from_server"]
+    others = {key: value for key, value in current.items() if key not in sources}
+    return ",".join([*_pairs(others), *(str(current[key]) for key in sources)])
 
 
 def _pairs(value: Any) -> list[str]:

@@ -13,7 +13,7 @@ from planner.cli.deployment_options import DeploymentOptions
 from planner.cli.groups import with_groups
 from planner.deployment import duration_ms
 from planner.engines import deploy
-from planner.engines.vllm.config import read_vllm
+from planner.engines.servers import read_server
 from planner.errors import InputError
 from planner.scenario.read import read_scenario
 from planner.sizing.question import Question
@@ -69,7 +69,7 @@ def by_column(texts, folder):
 
 
 def by_vllm(texts, folder):
-    return read_vllm("vllm serve m " + " ".join(f"--{k}={v}" for k, v in texts.items())).settings
+    return read_server("vllm serve m " + " ".join(f"--{k}={v}" for k, v in texts.items())).settings
 
 
 OURS = [by_flag, by_scenario, by_keyword, by_url, by_search, by_current, by_column]

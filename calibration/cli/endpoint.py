@@ -94,7 +94,7 @@ def endpoint(
     from calibration.endpoint.run import Calibrator, Setup
     from calibration.endpoint.server import survey
     from calibration.steps.live import doubts
-    from planner.engines.vllm.config import read_vllm
+    from planner.engines.servers import read_server
     from planner.store.store import open_store
 
     flags = {
@@ -108,7 +108,7 @@ def endpoint(
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     if from_vllm:
-        config = read_vllm(from_vllm, given)
+        config = read_server(from_vllm, given)
         warn(config.warnings)
         given = config.settings
         # The steps that are timed already hold what speculation gains.

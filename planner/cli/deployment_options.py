@@ -3,14 +3,12 @@
 from dataclasses import dataclass, field, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from planner.cli.console import warn
 from planner.cli.db import DbOption
 from planner.deployment import flag, plain_kind
-from planner.engines.aliases import translate
 from planner.engines.settings import ACCEPTED, SETTINGS, read_setting
-from planner.engines.vllm.config import read_vllm
 
 if TYPE_CHECKING:
     from planner.cost.select import Costs
@@ -20,8 +18,11 @@ _METAVARS = {int: "INTEGER", float: "FLOAT", str: "TEXT"}
 FromVllm = Annotated[
     str | None,
     Option(
-        metavar="LOG|COMMAND",
-        help="Take unset engine flags from vLLM's start-up log, or from 'vllm serve …' in quotes.",
+        "--from-server",
+        "--from-vllm",
+        metavar="FILE|COMMAND",
+        help="Take unset engine flags from vLLM's or SGLang's log, script, Compose file, Helm "
+        "values or manifest, or from 'vllm serve …' in quotes.",
     ),
 ]
 
@@ -49,13 +50,16 @@ def _option(name: str) -> tuple[str, Any, Any]:
 
 
 def _read(options: Any) -> None:
-    """Type the flags, fill in the unset ones from vLLM's, and leave only settings."""
+    """Type the flags, fill in the unset ones from a server's, and leave only settings."""
     values = vars(options)
+    searches = values.pop("context").command.name == "plan"  # for the number of replicas
     for name, value in values.items():
         if name in ACCEPTED and value is not None:
             values[name] = read_setting(name, value)
     if source := values.pop("from_vllm"):
-        config = read_vllm(source, translate({k: v for k, v in values.items() if v is not None}))
+        from planner.engines.servers import read_server
+
+        config = read_server(source, values, counts_copies=not searches)
         warn(config.warnings)
         values.update(config.settings)
 
@@ -67,7 +71,7 @@ else:
     _options = [_option(name) for name in ACCEPTED if name != "seed"]
     DeploymentOptions = make_dataclass(
         "DeploymentOptions",
-        [("from_vllm", FromVllm, field(default=None)), *_options],
+        [("context", Context), ("from_vllm", FromVllm, field(default=None)), *_options],
         namespace={"__post_init__": _read},
     )
 

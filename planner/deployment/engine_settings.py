@@ -15,14 +15,26 @@ class EngineSettings:
     max_model_len: int | None = setting(
         None, "Longest prompt plus output; by default the model's.", within=(2, MAX_COUNT)
     )
+    hf_overrides: str | None = setting(
+        None, "JSON that changes the model's config, such as YaRN for a longer context."
+    )
     quantization: str | None = setting(None, "Weight precision: fp8, awq, gptq, mxfp4…")
     kv_cache_dtype: str = setting("auto", "KV cache precision: auto or fp8.")
     top_p_sampling: bool | None = setting(
         None, "Whether requests use top-p or top-k; by default as the model's own config."
     )
     gpu_memory_utilization: float = setting(0.92, "Share of memory to use.", within=(0.01, 1))
+    mem_fraction_static: float | None = setting(
+        None,
+        "sglang: share of memory for weights and KV.",
+        within=(0.01, 1),
+        needs={"scheduler": "sglang"},
+    )
     kv_cache_tokens: int | None = setting(
-        None, "The 'GPU KV cache size' in your vLLM log.", within=(1, MAX_COUNT)
+        None, "Tokens that a replica's KV cache holds in every layer.", within=(1, MAX_COUNT)
+    )
+    kv_cache_memory_bytes: int | None = setting(
+        None, "The KV cache on each GPU, in place of a share of memory.", within=(1, 10**15)
     )
     num_gpu_blocks_override: int | None = setting(
         None, "KV blocks per replica, the null block included.", within=(2, MAX_COUNT)

@@ -10,6 +10,7 @@ from planner.errors import InputError
 
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number"}
 _SWITCHED = {"enabled": True, "disabled": False}  # as vLLM logs them
+_YES_OR_NO = ("true", "false", "yes", "no", "on", "off")
 _SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # vLLM's
 _SUFFIXED = re.compile(r"(\d{1,18}\.?\d{0,18}|\.\d{1,18})([kmgKMG])")
 _UNSAYABLE = re.compile(r"[\0\ud800-\udfff]")
@@ -25,7 +26,8 @@ def parse_value(label: str, annotation: Any, value: Any) -> Any:
     from pydantic import ValidationError
 
     kind = plain_kind(annotation)
-    if isinstance(value, bool) and kind is not bool:  # or it would pass for a number
+    worded = kind is not str and isinstance(value, str) and value.lower() in _YES_OR_NO
+    if (isinstance(value, bool) or worded) and kind is not bool:  # True would pass for a number
         raise InputError(f"{label} is not a switch. Give it a value.")
     spelled = _spelled(kind, value.strip()) if isinstance(value, str) and kind is not str else value
     try:

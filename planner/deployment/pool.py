@@ -64,6 +64,8 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
             yield "Give --kv-cache-tokens or --num-gpu-blocks-override, not both."
         if self.kv_allocation == "max-model-len" and not self.length_limit:
             yield "--kv-allocation max-model-len needs a length. Give --max-model-len or --model."
+        if self.kv_cache_memory_bytes and not (self.model or self.kv_cache_tokens):
+            yield f"--kv-cache-memory-bytes {NEEDS_A_MODEL}"
         if self.preemption_mode == "swap" and not self.model:
             yield f"--preemption-mode swap {NEEDS_A_MODEL}"
         yield from _speculation_conflicts(self.num_speculative_tokens, self.acceptance_length)

@@ -16,6 +16,9 @@ WHOLE_BATCHES = ("static", "dynamic")
 ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", "prefix-aware")
 # The prefill pool may have its own of these, named with `prefill_`.
 _OVERRIDES = ("gpu", "tp", "pipeline_parallel_size")
+_POOL_SIZES = (
+    *("kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes", "mem_fraction_static"),
+)
 _OF_THE_PREFILL_POOL = (*(f"prefill_{name}" for name in _OVERRIDES), "kv_link_gb_s")
 
 
@@ -65,7 +68,7 @@ class Deployment(Clients, Pool):
             if (value := getattr(self, f"prefill_{name}")) not in (None, getattr(self, name))
         }
         if own:  # a stated KV size is the decode pool's, and says nothing of other hardware
-            own |= {"kv_cache_tokens": None, "num_gpu_blocks_override": None}
+            own |= dict.fromkeys(_POOL_SIZES)
         return replace(
             self, replicas=self.prefill_replicas, prefill_replicas=0, fail_replica_at_s=None, **own
         )

@@ -10,7 +10,9 @@ from planner.catalog.models import find_model
 from planner.deployment import MAX_COUNT, NAMED, Deployment, Pool
 from planner.engines.aliases import translate
 from planner.engines.engine import Engine, Settings
+from planner.engines.overrides import overridden
 from planner.engines.registry import ENGINES, find_engine
+from planner.engines.stated_memory import stated_tokens
 from planner.errors import InputError
 
 
@@ -20,13 +22,15 @@ def deploy(settings: Settings) -> Deployment:
     if model := given.get("model"):
         precision = given.get("quantization"), given.get("kv_cache_dtype")
         model = replace(model, top_p=given.get("top_p_sampling", model.top_p))
+        if overrides := given.get("hf_overrides"):
+            model = overridden(model, overrides)
         given["model"] = with_precision(model, *precision)
     engine = find_engine(given.get("scheduler", Pool.scheduler))
     deployment = Deployment(**_defaults(engine, given) | given)
     for pool in filter(None, (deployment, deployment.prefill_pool)):
         for why in _conflicts(engine, pool):
             raise InputError(why)
-    return deployment
+    return replace(deployment, kv_cache_tokens=stated_tokens(deployment))
 
 
 def resolve_names(settings: Settings) -> dict[str, Any]:

@@ -32,6 +32,7 @@ ACCEPTED = SETTINGS | {
     for alias, meanings in ALIASES.items()
 }
 _NAME_OF = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
+_NAME_OF["from_vllm"] = "from_server"
 
 
 def canonical(key: str) -> str:

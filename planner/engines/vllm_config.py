@@ -1,5 +1,6 @@
-"""The reader of vLLM's settings under its former name."""
+"""The reader of a server's settings under its former names."""
 
-from planner.engines.vllm.config import read_vllm, spelled_out
+from planner.engines.servers import read_server as read_vllm
+from planner.engines.servers.current import spelled_out
 
 __all__ = ["read_vllm", "spelled_out"]

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from planner.cost.profile import Cost
 from planner.deployment import NAMED, Deployment, flag, parse_value
+from planner.deployment.documents import as_json, read_text, read_yaml
 from planner.deployment.slo import Objective, parse_slo
 from planner.engines import deploy
 from planner.engines.aliases import translate
+from planner.engines.servers import read_server
 from planner.engines.settings import ACCEPTED, canonical, read_setting
 from planner.errors import InputError
 from planner.store.costs import load_costs
@@ -31,7 +31,7 @@ MAX_BYTES = 2**20
 _OTHER_KEYS: dict[str, Any] = {
     **{field.name: field.type for field in (*fields(ReadOptions), *fields(Shape))},
     **dict.fromkeys(("trace", "slo"), str | list[str]),
-    **dict.fromkeys(("slo_window", "step_cost", "profile"), str),
+    **dict.fromkeys(("slo_window", "step_cost", "profile", "from_server"), str),
 }
 _KEYS = (*ACCEPTED, *_OTHER_KEYS)
 _ONLY_AT_THE_TOP = ("description", "configurations")
@@ -51,18 +51,6 @@ class Scenario:
     configurations: dict[str, Configuration]
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep only the last."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
-            seen.add(key.value)
-        return node
-
-
 def read_scenario(path: Path, trace: Path | None = None, db: str | None = None) -> Scenario:
     """Check the whole file, and load what it names. `trace` replaces the file's own."""
     with _at(str(path)):
@@ -79,7 +67,7 @@ def read_scenario(path: Path, trace: Path | None = None, db: str | None = None) 
                 flags = _merged(shared, _flags({} if own is None else own, path.parent))
                 if trace:
                     flags["trace"] = str(trace)
-                configurations[str(name)] = _configuration(flags, read, db)
+                configurations[str(name)] = _configuration(flags, path.parent, read, db)
     return Scenario((description or "").strip(), configurations)
 
 
@@ -92,19 +80,10 @@ def _at(place: str) -> Iterator[None]:
 
 
 def _parse(path: Path) -> dict[Any, Any]:
-    try:
-        with path.open("rb") as file:
-            text = file.read(MAX_BYTES + 1)
-        document = yaml.load(text, _Loader) if len(text) <= MAX_BYTES else None
-    except OSError as error:
-        raise InputError(f"Cannot read it: {error.strerror}. Check the path.") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"Not valid YAML: {' '.join(str(error).split())}.") from error
-    except (LookupError, AttributeError) as error:  # how PyYAML fails on `!!bool maybe`
-        raise InputError("Not valid YAML: a value does not suit its !! tag. Remove it.") from error
-    if not isinstance(document, dict):
+    documents = read_yaml(read_text(path, MAX_BYTES))
+    if len(documents) != 1 or not isinstance(documents[0], dict):
         raise InputError("Not a scenario. It needs the keys `trace` and `configurations`.")
-    return document
+    return documents[0]
 
 
 def _flags(entries: Any, folder: Path, others: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -131,6 +110,8 @@ def _suggestion(name: str, others: tuple[str, ...]) -> str:
 
 def read_key(name: str, value: Any) -> Any:
     """A value for any flag of `servecast replay` that says what to replay."""
+    if name == "hf_overrides" and isinstance(value, dict):
+        value = as_json(value)
     if name in ACCEPTED:
         return read_setting(name, value)
     return parse_value(flag(name), _OTHER_KEYS[name], value)
@@ -151,10 +132,13 @@ def _merged(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
         "scheduler": own.get("scheduler") or shared.get("scheduler") or Deployment.scheduler
     }
     flags = translate({**shared, **scheduler}) | translate({**own, **scheduler})
+    flags["scheduler"] = own.get("scheduler") or shared.get("scheduler")  # or a server's own
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _configuration(flags: Mapping[str, Any], read: Any, db: str | None) -> Configuration:
+def _configuration(
+    flags: Mapping[str, Any], folder: Path, read: Any, db: str | None
+) -> Configuration:
     def among(names: Any) -> dict[str, Any]:
         return {name: value for name, value in flags.items() if name in names}
 
@@ -162,8 +146,9 @@ def _configuration(flags: Mapping[str, Any], read: Any, db: str | None) -> Confi
         raise InputError("No trace. Add `trace: PATH` to the file, or give --trace.")
     slo = flags.get("slo")
     objectives = parse_slo([slo] if isinstance(slo, str) else slo, flags.get("slo_window"))
-    deployment = deploy(among(ACCEPTED))
+    server = read_server(flags.get("from_server"), among(ACCEPTED), folder=folder)
+    deployment = deploy(server.settings)
     cost = load_costs(flags.get("profile"), flags.get("step_cost"), db).of(deployment)
     trace = read(flags["trace"], ReadOptions(**among(ReadOptions.__annotations__)))
     trace = reshape(trace, Shape(**among(Shape.__annotations__)))
-    return Configuration(trace, deployment, cost, objectives)
+    return Configuration(reduce(Trace.warn, server.warnings, trace), deployment, cost, objectives)

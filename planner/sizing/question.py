@@ -11,6 +11,7 @@ from planner.deployment import MAX_REPLICAS, flag, parse_value, plain_kind
 from planner.deployment.slo import Objective, parse_slo
 from planner.engines import ENGINES
 from planner.engines.aliases import translate
+from planner.engines.servers.current import parts_of
 from planner.engines.settings import ACCEPTED, canonical, read_setting
 from planner.engines.settings import SETTINGS as SETTINGS
 from planner.errors import InputError, check_range, unknown
@@ -94,8 +95,8 @@ class Question:
         if self.current is None:
             return None
         given, stated = self.given(), {}
-        for part in self.current.split(","):
-            key, equals, text = part.rpartition("=")
+        for part in parts_of(self.current):
+            key, equals, text = part.partition("=") if "=" in part else ("", "", part)
             if not (equals or text.strip().isdigit()):
                 raise InputError(f"Cannot read {part!r} in --current. Write replicas=6,tp=1.")
             name = _setting(key or "replicas", "--current")

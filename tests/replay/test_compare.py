@@ -111,3 +111,13 @@ def test_a_mistake_is_reported_with_its_key(servecast, log, tmp_path, text, word
     (tmp_path / "s.yaml").write_text(f"trace: trace.csv\nstep-cost: base_ms=1\n{text}")
     error = servecast("compare", tmp_path / "s.yaml", status=2).err
     assert "s.yaml: " in error and words in error
+
+
+def test_names_and_numbers_are_as_typed(servecast, log, tmp_path):
+    log([(0, 1, 1)])
+    names = ["0.9", "0.90", "1.10", "on", "off", "1", "null", "064"]
+    listed = "".join(f"  {name}: {{max-num-seqs: 064}}\n" for name in names)
+    text = f"trace: trace.csv\nstep-cost: base_ms=1\nconfigurations:\n{listed}"
+    (tmp_path / "s.yaml").write_text(text, encoding="utf-16")
+    found = servecast("compare", tmp_path / "s.yaml", "--json").json["configurations"]
+    assert list(found) == names and "--max-num-seqs 64 " in found["on"]["launch_command"]

@@ -62,6 +62,7 @@ VLLM = Engine(
     most_profiled_seqs=NO_BUDGET,
     defaults_in=_defaults_in,
     defaults_for=_defaults_for,
+    flags={"max_concurrent_requests": "--max-num-queued-reqs"},
     refusals=_refusals,
     launch=Launch(
         "vllm serve",
@@ -71,6 +72,7 @@ VLLM = Engine(
             *("num_gpu_blocks_override", "block_size", "watermark", "long_prefill_token_threshold"),
             *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"),
             *("scheduler_reserve_full_isl", "prefix_cache_retention_interval"),
+            *("kv_cache_memory_bytes", "hf_overrides"),
         ),
         phrases={
             "tp": "--tensor-parallel-size {}",

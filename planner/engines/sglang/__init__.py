@@ -77,6 +77,7 @@ SGLANG = Engine(
         "max_num_seqs": "--max-running-requests",
         BUDGET: "--chunked-prefill-size",
         "max_model_len": "--context-length",
+        "hf_overrides": "--json-model-override-args",
         "kv_cache_tokens": "--max-total-tokens",
         "block_size": "--page-size",
         "scheduling_policy": "--schedule-policy",

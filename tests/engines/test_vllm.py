@@ -3,7 +3,7 @@
 import pytest
 
 from planner.engines import deploy, launch_command
-from planner.engines.vllm.config import read_vllm
+from planner.engines.servers import read_server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
@@ -16,14 +16,6 @@ INFO [kv_cache_utils.py:1] GPU KV cache size: 1,900,000 tokens
 
 
 @pytest.fixture
-def trace(tmp_path):
-    path = tmp_path / "trace.csv"
-    rows = (f"{n / 20},500,20" for n in range(200))
-    path.write_text("\n".join(["arrival_s,prompt_tokens,output_tokens", *rows]))
-    return path
-
-
-@pytest.fixture
 def gpu_log(tmp_path):
     path = tmp_path / "server.log"
     path.write_text("INFO non-default args: {'max_num_seqs': 3}\nTraceback\n" + GPU_LOG)
@@ -31,8 +23,8 @@ def gpu_log(tmp_path):
 
 
 def test_a_real_log_and_the_command_that_wrote_it_agree(reference_data):
-    logged = read_vllm(reference_data / "vllm-output" / "server.log").settings
-    typed = read_vllm(
+    logged = read_server(reference_data / "vllm-output" / "server.log").settings
+    typed = read_server(
         f"vllm serve {SMOL} --host 127.0.0.1 --enforce-eager --max-model-len 2K \\\n"
         "--max-num-seqs=16 --max_num_batched_tokens 256 --block-size 32 "
         "--kv-cache-memory-bytes 268435456 > server.log"
@@ -43,15 +35,16 @@ def test_a_real_log_and_the_command_that_wrote_it_agree(reference_data):
         "max_num_seqs": 16,
         "max_num_batched_tokens": 256,
         "block_size": 32,
-        "kv_cache_tokens": 11_650,  # of which whole blocks hold the logged 11,648
+        "kv_cache_memory_bytes": 2**28,
     }
+    assert deploy(typed).kv_cache_tokens // 32 * 32 == 11_648
     assert (
         logged.items() >= (typed | {"kv_cache_tokens": 11_648, "async_scheduling": False}).items()
     )
 
 
 def test_the_last_start_in_a_log_counts(gpu_log):
-    config = read_vllm(gpu_log)
+    config = read_server(gpu_log)
     assert config.settings == {
         "model": LLAMA,
         "tp": 2,
@@ -73,13 +66,13 @@ def test_the_last_start_in_a_log_counts(gpu_log):
         "docker run -p 1:1 vllm/vllm-openai:v1 --model org/m -tp=4 -dp 2 --enable-prefix-caching",
         "#!/bin/sh\n# vllm serve old\nexec python -m vllm.entrypoints.openai.api_server \\\n"
         "  --model org/m --served-model-name a b --tensor-parallel-size 4 -dp 2 \\\n"
-        "  --hf-overrides '{\"a\": 1}' --enable-prefix-caching # it's on\necho 'done\n",
+        "  --limit-mm-per-prompt '{\"a\": 1}' --enable-prefix-caching # it's on\necho 'done\n",
     ],
 )
 def test_ways_to_start_a_server(text, tmp_path):
     (script := tmp_path / "start.sh").write_text(text)
     expected = {"model": "org/m", "tp": 4, "replicas": 2, "enable_prefix_caching": True}
-    assert read_vllm(script).settings == read_vllm(text).settings == expected
+    assert read_server(script).settings == read_server(text).settings == expected
 
 
 def test_a_recommended_command_reads_back():
@@ -87,7 +80,7 @@ def test_a_recommended_command_reads_back():
     flags |= {"async_scheduling": False, "scheduling_policy": "priority", "max_num_seqs": 48}
     unsaid = {"gpu": "h100", "acceptance_length": 2.5}
     deployment = deploy(flags | unsaid | {"pipeline_parallel_size": 2, "num_speculative_tokens": 3})
-    config = read_vllm(launch_command(deployment), unsaid)
+    config = read_server(launch_command(deployment), unsaid)
     assert deploy(config.settings) == deployment and not config.warnings
 
 
@@ -108,7 +101,7 @@ def test_a_recommended_command_reads_back():
 )
 def test_pipelines_and_speculation_are_read(text, method, tmp_path):
     (path := tmp_path / "start").write_text(text.replace("METHOD", method))
-    config = read_vllm(path)
+    config = read_server(path)
     assert config.settings == {
         "model": "m",
         "pipeline_parallel_size": 2,
@@ -121,7 +114,7 @@ def test_pipelines_and_speculation_are_read(text, method, tmp_path):
 def test_a_stage_holds_kv_only_for_its_own_layers():
     # Llama's 32 layers take 4 KiB each for a token, and the fullest of three stages has 11.
     command = f"vllm serve {LLAMA} -pp 3 --kv-cache-memory-bytes {11 * 4096 * 5000}"
-    assert read_vllm(command).settings["kv_cache_tokens"] == 5000
+    assert deploy(read_server(command).settings).kv_cache_tokens == 5000
 
 
 def test_a_pipeline_is_not_timed_from_outside(servecast):
@@ -151,10 +144,10 @@ def test_plan_judges_the_current_deployment_and_saves_no_key(servecast, trace, g
     ("source", "message"),
     [
         ("missing.log", "Cannot read missing.log"),
-        ("sglang serve m --api-key sk-secret", "command line in quotes"),
+        ("llama-server m --api-key sk-secret", "command line in quotes"),
         ("vllm serve m --api-key 'sk-secret", "unclosed quote"),
         ("vllm serve m --max-num-seqs $SEQS", "--max-num-seqs is '$SEQS'"),
-        ("vllm serve m --speculative-config $SPEC", "not a JSON object"),
+        ("vllm serve m --speculative-config ngram", "not a JSON object"),
         ("vllm serve qwen3-32b --spec-method ngram --spec-tokens 2", "needs --acceptance-length"),
         (None, "neither"),
     ],

@@ -1,0 +1,244 @@
+"""From a command line or a file to the settings of the one server that it describes."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from os.path import isfile  # unlike Path's method, it never raises
+from pathlib import Path
+from typing import Any
+
+from planner.deployment import Pool, flag
+from planner.deployment.documents import read_text, read_yaml
+from planner.engines.aliases import translate
+from planner.engines.dialect import UNSET, Dialect, Flags, unresolved
+from planner.engines.servers import logs
+from planner.engines.servers.commands import Files, Server, in_script, mentions_server
+from planner.engines.servers.manifests import as_words, in_documents
+from planner.engines.servers.settings import listed, settings_of
+from planner.engines.servers.shell import MOST_CHARACTERS, unset
+from planner.errors import InputError, unknown
+from planner.files import decode_stream
+
+_LIMIT = f"{MOST_CHARACTERS // 1024} KiB"
+_IS_YAML = re.compile(
+    r"""\A(?:\s*+#.*+)*+\s*+(?:---|[{\[]\s*+["{]|- |["']?[\w.-]++["']?:\s)"""
+    r"|^(?:services|apiVersion|containers):",
+    re.M,
+)
+_HARMLESS_VARIABLES = re.compile(
+    r"KEY|TOKEN$|LOG|USAGE|TRACK|HOST|PORT|_IP$|_ROOT|_DIR|_PATH|TIMEOUT|MULTIPROC|MODELSCOPE"
+    r"|ADDITIONAL_ARGS|USE_V1$|SIDE_CHANNEL|P2P_CHECK|ALLOW_(LONG_MAX|OVERWRITE_LONGER)"
+)
+_ALLOW_LONGER = ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
+_RETENTION = "VLLM_PREFIX_CACHE_RETENTION_INTERVAL"  # before it was a flag
+_PASSED_ON = (unset("@"), unset("*"))
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    settings: dict[str, Any]
+    warnings: tuple[str, ...]
+
+
+def is_source(text: str) -> bool:
+    return mentions_server(text) or isfile(text) or isfile(text.rpartition("#")[0])  # noqa: PTH113
+
+
+def read_server(
+    source: str | Path | None,
+    given: Mapping[str, Any] | None = None,
+    *,
+    folder: Path = Path(),
+    counts_copies: bool = True,
+) -> ServerConfig:
+    """`source` is a command line or a path, which counts from `folder`. `given` settings prevail.
+
+    `FILE#NAME` chooses among a file's servers. Without `counts_copies`, the number of pods or
+    containers is not read as --replicas.
+    """
+    given = {name: value for name, value in (given or {}).items() if value is not None}
+    if source is None:
+        return ServerConfig(given, ())
+    given = translate(given)
+    path, name = str(folder / source), ""
+    if not isfile(path) and isfile(path.rpartition("#")[0]):  # noqa: PTH113
+        path, _, name = path.rpartition("#")
+    if not isfile(path) and mentions_server(str(source)):  # noqa: PTH113
+        if len(text := _plain(str(source))) > MOST_CHARACTERS:
+            raise InputError(f"The command line is over the limit of {_LIMIT}. Shorten it.")
+        return _of_servers(in_script(text, {}, _beside(folder)), text, given, counts_copies)
+    # What names no file may be a mistyped command line, with a key in it.
+    with _at(path if isfile(path) or " " not in path else "the server's settings"):  # noqa: PTH113
+        head, start = _read(Path(path))
+        if start:
+            reading = settings_of(*start, given)
+            return _config(start[0], reading.settings, given, reading.warnings)
+        servers = _servers(head, Path(path))
+        if name and name not in (names := [each.name for each in servers]):
+            raise unknown("server", name, names)
+        servers = [each for each in servers if name in ("", each.name)]
+        return _of_servers(servers, head, given, counts_copies)
+
+
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {place}: {error.strerror}. Give the path of a start-up log, script or "
+            "manifest, or the command line in quotes: 'vllm serve MODEL …'."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{place}: It is nested too deeply. Give the command alone.") from None
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _read(path: Path) -> tuple[str, tuple[Dialect, Flags] | None]:
+    """A file's beginning, and the last start in it if it is a log."""
+    if path.stat().st_size > logs.MOST_LOG_CHARACTERS:
+        raise logs.too_long()
+    with path.open("rb") as file:
+        pieces = decode_stream(file, 2 * MOST_CHARACTERS)
+        head = ""
+        while len(head) <= MOST_CHARACTERS and (piece := next(pieces, None)) is not None:
+            head += piece
+        if head.startswith("#!") or path.suffix in (".sh", ".yaml", ".yml") or "\0" in head:
+            return _plain(head), None  # a comment in it may quote a log
+        return _plain(head), logs.last_start(chain([head], pieces))
+
+
+def _plain(text: str) -> str:
+    """With the spaces that a web page or a chat replaces, and none of our own marks."""
+    return re.sub(r"[^\S\n\t]", " ", re.sub(r"\r\n?", "\n", text)).translate({0: None, 1: None})
+
+
+def _servers(text: str, path: Path) -> list[Server]:
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(
+            f"It holds no start-up lines, and is over {_LIMIT}, the limit for a script or "
+            "manifest. Give the log from its beginning, or the server's part alone."
+        )
+    is_script = text.startswith("#!") or path.suffix == ".sh"
+    if path.suffix not in (".yaml", ".yml") and (is_script or not _IS_YAML.search(text)):
+        return in_script(text, {}, _beside(path.parent))
+    if re.search(r"\{\{-? *(\.[A-Z]|include |if |range )", text) and ".Values" in text:
+        raise InputError("It is a Helm template. Give its values, or what `helm template` prints.")
+    return in_documents(read_yaml(text), _beside(path.parent))
+
+
+def _beside(folder: Path) -> Files:
+    @cache
+    def text(name: str) -> str | None:
+        for path in (folder / name.replace(UNSET, ""), folder / name.rpartition("/")[2]):
+            if isfile(path):  # noqa: PTH113
+                with _at(str(path)):
+                    return _plain(read_text(path, MOST_CHARACTERS))
+        return None
+
+    return text
+
+
+def _of_servers(
+    servers: list[Server], text: str, given: Mapping[str, Any], counts_copies: bool
+) -> ServerConfig:
+    if not servers:
+        raise InputError(
+            "It holds neither the start-up lines of vLLM or SGLang, nor a command that starts "
+            "one. Give the log from its beginning, uncompressed, or the command line in quotes."
+        )
+    servers = [each for each in servers if each.copies != 0] or servers
+    stated = [_flags(each, text) for each in servers]
+    server, (flags, warnings) = servers[0], stated[0]
+    kinds = [
+        (each.dialect.engine, {k: v for k, v in own.items() if not each.dialect.is_harmless(k)})
+        for each, (own, _) in zip(servers, stated, strict=True)
+    ]
+    if other := next((kind for kind in kinds if kind != kinds[0]), None):
+        raise _several(servers, {key for key, _ in other[1].items() ^ kinds[0][1].items()})
+    if not (flags.keys() - {"engine_version"}):
+        raise InputError("Its server has no arguments that can be read. Give the start-up log.")
+    reading = settings_of(server.dialect, flags, given)
+    found, warnings = reading.settings, [*server.warnings, *warnings, *reading.warnings]
+    nodes = 1 if server.spans_nodes else reading.nodes
+    copies = sum(each.copies or 0 for each in servers) // nodes
+    gpus = found.get("tp", 1) * found.get("pipeline_parallel_size", 1) * found.get("replicas", 1)
+    asked = str(server.gpus)
+    if (
+        asked.isdecimal()
+        and not server.spans_nodes
+        and asked != str(gpus // nodes)
+        and "tp" not in given
+    ):
+        warnings.append(
+            f"Each container asks for {asked[:9]} GPUs, but its flags use {gpus}, which is what is "
+            "replayed. Check --tp."
+        )
+    if copies > 1 and counts_copies:
+        found["replicas"] = copies * found.get("replicas", 1)
+    elif copies > 1 and "replicas" not in given:
+        found.pop("replicas", None)
+        warnings.append(
+            f"The file's {copies} replicas are left to the search. --current judges them."
+        )
+    return _config(server.dialect, found, given, tuple(warnings))
+
+
+def _several(servers: list[Server], differences: set[str]) -> InputError:
+    names = list(dict.fromkeys(each.name[:60] for each in servers if each.name))
+    what = ", ".join(sorted(map(flag, differences))[:4]) or "their engines"
+    if len(names) > 1:
+        return InputError(
+            f"It starts different servers ({', '.join(names[:12])}), which differ in {what}. "
+            f"Choose one by adding its name to the path, as in FILE#{names[0]}."
+        )
+    return InputError(f"It starts different servers, which differ in {what}. Give one alone.")
+
+
+def _flags(server: Server, text: str) -> tuple[Flags, list[str]]:
+    """From its arguments, config file, variables and image. `text` is the whole source."""
+    warnings = []
+    if set(_PASSED_ON) & set(server.words):
+        warnings.append("The script passes on its own arguments ($@), which are taken to be none.")
+    flags = server.dialect.read([word for word in server.words if word not in _PASSED_ON])
+    if (path := flags.pop("config", None)) is not None:
+        if (config := server.files(path)) is not None:
+            with _at("its --config file"):
+                keys = [each for each in read_yaml(config) if isinstance(each, dict)]
+                flags = server.dialect.read(as_words(keys[0] if keys else {})) | flags
+        elif UNSET in path:
+            raise unresolved(path, "--config")
+        else:
+            warnings.append(
+                "The server's --config file is not at hand, so its settings are left out. Put it "
+                "beside this source, or give the start-up log."
+            )
+    variables = dict(server.environment)
+    if _RETENTION in variables:
+        flags.setdefault("prefix_cache_retention_interval", variables.pop(_RETENTION))
+    if {"1", "true", "True"} & set(map(variables.get, _ALLOW_LONGER)):
+        flags["allow_long_max_model_len"] = "True"
+    others = [
+        name
+        for name in variables
+        if name.startswith(("VLLM_", "SGLANG_"))
+        and not _HARMLESS_VARIABLES.search(name)
+        and not re.search(rf"\$[({{]?{re.escape(name)}\b", text)  # it is the source's own
+    ]
+    if others:
+        warnings.append(f"The server's environment sets {listed(others)} not modelled.")
+    return flags | ({"engine_version": server.version} if server.version else {}), warnings
+
+
+def _config(
+    dialect: Dialect, found: dict[str, Any], given: Mapping[str, Any], warnings: tuple[str, ...]
+) -> ServerConfig:
+    if dialect.engine != Pool.scheduler:
+        found["scheduler"] = dialect.engine
+    if given.get("scheduler", dialect.engine) != dialect.engine:
+        found.pop("engine_version", None)
+    return ServerConfig(found | dict(given), tuple(dict.fromkeys(warnings)))

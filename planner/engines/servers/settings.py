@@ -1,0 +1,156 @@
+"""From a server's flags to settings of `Deployment`: each is used, harmless or warned of."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from planner.catalog.memory import with_precision
+from planner.catalog.model import Model
+from planner.catalog.models import find_model
+from planner.deployment import flag, parse_value, release_of
+from planner.engines.dialect import UNSET, Dialect, Flags, unresolved
+from planner.engines.registry import ENGINES
+from planner.engines.servers.logged_pool import LOGGED, logged_tokens
+from planner.engines.settings import SETTINGS, read_setting
+from planner.errors import InputError
+
+_SIZES = {"kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes"}
+# A KV size that was logged holds only while these are as they were.
+_SIZE_THE_CACHE = (
+    *("tp", "pipeline_parallel_size", "quantization", "kv_cache_dtype", "gpu_memory_utilization"),
+    "mem_fraction_static",
+)
+_SIXTEEN_BIT = ("auto", "half", "float16", "bfloat16", "bf16", "fp16")
+_MOST_NAMED = 12
+
+
+@dataclass(frozen=True)
+class Reading:
+    settings: dict[str, Any]  # `replicas` is of one copy of the server
+    warnings: tuple[str, ...]
+    nodes: int  # that one copy is spread over
+
+
+def settings_of(dialect: Dialect, stated: Flags, given: Mapping[str, Any]) -> Reading:
+    """`given` is not among the result, but takes the place of what cannot be read."""
+    label, flags = ENGINES[dialect.engine].label, _resolved(dialect, stated, given)
+    warnings = list(dialect.interpret(flags))
+    logged = {name: float(flags.pop(name)) for name in LOGGED if name in flags}
+    ranks, nodes = (
+        parse_value(flag(name), int, flags.pop(name, "1"))
+        for name in ("data_parallel_size", "nnodes")
+    )
+    if not release_of(flags.get("engine_version", "")):
+        flags.pop("engine_version", None)
+    warnings += _precision_and_graphs(label, flags)
+    ours = {*dialect.used.values(), "engine_version", "kv_cache_tokens", "replicas"}
+    ours |= {"enable_chunked_prefill", "num_speculative_tokens"}
+    found = {
+        name: read_setting(name, text)
+        for name in list(flags)
+        if name in ours and name in SETTINGS and (text := flags.pop(name)) != "None"
+    }
+    if flags.pop("allow_long_max_model_len", None):
+        _allow_length(found, given)
+    if ranks > 1:
+        warnings += _data_parallel(found, given, ranks)
+    if nodes > 1:
+        warnings.append(f"{label} spans {nodes} nodes, and is priced as if it were in one.")
+    warnings += _pool(label, found, given, logged)
+    if others := [flag(name) for name, text in flags.items() if _matters(dialect, name, text)]:
+        warnings.append(f"{label} was started with {listed(others)} not modelled, and left out.")
+    return Reading(found, tuple(warnings), max(1, nodes))
+
+
+def listed(names: list[str]) -> str:
+    shown = [name[:60] for name in names[:_MOST_NAMED]]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    return f"{', '.join(shown)}{more}, which {'is' if len(names) == 1 else 'are'}"
+
+
+def _resolved(dialect: Dialect, stated: Flags, given: Mapping[str, Any]) -> Flags:
+    flags = {}
+    for name, text in stated.items():
+        if UNSET not in text or name not in dialect.used.values():
+            flags[name] = text
+        elif name not in given and name != "nnodes":
+            remedy = f", or give {flag(name)}" if name in SETTINGS else ""
+            raise unresolved(text, flag(name), remedy)
+    return flags
+
+
+def _matters(dialect: Dialect, name: str, text: str) -> bool:
+    off = text.lower() in ("none", "false") or (name.endswith("_gb") and text in ("0", "0.0"))
+    return not (off or dialect.is_harmless(name))
+
+
+def _precision_and_graphs(label: str, flags: Flags) -> list[str]:
+    warnings = []
+    if (dtype := flags.pop("dtype", "auto").removeprefix("torch.")) not in _SIXTEEN_BIT:
+        warnings.append(
+            f"{label} was started with --dtype {dtype[:20]}, which is not modelled. It is replayed "
+            "in 16 bits, and 32 take twice the memory and more time. Serve it in bfloat16."
+        )
+    for name in ("enforce_eager", "disable_cuda_graph"):
+        if flags.pop(name, "false").lower() != "false":
+            warnings.append(
+                f"{label} was started with {flag(name)}, which is not modelled. Step costs assume "
+                "CUDA graphs, so its decode steps are slower than shown. Calibrate the endpoint."
+            )
+    return warnings
+
+
+def _model(found: Mapping[str, Any], given: Mapping[str, Any]) -> Model | None:
+    """None if it cannot be looked up: a measured profile may stand in for it."""
+    name = given.get("model", found.get("model"))
+    try:
+        return find_model(name) if isinstance(name, str) else name
+    except InputError:
+        return None
+
+
+def _allow_length(found: dict[str, Any], given: Mapping[str, Any]) -> None:
+    """A variable lets the length pass the model's own, as this override does."""
+    model, length = _model(found, given), found.get("max_model_len", 0)
+    if model and length > model.max_positions:
+        found.setdefault("hf_overrides", json.dumps({"max_position_embeddings": length}))
+
+
+def _data_parallel(found: dict[str, Any], given: Mapping[str, Any], ranks: int) -> list[str]:
+    model = _model(found, given)
+    if not (model.experts if model else found.get("enable_expert_parallel")):
+        found["replicas"] = ranks
+        return []
+    gpus = ranks * found.get("tp", 1)
+    why = (
+        f"With --data-parallel-size {ranks}, a model's experts are divided over all {gpus} GPUs, "
+        "which step together. That is not modelled"
+    )
+    if "tp" not in given:
+        raise InputError(f"{why}. To replay tensor parallelism on as many GPUs, give --tp {gpus}.")
+    return [f"{why}; the replay has --tp {given['tp']} in its place."]
+
+
+def _pool(
+    label: str, found: dict[str, Any], given: Mapping[str, Any], logged: Mapping[str, float]
+) -> list[str]:
+    """Leave at most one measure of the KV pool, in our meaning."""
+    if _SIZES & given.keys() or "num_gpu_blocks_override" in found:
+        kept = set() if _SIZES & given.keys() else {"num_gpu_blocks_override"}
+        for name in _SIZES - kept:
+            found.pop(name, None)
+        return []
+    if not (logged or "kv_cache_tokens" in found):
+        return []
+    was = {"tp": 1, "pipeline_parallel_size": 1, "kv_cache_dtype": "auto"} | found
+    if resized := [n for n in _SIZE_THE_CACHE if n in given and given[n] != was.get(n)]:
+        found.pop("kv_cache_tokens", None)
+        return [
+            f"The KV cache size in {label}'s log does not hold with another {flag(resized[0])}."
+        ]
+    if label == "vLLM" and (model := _model(found, given)):
+        model = with_precision(model, None, found.get("kv_cache_dtype"))
+        if tokens := logged_tokens(model, found, logged):
+            found["kv_cache_tokens"] = tokens
+    return []
