@@ -13,7 +13,7 @@ from calibration.kernels.fit import composed_band, fit_kernels
 from calibration.kernels.tables import import_kernels
 from calibration.serving.descent import Descent
 from calibration.serving.predict import Pricing, shortened
-from calibration.serving.runs import Run
+from calibration.serving.runs import BenchmarkRun
 from calibration.serving.table import read_runs
 from calibration.serving.validation import Compared, compare, errors
 from planner.catalog.gpus import GPUS
@@ -98,7 +98,7 @@ def _kernel_profile(data: Path, gpu: str) -> Profile:
     return replace(profile, name=gpu, provenance=(KERNEL_CREDIT, *profile.provenance, COMMAND))
 
 
-def _scored_runs(data: Path, name: str) -> list[Run]:
+def _scored_runs(data: Path, name: str) -> list[BenchmarkRun]:
     return [
         replace(run, settings={**run.settings, "async_scheduling": False})
         if run.server == SYNCHRONOUS_SERVER
@@ -108,7 +108,7 @@ def _scored_runs(data: Path, name: str) -> list[Run]:
     ]
 
 
-def _model(run: Run) -> str:
+def _model(run: BenchmarkRun) -> str:
     model = deploy(run.settings).model
     return model.name if model else ""
 
@@ -126,7 +126,7 @@ def _bands(held_out: list[Compared]) -> dict[str, float]:
 
 
 def _held_out_errors(
-    tables: dict[str, list[Run]], held_out: list[Compared]
+    tables: dict[str, list[BenchmarkRun]], held_out: list[Compared]
 ) -> dict[str, dict[str, float]]:
     bands, found = _bands(held_out), {}
     for name, runs in tables.items():

@@ -17,6 +17,7 @@ from planner.engines.servers import read_server
 from planner.engines.servers.current import spelled_out
 from planner.engines.settings import ACCEPTED, canonical
 from planner.errors import InputError, unknown
+from planner.metrics.results import ReplaySummary, latencies
 from planner.metrics.summary import summarize
 from planner.replay import explains_quickly, replay
 from planner.report import document, findings, saved
@@ -24,6 +25,7 @@ from planner.scenario.read import read_key
 from planner.simulator.request import STATUS_NAMES
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import Origin, Question, as_flags
+from planner.sizing.results import CapacityPlan
 from planner.sizing.unattainable import Unattainable
 from planner.store.costs import load_costs
 from planner.trace.options import ReadOptions, Shape
@@ -39,13 +41,16 @@ _PRICING = ("profile", "step_cost", "db")
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    data: dict[str, Any]  # as `servecast plan --json` prints it
+    data: CapacityPlan  # as `servecast plan --json` prints it
 
     @property
     def fleets(self) -> pd.DataFrame:
         """The minimum and recommended fleets, and today's if it was given."""
-        names = [name for name in ("minimum", "recommended", "current") if self.data[name]]
-        return _frame([self.data[name] for name in names]).set_axis(names)
+        plan = self.data
+        fleets = {"minimum": plan["minimum"], "recommended": plan["recommended"]}
+        if plan["current"]:
+            fleets["current"] = plan["current"]
+        return _frame(list(fleets.values())).set_axis(list(fleets))
 
     @property
     def slo(self) -> pd.DataFrame:
@@ -82,13 +87,13 @@ class Plan:
 
 @dataclass(frozen=True, repr=False)
 class Prediction:
-    data: dict[str, Any]  # as `servecast replay --json` prints it
+    data: ReplaySummary  # as `servecast replay --json` prints it
     requests: pd.DataFrame
 
     @property
     def latency(self) -> pd.DataFrame:
         """Milliseconds: a row for each metric, a column for each statistic."""
-        return pd.DataFrame([self.data[f"{m}_ms"] for m in METRICS], METRICS, dtype=float)
+        return pd.DataFrame(list(latencies(self.data).values()), METRICS, dtype=float)
 
     @property
     def slo(self) -> pd.DataFrame:
@@ -165,7 +170,7 @@ def predict(
     requests, costs = _load(trace, options, server.warnings)
     explain = explains_quickly(requests, deployment)
     result = replay(requests, deployment, costs.of(deployment), explain=explain)
-    latencies = {f"{m}_ms": result.latency_ms(m) for m in ("ttft", "tpot", "e2e")}
+    latency = {f"{m}_ms": result.latency_ms(m) for m in ("ttft", "tpot", "e2e")}
     columns = {
         "request_id": requests.ids(),
         "status": pd.Categorical.from_codes(result.requests["status"], STATUS_NAMES),
@@ -174,7 +179,7 @@ def predict(
         "priority": requests.priority,
         "prompt_tokens": requests.prompt_tokens,
         "generated_tokens": result.generated,
-        **{name: np.where(result.completed, ms, np.nan) for name, ms in latencies.items()},
+        **{name: np.where(result.completed, ms, np.nan) for name, ms in latency.items()},
         "preemptions": result.requests["preemptions"],
         "cached_tokens": result.requests["cached"],
     }
@@ -252,5 +257,5 @@ def _frame(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     )
 
 
-def _checks(summary: Mapping[str, Any]) -> pd.DataFrame:
+def _checks(summary: ReplaySummary) -> pd.DataFrame:
     return pd.json_normalize(summary["slo"], sep="_")

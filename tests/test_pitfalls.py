@@ -92,10 +92,12 @@ def test_an_fp8_cache_holds_twice_the_tokens_and_is_named(servecast, replay, tmp
     assert "16-bit, fp8 KV cache" in servecast("replay", tmp_path / "trace.csv", *fp8).out
 
 
-def test_a_windowed_models_capacity_says_how_it_is_counted(replay):
-    # Half of gpt-oss's layers keep 128 tokens, so at 4,096 a request needs 4,224 of 8,192.
-    found = replay(steady(1, 0, prompt=4096), "--model", "gpt-oss-120b", "--gpu", "h200")
-    assert any("window" in warning and "1.9×" in warning for warning in found["warnings"])
+def test_a_windowed_model_holds_only_its_windows(replay):
+    # Half of gpt-oss's layers keep 128 tokens, so in the end 4,096 take about 4,224 of 8,192.
+    flags = ("--model", "gpt-oss-120b", "--gpu", "h200", "--max-num-batched-tokens", 1024)
+    found = replay(steady(1, 0, prompt=4096, output=2000), *flags)
+    held = found["kv_use"]["mean"] * found["kv_capacity_tokens"]
+    assert held == pytest.approx((4096 + 1000 + 128) / 2, rel=0.02)
 
 
 def test_lengths_are_checked_against_the_model_and_the_engine_is_named(servecast, tmp_path):
@@ -105,10 +107,10 @@ def test_lengths_are_checked_against_the_model_and_the_engine_is_named(servecast
     assert found["profile"]["engine"].startswith("vLLM 0.")
 
 
-def test_pipeline_stages_are_refused(servecast, tmp_path):
-    command = ("replay", written(steady(1, 0), tmp_path), *LLAMA)
-    servecast(*command, "--pipeline-parallel-size", 8, status=2)
-    assert "pipeline" in servecast(*command, "--from-vllm", "vllm serve m -pp 8", status=2).err
+def test_pipeline_stages_count_as_gpus(servecast, tmp_path):
+    command = ("replay", written(steady(1, 0), tmp_path), *LLAMA, "--json")
+    assert servecast(*command, "--pipeline-parallel-size", 8).json["gpus"] == 8
+    assert servecast(*command, "--from-vllm", "vllm serve m -pp 8").json["gpus"] == 8
 
 
 def test_a_plan_never_picks_a_tp_that_splits_a_head(servecast, tmp_path):

@@ -119,7 +119,7 @@ def _search(
 ) -> CapacityPlan | None:
     trace, costs, place = traffic.load(), profiles.costs(settings), st.empty()
     try:
-        found: CapacityPlan = make_plan(
+        found = make_plan(
             trace, question, costs, origin=scenario.origin(settings), progress=_bar(place)
         )
     except Unattainable as error:

@@ -10,7 +10,6 @@ from app.settings import changes, pick
 from planner.deployment.slo import METRICS
 from planner.errors import InputError
 from planner.metrics.results import LabelledAttribution, ReplaySummary
-from planner.replay.inputs import engine_build
 from planner.report import charts, findings, replay_charts, wording
 from planner.simulator.run import is_compiled
 from planner.sizing.results import ExaminedFleet, Headroom, SlowestRequest
@@ -24,8 +23,11 @@ def page() -> None:
     controls.stop_at_problems()
     what_if = WhatIf.of(visitor.settings)
     top, notes = st.container(), st.container()
-    if not is_compiled(engine_build(what_if.deployment)):
-        with notes, st.spinner("Compiling the engine. This happens once, and takes some seconds."):
+    if not is_compiled():
+        with (
+            notes,
+            st.spinner("Compiling the simulator. This happens once, and takes some seconds."),
+        ):
             what_if.examine()
     with what_if.headroom() as headroom:
         fleet = what_if.examine()

@@ -124,8 +124,8 @@ def _load(
     from calibration.serving.validation import infer_scheduling
     from planner.trace.formats import LOAD_GENERATOR
 
-    def read(log: Any) -> "Trace":
-        return replace(source, paths=[log], run=None).load()
+    def read(log: Any, name: str = "") -> "Trace":
+        return replace(source, paths=[log], run=None).load(name)
 
     flags = resolve_names(vars(settings))
     runs: list[BenchmarkRun] = []

@@ -42,7 +42,7 @@ class ClientSummary:
 def read_results(
     path: Path,
     flags: Mapping[str, Any],
-    read: Callable[[bytes], Trace],
+    read: Callable[[bytes, str], Trace],
     only: int | None,
     parts: int,
 ) -> tuple[list[BenchmarkRun], list[str]] | None:
@@ -58,9 +58,10 @@ def read_results(
     runs, notes = [], []
     for number, result in results.items() if only is None else [(only, results[only])]:
         name = path.name if len(results) == 1 else f"{path.name}, run {number}"
+        listed = json.dumps({"benchmarks": [result]}).encode() if _lists_all(result) else None
+        trace = read(listed, name) if listed else None
         try:
-            if _lists_all(result):
-                trace = read(json.dumps({"benchmarks": [result]}).encode())
+            if trace is not None:
                 found = runs_of_trace(trace, flags, parts if len(results) == 1 else 1)
                 runs += [replace(run, name=f"{name}, {run.name}") for run in found]
                 notes += [*trace.warnings, *_lateness(result, name)]
@@ -68,7 +69,7 @@ def read_results(
                 runs.append(_run(_summary(result), name, flags))
                 notes.append(SUMMARY_ONLY)
         except InputError as error:
-            raise InputError(f"{name}: {str(error).removeprefix('The log: ')}") from error
+            raise InputError(f"{name}: {error}") from error
     return runs, notes
 
 

@@ -78,9 +78,6 @@ class BenchmarkRun:
     scored: bool = True
 
 
-Run = BenchmarkRun
-
-
 def figures(ttft_ms: Any, e2e_ms: Any, output_tokens: Any, pooled: bool) -> dict[str, float]:
     """A run's latency figures from its requests'. NaN marks a latency that is not known.
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from calibration.serving.runs import METRICS, Load, Run
+from calibration.serving.runs import METRICS, BenchmarkRun, Load
 from planner.deployment import parse_value, plain_kind, release_of
 from planner.engines.settings import SETTINGS
 from planner.engines.vllm import VLLM
@@ -31,7 +31,7 @@ COLUMNS: dict[str, type] = {
 }
 
 
-def read_runs(path: Path, flags: Mapping[str, Any]) -> list[Run] | None:
+def read_runs(path: Path, flags: Mapping[str, Any]) -> list[BenchmarkRun] | None:
     """The table's runs, with `flags` over their settings. None if it is another kind of file."""
     table = Table(str(path), set(map(key, COLUMNS)), alone=True)
     place = str(path)
@@ -83,7 +83,7 @@ def _value(name: str, text: str, number: float) -> Any:
     return value
 
 
-def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> Run:
+def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> BenchmarkRun:
     if missing := [k for k in ("arrival", "prompt_tokens", "output_tokens") if k not in row]:
         raise InputError(f"fill in {' and '.join(missing)}.")
     for alias in ALIASES.keys() & row.keys():
@@ -106,7 +106,7 @@ def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> Run:
     measured = {metric: row[metric] for metric in METRICS if row.get(metric)}
     if not measured:
         raise InputError(f"it needs a figure above zero in one of {', '.join(METRICS)}.")
-    return Run(
+    return BenchmarkRun(
         name=row.get("run_id", name),
         settings=settings,
         load=load,

@@ -1,7 +1,6 @@
 """Architecture facts of popular models, from their published configs, for use offline."""
 
-from planner.catalog.flat import FlatExperts, FlatLatent, FlatModel
-from planner.catalog.model import Window
+from planner.catalog.flat import FlatExperts, FlatLatent, FlatModel, Window
 
 _TEXT_ONLY = "Only text is modelled. The image encoder counts as weights alone."
 

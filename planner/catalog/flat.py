@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from planner.catalog.mixers import Attention, LatentAttention, Mixer
 from planner.catalog.mlps import DenseMlp, Experts, FeedForward, SharedExperts
-from planner.catalog.model import Model, Nominal, Window, grouped
+from planner.catalog.model import Model, Nominal, grouped
 from planner.catalog.precision import KvCacheDtype, Precision, Quantization
 
 
@@ -17,6 +17,16 @@ class FlatExperts:
     intermediate: int
     shared_intermediate: int = 0
     dense_layers: int = 0
+
+
+@dataclass(frozen=True)
+class Window:
+    """Sliding-window attention, in `layers` of the model's layers."""
+
+    tokens: int
+    layers: int
+    kv_heads: int
+    head_dim: int
 
 
 @dataclass(frozen=True)

@@ -120,17 +120,6 @@ def kv_bytes_per_token(model: Model, tp: int, pp: int = 1) -> int:
     return cache_layout(model, tp, _ANY_BLOCK_SIZE, pp).token_bytes
 
 
-def window_saving(
-    model: Model, tp: int, mean_context: float, mean_context_within_window: float
-) -> float:
-    """How many times more tokens fit because window layers drop what has left the window."""
-    if not 0 < mean_context_within_window < mean_context:
-        return 1.0
-    layout = cache_layout(model, tp, _ANY_BLOCK_SIZE)
-    full, windowed = layout.full_groups, layout.window_groups
-    return (full + windowed) / (full + windowed * mean_context_within_window / mean_context)
-
-
 def kv_memory(
     model: Model,
     gpu: Gpu,

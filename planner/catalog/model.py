@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from planner.catalog.mixers import Attention, Mixer
+from planner.catalog.mixers import Mixer
 from planner.catalog.mlps import Experts, FeedForward
 from planner.catalog.precision import SIXTEEN_BIT, KvCacheDtype, Precision, Quantization
 from planner.catalog.sublayer import Sublayer
 
-__all__ = ["KvCacheDtype", "LayerGroup", "Model", "Nominal", "Quantization", "Window", "grouped"]
+__all__ = ["KvCacheDtype", "LayerGroup", "Model", "Nominal", "Quantization", "grouped"]
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,6 @@ class Nominal:
 
 
 @dataclass(frozen=True)
-class Window:
-    """Sliding-window attention, in `layers` of the model's layers."""
-
-    tokens: int
-    layers: int
-    kv_heads: int
-    head_dim: int
-
-
-@dataclass(frozen=True)
 class Model:
     name: str
     groups: tuple[LayerGroup, ...]
@@ -73,13 +63,6 @@ class Model:
     approximations: tuple[str, ...] = ()  # sentences that every result repeats
     vision_params: int = 0  # an image encoder's 16-bit weights, idle under text traffic
     top_p: bool = True  # its generation config has vLLM sample with top-p, which sorts the logits
-    window: Window | None = None  # a summary, which the groups replace
-
-    def __post_init__(self) -> None:
-        mixers = [group.mixer for group in self.groups for _ in group.layers]
-        if local := [m for m in mixers if isinstance(m, Attention) and m.window]:
-            window = Window(local[0].window, len(local), local[0].kv_heads, local[0].head_dim)
-            object.__setattr__(self, "window", window)
 
     @property
     def layers(self) -> int:

@@ -24,7 +24,7 @@ def compare(
 
     loaded, summaries = read_scenario(scenario, trace, db), {}
     each = loaded.configurations.values()
-    display.announce(next(iter(each)).trace, *(case.deployment for case in each))
+    display.announce(next(iter(each)).trace)
     for name, case in loaded.configurations.items():
         explain = explains_quickly(case.trace, case.deployment)
         with console.progress(name) as advance:

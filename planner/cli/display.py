@@ -7,7 +7,6 @@ from planner.cli.console import err, out, print_facts, print_table, warn
 from planner.deployment import Deployment
 from planner.metrics.attribution import PARTS
 from planner.metrics.results import Attribution, GroupSummary, ReplaySummary
-from planner.replay.inputs import engine_build
 from planner.report import findings, wording
 from planner.simulator.run import is_compiled, is_kept
 from planner.trace.trace import Trace
@@ -16,12 +15,12 @@ GROUPS_SHOWN = 10
 COLUMNS_SHOWN = 5  # side by side, in 80 characters
 
 
-def announce(trace: Trace, *deployments: Deployment) -> None:
+def announce(trace: Trace) -> None:
     err.print(wording.traffic(trace), style="dim")
-    if not all(map(is_compiled, set(map(engine_build, deployments)) or {"lean"})):
+    if not is_compiled():
         every_time = "Set NUMBA_CACHE_DIR to a folder that can be written, to do it only once."
         again = "This happens once." if is_kept() else every_time
-        err.print(f"Compiling the engine, which takes some seconds. {again}", style="dim")
+        err.print(f"Compiling the simulator, which takes some seconds. {again}", style="dim")
 
 
 def show_replay(deployment: Deployment, summary: ReplaySummary) -> None:

@@ -59,7 +59,7 @@ def replay(
     steps = True if steps_out else window if perfetto_out else False
     if explain is None:
         explain = bool(series_out) or explains_quickly(trace, deployment)
-    display.announce(trace, deployment)
+    display.announce(trace)
     with console.progress("Replaying") as advance:
         result = run_replay(
             trace, deployment, cost, keep_steps=steps, explain=explain, progress=advance

@@ -57,7 +57,8 @@ class TraceOptions:
     ] = None
     seed: Seed = 0
 
-    def load(self) -> "Trace":
+    def load(self, name: str = "The log") -> "Trace":
+        """`name` is what messages call a log that has no path."""
         from planner.trace.read import read_trace
         from planner.trace.shape import reshape
 
@@ -65,4 +66,4 @@ class TraceOptions:
             return {field.name: getattr(self, field.name) for field in fields(kind)}
 
         options, shape = ReadOptions(**values(ReadOptions)), Shape(**values(Shape))
-        return reshape(read_trace(self.paths, options), shape)
+        return reshape(read_trace(self.paths, options, name), shape)

@@ -3,76 +3,71 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from planner.catalog.memory import kv_memory, window_saving
-from planner.deployment import Deployment
-
-# Memory follows vLLM's start-up. Other schedulers' limits count only up to the largest that vLLM
-# sets by default, since theirs may be unbounded.
-MOST_PROFILED_TOKENS, MOST_PROFILED_SEQS = 16_384, 1024
+from planner.catalog.cache import CacheLayout
+from planner.catalog.memory import kv_memory
+from planner.deployment import NO_BUDGET, Deployment, Pool
+from planner.engines.kv_plan import KvPlan, kv_plan, layout_of
+from planner.engines.registry import engine_of
 
 
 @dataclass(frozen=True)
 class Capacity:
+    plan: KvPlan
     blocks: int | None  # per replica, the null block included; None if memory is unlimited
-    tokens: int | None  # as vLLM logs it
+    tokens: int | None  # if every attention layer kept every token, as vLLM 0.19 logs it
     longest: int | None  # the longest request that fits alone
     refusals: tuple[str, ...]  # why the engine would not start
 
 
 def capacity(deployment: Deployment) -> Capacity:
-    blocks = _kv_blocks(deployment)
-    tokens = None if blocks is None else blocks * deployment.block_size
-    length, budget = deployment.length_limit, deployment.max_num_batched_tokens
-    refusals, vllm = [], deployment.scheduler == "vllm"
-    longest = tokens and _longest(deployment, tokens)
-    if longest is not None and length and longest < length:
-        refusals.append(f"its KV cache holds {longest:,} tokens, under --max-model-len {length:,}")
-    if vllm and length and budget < length and not deployment.enable_chunked_prefill:
-        refusals.append(
-            f"without chunked prefill --max-num-batched-tokens must reach {length:,}, the longest "
-            "request allowed"
-        )
-    if vllm and budget < deployment.max_num_seqs:
-        refusals.append("--max-num-batched-tokens is under --max-num-seqs")
+    engine, layout, length = engine_of(deployment), layout_of(deployment), deployment.length_limit
+    pooled = _pool_blocks(deployment, layout)
+    plan, blocks = kv_plan(deployment, layout, pooled or 0)
+    refusals, tokens, longest = [], None, None
+    if pooled is not None:
+        tokens = pooled // (layout.full_groups + layout.window_groups) * layout.block_size
+        longest = longest_request(plan, blocks)
+        if length and longest < length:
+            refusals.append(
+                f"its KV cache holds {longest:,} tokens, under --max-model-len {length:,}"
+            )
+    refusals += engine.refusals(deployment)
     if deployment.model and length and length > deployment.model.max_positions:
         positions = deployment.model.max_positions
         refusals.append(f"--max-model-len is over the model's {positions:,} positions")
     if pool := deployment.prefill_pool:
         others = [why for why in capacity(pool).refusals if why not in refusals]
         refusals += [f"in the prefill pool {why}" for why in others]
-    return Capacity(blocks, tokens, longest, tuple(refusals))
+    with_null = None if pooled is None else blocks + _spare_null_block(deployment)
+    return Capacity(plan, with_null, tokens, longest, tuple(refusals))
 
 
-def _longest(deployment: Deployment, tokens: int) -> int:
-    """Sliding-window layers hold only their window and the chunk being computed."""
-    model = deployment.model
-    if not (model and model.window) or deployment.num_gpu_blocks_override:
-        return tokens
-    kept = model.window.tokens + deployment.max_num_batched_tokens
-
-    def needs(length: int) -> float:
-        return length / window_saving(model, deployment.tp, length, kept)
-
-    return bisect_right(range(1, max(tokens, model.max_positions) + 1), float(tokens), key=needs)
+def longest_request(plan: KvPlan, blocks: int) -> int:
+    return bisect_right(range(1, NO_BUDGET), blocks, key=plan.blocks_for)
 
 
-def _kv_blocks(deployment: Deployment) -> int | None:
-    if deployment.num_gpu_blocks_override:
-        return deployment.num_gpu_blocks_override
-    if deployment.kv_cache_tokens:
-        return deployment.kv_cache_tokens // deployment.block_size
-    if not (deployment.model and deployment.gpu):
+def _spare_null_block(pool: Pool) -> int:
+    """vLLM's null block is one of its pool. SGLang's is one more than the size that it states."""
+    return 1 if engine_of(pool).policy == "sglang" else 0
+
+
+def _pool_blocks(pool: Pool, layout: CacheLayout) -> int | None:
+    if pool.num_gpu_blocks_override:
+        return pool.num_gpu_blocks_override - _spare_null_block(pool)
+    if pool.kv_cache_tokens:
+        groups = layout.full_groups + layout.window_groups
+        return pool.kv_cache_tokens // layout.block_size * groups
+    if not (pool.model and pool.gpu):
         return None
-    tokens, seqs = deployment.max_num_batched_tokens, deployment.max_num_seqs
-    if deployment.scheduler != "vllm":
-        tokens, seqs = min(tokens, MOST_PROFILED_TOKENS), min(seqs, MOST_PROFILED_SEQS)
+    engine = engine_of(pool)
     memory = kv_memory(
-        deployment.model,
-        deployment.gpu,
-        deployment.tp,
-        gpu_memory_utilization=deployment.gpu_memory_utilization,
-        max_num_batched_tokens=tokens,
-        max_num_seqs=seqs,
-        expert_parallel=deployment.enable_expert_parallel,
+        pool.model,
+        pool.gpu,
+        pool.tp,
+        gpu_memory_utilization=pool.gpu_memory_utilization,
+        max_num_batched_tokens=min(pool.max_num_batched_tokens, engine.most_profiled_tokens),
+        max_num_seqs=min(pool.max_num_seqs, engine.most_profiled_seqs),
+        expert_parallel=pool.enable_expert_parallel,
+        pp=pool.pipeline_parallel_size,
     )
-    return memory.tokens // deployment.block_size
+    return memory.kv_bytes // layout.block_bytes

@@ -93,10 +93,11 @@ def _limit(replay: Replay, part: str) -> str:
         return "Prefill compute binds (steps are full, and a larger budget would gain little)"
     whole = engine_of(deployment).whole_batches
     retried = replay.measured.totals.retries > 0 and not replay.requests["preemptions"].any()
+    parked = " (a prefill keeps its KV until the decode pool admits it)" if replay.prefill else ""
     return {
         "sequence_limit": f"The sequence limit binds ({stated('max_num_seqs')})",
         "token_budget": f"The token budget binds ({stated('max_num_batched_tokens')} a step)",
-        "kv_cache": "KV memory binds",
+        "kv_cache": f"KV memory binds{parked}",
         "batching": "Batching by whole requests binds" if whole else "Deferred prefill binds",
         "step_under_way": "The length of a step binds",
         "batch_size": "Decode speed binds",

@@ -1,6 +1,6 @@
 """The keys of a replay's results, as `--json` prints them. Reading one needs no simulator."""
 
-from typing import Any, Final, NotRequired, TypeAlias, TypedDict
+from typing import Final, NotRequired, TypedDict
 
 from planner.deployment.slo import Objective
 
@@ -126,9 +126,6 @@ class StepTimeline(TypedDict):
     replica: int
     count: int  # of the steps in the window, which may be more than are listed
     steps: list[StepRow]
-
-
-ApiSummary: TypeAlias = Any  # a `ReplaySummary` where `planner.api` takes it for a plain dict
 
 
 def latencies(summary: ReplaySummary) -> dict[str, Statistics]:

@@ -37,7 +37,7 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
     live = np.full(points, float(deployment.replicas))
     if deployment.fail_replica_at_s is not None:
         live -= np.clip((edges[1:] - deployment.fail_replica_at_s * NS) / width, 0, 1)
-    blocks = replay.settings.blocks * live if replay.capacity.blocks else np.nan
+    blocks = replay.kv.blocks * live if replay.capacity.blocks else np.nan
     with np.errstate(invalid="ignore", divide="ignore"):
         columns = {
             "time_s": edges[:-1] / NS,

@@ -52,6 +52,6 @@ def steps_between(
 
 def is_prefill(result: Replay, rows: Array) -> Array:
     """Which of the replay's step rows compute a prompt, or recompute a preempted request."""
-    tokens, drafts = rows["scheduled"], result.deployment.num_speculative_tokens
+    tokens, drafts = rows["scheduled"], rows["drafts"]
     in_prompt = rows["computed"] < result.trace.prompt_tokens[rows["request"]]
     return np.logical_and(tokens > 0, in_prompt | (tokens - drafts > 1))

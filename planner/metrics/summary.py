@@ -9,7 +9,6 @@ from planner.metrics.buckets import on_time
 from planner.metrics.groups import by_group, counts, statistics, waits_ms
 from planner.metrics.notices import Code, Notice, sentences
 from planner.metrics.results import (
-    ApiSummary,
     GroupSummary,
     KvUse,
     PrefillPoolUse,
@@ -24,7 +23,7 @@ from planner.simulator.jit import Array
 from planner.trace.trace import NS
 
 
-def summarize(replay: Replay, objectives: Sequence[Objective] = ()) -> ApiSummary:
+def summarize(replay: Replay, objectives: Sequence[Objective] = ()) -> ReplaySummary:
     """The figures of `replay --json`."""
     return summary_and_notices(replay, objectives)[0]
 
@@ -44,7 +43,7 @@ def summary_and_notices(
     notices = warnings(replay) + tenant_notes + priority_notes + doubts
     itl = samples(replay, "itl").served()
     settings = replay.settings
-    blocks, slots = max(1, settings.blocks), max(1, int(totals.steps)) * settings.max_num_seqs
+    blocks, slots = max(1, replay.kv.blocks), max(1, int(totals.steps)) * settings.max_num_seqs
     kv_use = KvUse(mean=totals.block_time / replica_ns / blocks, peak=totals.peak_blocks / blocks)
     summary: ReplaySummary = {
         "requests": counts(done),
@@ -56,14 +55,16 @@ def summary_and_notices(
         "longest_wait_ms": float(waits_ms(replay).max()) if settings.explain else None,
         "duration_s": seconds,
         "requests_per_s": int(done.sum()) / seconds,
-        "output_tokens_per_s": int(replay.generated[done].sum()) * settings.samples / seconds,
+        "output_tokens_per_s": int(replay.generated[done].sum())
+        * replay.deployment.parallel_samples
+        / seconds,
         "goodput_per_s": int(good.sum()) / seconds,
         "preemptions": int(requests["preemptions"].sum()),
         "retries": int(totals.retries),
         "gpus": replay.deployment.gpus,
         "kv_capacity_tokens": replay.capacity.tokens,
         "kv_use": None if replay.capacity.tokens is None else kv_use,
-        "kv_wasted_share": totals.empty_time / max(1.0, totals.block_time * settings.block_size),
+        "kv_wasted_share": totals.empty_time / max(1.0, totals.block_time * replay.kv.block_size),
         "prefix_hit_rate": int(requests["cached"].sum()) / int(requests["prompt"].sum()),
         "mean_batch_size": totals.sequence_time / max(1.0, totals.busy_time),
         "slot_use": int(totals.request_steps) / slots,

@@ -1,6 +1,7 @@
 """What a replay's figures rest on, or leave out."""
 
 from planner.engines import engine_of
+from planner.engines.kv_plan import grows_by_chunk
 from planner.metrics.notices import Code, Notice, passed_on
 from planner.replay import Replay
 from planner.simulator import request as state
@@ -34,8 +35,10 @@ def _reserves(replay: Replay) -> bool:
 def _idle_flags(replay: Replay) -> list[Notice]:
     deployment, trace = replay.deployment, replay.trace
     idle = deployment.without_effect()
-    if deployment.max_tokens and not _reserves(replay):
+    if deployment.max_tokens and (deployment.ignore_eos or not _reserves(replay)):
         idle.append("--max-tokens")
+    if deployment.ignore_eos and not _reserves(replay):
+        idle.append("--ignore-eos")
     texts = {name: f"{name} has no effect with these settings." for name in idle}
     for policy, column, name in (
         ("priority", trace.priority, "priority"),
@@ -45,9 +48,10 @@ def _idle_flags(replay: Replay) -> list[Notice]:
             texts[policy] = (
                 f"The trace has no {name} column, so the queue is first come first served."
             )
-    if deployment.router == "prefix-aware" and not (
-        trace.prefixes and deployment.enable_prefix_caching
-    ):
+    cached = trace.prefixes and deployment.enable_prefix_caching
+    if deployment.scheduling_policy == "lpm" and not cached:
+        texts["lpm"] = "Without hash_ids and prefix caching, lpm is first come first served."
+    if deployment.router == "prefix-aware" and not cached:
         texts[deployment.router] = (
             "Without hash_ids and prefix caching, prefix-aware routing is least-loaded."
         )
@@ -55,7 +59,7 @@ def _idle_flags(replay: Replay) -> list[Notice]:
 
 
 def _assumed(replay: Replay) -> list[Notice]:
-    deployment, pool, found = replay.deployment, replay.prefill, []
+    deployment, found = replay.deployment, []
     engine, name = engine_of(deployment), deployment.scheduler
     if not engine.own_costs and replay.cost.profile.source != "step-cost":
         rules = "a description, not a recording"
@@ -67,28 +71,27 @@ def _assumed(replay: Replay) -> list[Notice]:
         )
         found.append(Notice(Code.VLLM_COSTS_STAND_IN, text, subject=name))
     unknown_limits = replay.trace.max_tokens is None and not deployment.max_tokens
-    if _reserves(replay) and unknown_limits and replay.capacity.blocks:
+    if (
+        _reserves(replay)
+        and unknown_limits
+        and not deployment.ignore_eos
+        and replay.capacity.blocks
+    ):
         text = (
             "The trace has no max_tokens, so each request reserves exactly the output that it "
             "makes."
         )
         remedy = "Real clients ask for more: give their limit as --max-tokens."
         found.append(Notice(Code.OUTPUT_LIMIT_UNKNOWN, text, remedy))
-    if (stated := replay.capacity.blocks) and replay.settings.blocks > 1.05 * stated:
+    plan = replay.capacity.plan
+    hybrid = plan.reserved_window_groups or plan.state_blocks
+    if hybrid and replay.capacity.blocks and not grows_by_chunk(deployment):
         text = (
-            "KV capacity is stated as if every layer kept every token. Sliding-window layers keep "
-            f"fewer, so at this trace's lengths {replay.settings.blocks / stated:.2g}× as many "
-            "tokens are taken to fit."
+            "This engine's pools for sliding-window and recurrent layers are not modelled. Each "
+            "request holds its windows and state throughout, and a cache hit needs only the "
+            "full-attention layers, so prefix reuse is overstated."
         )
-        found.append(Notice(Code.KV_POOL_ESTIMATED, text))
-    if pool and pool.peak_parked_tokens > (
-        pool.settings.replicas * pool.settings.blocks * pool.settings.block_size
-    ):
-        text = (
-            "More KV waited for the link or the decode pool than the prefill pool can hold. A real "
-            "one would stall, and its TTFT would be worse than shown."
-        )
-        found.append(Notice(Code.PREFILL_POOL_OVERFULL, text))
+        found.append(Notice(Code.HYBRID_CACHE_STANDS_IN, text))
     return found
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,23 +11,30 @@ from planner.cost.profile import Cost
 from planner.deployment import Deployment
 from planner.engines import Capacity, capacity
 from planner.errors import InputError
-from planner.replay import disaggregated, inputs, sampling
+from planner.replay import inputs, sampling
 from planner.simulator import request as state
 from planner.simulator.jit import Array
-from planner.simulator.ledger import OVERHEAD
 from planner.simulator.run import Measured, run
-from planner.simulator.settings import Settings
+from planner.simulator.settings import KvSettings, Settings
 from planner.trace.trace import Trace
 
 MOST_EXPLAINED = 100_000  # requests; explaining about triples a replay's time and memory
 
 EXTRAPOLATION_BAND = 0.3
+SLICE_ROWS = 4096  # fit the CPU's cache, to pass over a week of requests with no full-size copy
 
 SPANS = {
     "ttft": ("arrival", "first_token"),
     "tpot": ("first_token", "last_token"),
     "e2e": ("arrival", "last_token"),
 }
+
+
+@dataclass(frozen=True)
+class PrefillPool:
+    settings: Settings
+    measured: Measured
+    link_time: int  # nanoseconds that the links were busy, in sum
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,10 @@ class Replay:
     cost: Cost
     capacity: Capacity
     settings: Settings
+    kv: KvSettings
     requests: Array  # `planner.simulator.request.REQUEST` rows, in the trace's order
     measured: Measured
-    prefill: disaggregated.PrefillPool | None = None
+    prefill: PrefillPool | None = None
 
     @cached_property
     def completed(self) -> Array:
@@ -49,18 +57,19 @@ class Replay:
 
     @property
     def generated(self) -> Array:
-        return self.requests["known"] - self.requests["prompt"]
+        return self.requests["num_tokens"] - self.requests["prompt"]
 
     def latency_ms(self, metric: str) -> Array:
         """Each request's ttft, tpot or e2e: infinite if it was not served, NaN if it has none."""
         since, until = SPANS[metric]
         times = np.empty(len(self.requests))
-        for rows in inputs.slices(len(times)):
+        for start in range(0, len(times), SLICE_ROWS):
+            rows = slice(start, start + SLICE_ROWS)
             requests = self.requests[rows]
             times[rows] = requests[until] - requests[since]
             if metric == "tpot":
                 with np.errstate(divide="ignore", invalid="ignore"):  # one token: 0 / 0 is NaN
-                    times[rows] /= requests["known"] - requests["prompt"] - 1
+                    times[rows] /= requests["num_tokens"] - requests["prompt"] - 1
         times /= inputs.NS_PER_MS
         times[~self.completed] = np.inf
         return times
@@ -98,30 +107,36 @@ def replay(
 
     `keep_steps` logs every step, or those that start between two times in nanoseconds. `explain`
     keeps what attribution and time series need. `groups` numbers each request from 0, for ITL by
-    group. `watch` is as in `engine.run`; it is not called with two pools or parallel samples,
-    where the engine's rows are not the trace's. `fast_forward` changes only the speed.
+    group. `watch` is as in `simulator.run`; it is not called with two pools or parallel samples,
+    where the simulator's rows are not the trace's. `fast_forward` changes only the speed.
     """
-    steps = keep_steps if isinstance(keep_steps, tuple) else (0, state.NEVER * keep_steps)
-    keep = inputs.Recording(steps, explain, fast_forward)
-    samples, prefill = deployment.parallel_samples, None
-    job = inputs.engine_job(sampling.spread(trace, samples), deployment, cost, loop, keep)
-    requests = job.requests
+    if not isinstance(keep_steps, tuple):
+        keep_steps = (0, state.NEVER if keep_steps else 0)
+    keep, samples = inputs.Recording(keep_steps, explain, fast_forward), deployment.parallel_samples
+    job = inputs.simulator_job(sampling.spread(trace, samples), deployment, cost, loop, keep)
+    requests, prefill = job.main.requests, None
     if groups is not None:
         requests["group"] = np.repeat(groups, samples)
-    if deployment.prefill_replicas:
-        measured, prefill = disaggregated.serve(trace, deployment, cost, job, keep, progress)
-    else:
-        measured = run(job, progress, watch if samples == 1 else None)
+    watched = samples == 1 and not job.prefill
+    measured, before, link_time = run(job, progress, watch if watched else None)
     if (requests["status"] < state.COMPLETED).any():
         raise InputError("The replay would last for centuries. Check the step cost and the trace.")
+    if job.prefill and before:
+        prefill = PrefillPool(job.prefill.settings, before, link_time)
+        measured = _joined(before, measured, deployment.replicas)
     if samples > 1:
         requests, measured = sampling.gather(requests, measured, samples)
-    # The front end delays a response without occupying the engine, so it is added afterwards.
-    for rows in inputs.slices(len(requests)):
-        delay = inputs.frontend_ns(cost.step, trace.prompt_tokens[rows], requests["crowd"][rows])
-        requests["first_token"][rows] += delay
-        requests["last_token"][rows] += delay
-        if explain:
-            measured.parts[rows, OVERHEAD] = measured.first_parts[rows, OVERHEAD] = delay
-    room = capacity(deployment)
-    return Replay(trace, deployment, cost, room, job.settings, requests, measured, prefill)
+    settings, kv, room = job.main.settings, job.main.kv, capacity(deployment)
+    return Replay(trace, deployment, cost, room, settings, kv, requests, measured, prefill)
+
+
+def _joined(prefill: Measured, decode: Measured, replicas: int) -> Measured:
+    """The decode pool's figures, with each request's whole story. Its replicas count first."""
+    prefill.step_rows["replica"] += replicas
+    return replace(
+        decode,
+        step_rows=np.concatenate((decode.step_rows, prefill.step_rows)),
+        admitted=prefill.admitted,
+        parts=prefill.parts + decode.parts,
+        first_parts=prefill.first_parts,
+    )

@@ -10,7 +10,6 @@ from planner.errors import InputError
 from planner.files import replacing
 from planner.report.theme import chart_spec
 from planner.sizing.results import (
-    ApiPlan,
     CapacityPlan,
 )
 
@@ -36,7 +35,7 @@ def _svg(draw: Callable[[], Any]) -> str:
     return vl_convert.vegalite_to_svg(chart_spec(draw()) | {"background": "transparent"})
 
 
-def as_markdown(plan: ApiPlan) -> str:
+def as_markdown(plan: CapacityPlan) -> str:
     """A chart's place is taken by its table, where it has one."""
     from planner.report.outline import byline, outline, title
 
@@ -92,7 +91,7 @@ def check_path(path: Path) -> None:
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
 
 
-def write_report(plan: ApiPlan, path: Path) -> None:
+def write_report(plan: CapacityPlan, path: Path) -> None:
     check_path(path)
     text = FORMATS[path.suffix.lower()](plan)
     with replacing(path) as draft:

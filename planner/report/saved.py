@@ -4,7 +4,7 @@ from typing import cast
 
 from planner.errors import InputError
 from planner.sizing import FORMAT
-from planner.sizing.results import ApiPlan, CapacityPlan
+from planner.sizing.results import CapacityPlan
 from planner.store.store import open_store
 
 MAX_NAME = 200
@@ -15,14 +15,14 @@ def check_name(name: str) -> None:
         raise InputError(f"A plan's name must be 1 to {MAX_NAME} printable characters.")
 
 
-def save_plan(plan: ApiPlan, name: str, db: str | None = None) -> None:
+def save_plan(plan: CapacityPlan, name: str, db: str | None = None) -> None:
     """Save it in place of any plan of that name."""
     check_name(name)
     with open_store(db) as store:
         store.save_plan(name, {**plan, "name": name})
 
 
-def load_plan(name: str, db: str | None = None) -> ApiPlan:
+def load_plan(name: str, db: str | None = None) -> CapacityPlan:
     with open_store(db) as store:
         plan = store.load_plan(name).body
     if plan.get("format") != FORMAT:

@@ -1,1 +1,1 @@
-"""The compiled serving engine: arrays in, arrays out, no I/O."""
+"""The compiled core: schedulers, KV memory, replicas and the fleet. Arrays in and out, no I/O."""

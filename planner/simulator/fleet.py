@@ -1,228 +1,262 @@
-"""Replicas behind a router. A replica is advanced only when a routing decision depends on it."""
+"""The event loop over a main pool and an optional prefill pool.
 
-import numpy as np
+Known arrivals stream from the sorted requests, and their timeouts follow in the same order. A heap
+holds what the run creates. Replicas are lazy: only where they can create events, in a closed loop
+or with two pools, is each advanced to its horizon before any later event.
 
+With two pools, a prefill's KV crosses its replica's link as soon as it is ready, and is then routed
+in the decode pool. It stays in the prefill replica's memory until a decode replica admits it.
+"""
+
+from planner.simulator.events import (
+    ADVANCE_MAIN,
+    ADVANCE_PREFILL,
+    ARRIVAL,
+    END,
+    FAILURE,
+    KV_LANDED,
+    KV_RELEASED,
+    NEXT_REQUEST,
+    RETRY,
+    TIMEOUT,
+    Event,
+    EventHeap,
+    no_events,
+    precedes,
+)
 from planner.simulator.indices import Indices, no_indices
-from planner.simulator.jit import Array, elective, record_type, struct, wide, zeros
-from planner.simulator.ledger import BLOCKERS, Ledger
-from planner.simulator.meter import STEP_ROW, Meter
-from planner.simulator.replica import Replica, new_replica
-from planner.simulator.request import COMPLETED, NEVER, NO_REPLICA, NOBODY, SHED, TIMED_OUT
-from planner.simulator.scheduler import new_scheduler
-from planner.simulator.settings import LEAST_LOADED, POWER_OF_TWO, RANDOM, ROUND_ROBIN, Settings
-from planner.simulator.timeline import Timeline
-from planner.simulator.tournament import Tournament, all_zero
+from planner.simulator.jit import Array, Record, struct, wide
+from planner.simulator.ledger import KV_TRANSFER, OVERHEAD
+from planner.simulator.replica_set import PoolArrays, ReplicaSet, new_replica_set
+from planner.simulator.request import COMPLETED, NEVER, NOBODY, TIMED_OUT
+from planner.simulator.router import route
+from planner.simulator.settings import DECODE_POOL
 
-# A request's client gives up at this time; for NOBODY, the last replica is lost.
-MISHAP = record_type(time=np.int64, request=np.int64)
-
-# The prefix-aware router passes over a replica with more than this, given the least load.
-IMBALANCE_FACTOR, IMBALANCE_SLACK = 1.5, 4
-
-OUT_OF_FUEL = -1
+NS_PER_MS = 1e6
+LONGEST_DELAY = 2.0**56
 
 
 @struct
 class Fleet:
-    settings: Settings
-    requests: Array
-    meter: Meter
-    timeline: Timeline
-    replicas: list[Replica]
-    live: int
-    loads: Tournament  # unfinished requests of each replica, true until its horizon
-    horizons: Tournament
-    draws: Array  # two random numbers for each request, if the router needs them
-    homes: Array  # each request's replica, if anything needs to know
-    mishaps: Array  # in order of time
-    orphans: Indices  # of the lost replica
-    now: int  # time of the latest mishap
-    chosen: int  # the replica of the latest request
-    arrived: int
-    suffered: int
-    retried: int
+    load: Record
+    main: ReplicaSet  # its requests hold the results
+    entry: ReplicaSet  # where requests go first: the prefill pool, or else the main one
+    split: bool
+    transfers: Array  # the time that each request's KV takes on a link
+    link_time: int  # that the links were busy, in sum
+    heap: EventHeap
+    retries: Indices
+    event: Event  # being handled
+    known: int  # leading requests whose arrival is known in advance
+    arrived: int  # of those
+    expired: int  # of those, by their timeout
+    sent: int  # the next request of a closed loop
+    landed: int
     ended: int
 
     def run(self) -> bool:
-        """Take events in order, then drain. False if out of fuel; call again to go on."""
-        while self.retried < self.orphans.size or self.arrived < len(self.requests) or self.due():
-            if self.retried < self.orphans.size:
-                if not self.route(self.orphans.items[self.retried], False):
-                    return False
-                self.retried += 1
-            elif self.due():
-                if not self.suffer():
-                    return False
-                self.suffered += 1
-            else:
-                if not self.route(self.arrived, self.arrived % self.settings.samples > 0):
-                    return False
-                self.arrived += 1
-        for number in range(self.live):  # noqa: SIM110
-            if not self.advance(number, NEVER):
+        """False if out of fuel; call again to go on."""
+        while self.event.kind != END:
+            handled = self.handle(self.event)
+            self.collect(self.event)
+            if not handled:
                 return False
+            self.event = self.next_event()
         return True
 
-    def due(self) -> bool:
-        """Whether a mishap comes before the next arrival."""
-        return self.suffered < len(self.mishaps) and (
-            self.arrived == len(self.requests)
-            or self.mishaps[self.suffered].time <= self.requests[self.arrived].arrival
-        )
+    def next_event(self) -> Event:
+        """Take the earliest event from its source."""
+        requests, timeout = self.entry.requests, self.load.timeout
+        first = scheduled = self.heap.at(wide(0))
+        if self.arrived < self.known:
+            arrival = Event(requests[self.arrived].arrival, ARRIVAL, 0, self.arrived)
+            first = arrival if precedes(arrival, first) else first
+        if timeout and self.expired < self.arrived:
+            deadline = Event(requests[self.expired].arrival + timeout, TIMEOUT, -1, self.expired)
+            first = deadline if precedes(deadline, first) else first
+        if self.split or self.load.concurrency:
+            for pool, kind in ((self.main, ADVANCE_MAIN), (self.entry, ADVANCE_PREFILL)):
+                horizon = Event(pool.horizons.lowest(), kind, 0, pool.horizons.least())
+                first = horizon if horizon.time < NEVER and precedes(horizon, first) else first
+        elif first.kind == END and self.main.horizons.lowest() < NEVER:
+            return Event(NEVER, ADVANCE_MAIN, 0, self.main.horizons.least())
 
-    def suffer(self) -> bool:
-        self.now, index = self.mishaps[self.suffered].time, self.mishaps[self.suffered].request
-        if index != NOBODY and self.requests[index].status >= COMPLETED:
+        if first.kind == ARRIVAL:
+            self.arrived += 1
+        elif first.order < 0:
+            self.expired += 1
+        elif first.kind == scheduled.kind != END:
+            self.heap.pop()
+        return first
+
+    def handle(self, event: Event) -> bool:
+        """Out of fuel, this returns false having done no more than advance replicas."""
+        now, kind, index, samples = event.time, event.kind, event.subject, self.load.samples
+        if kind == ARRIVAL:
+            return route(self.entry, index, index, samples, index % samples > 0, now)
+        if kind in (ADVANCE_MAIN, ADVANCE_PREFILL):
+            return (self.main if kind == ADVANCE_MAIN else self.entry).advance(index, now)
+        if kind == NEXT_REQUEST:
+            return self.send_next(now)
+        if kind == FAILURE:
+            return self.fail(now)
+        if kind == KV_RELEASED:
+            return self.release_kv(index, now)
+        if self.main.requests[index].status >= COMPLETED:
             return True
-        number = self.live - 1 if index == NOBODY else wide(self.homes[index])
-        if not self.advance(number, self.now):
+        if kind == TIMEOUT:
+            return self.time_out(index, now)
+        if kind == RETRY:
+            return route(self.main, index, index, samples, False, now)
+        self.main.requests[index].arrival = now
+        if not route(self.main, index, self.landed, samples, False, now):
             return False
-        if index == NOBODY:
-            self.replicas[number].evacuate(self.now, self.orphans)
-            self.meter.totals[0].retries = self.orphans.size
-            self.note(number, NEVER, NEVER)
-            self.live -= 1
-        elif self.requests[index].status < COMPLETED:
-            self.replicas[number].abort(index, TIMED_OUT)
-            self.take_stock(number, True)
+        self.landed += 1
         return True
 
-    def route(self, index: int, sibling: bool) -> bool:
-        request, by_load = self.requests[index], self.settings.router == LEAST_LOADED
-        # In a closed loop finishes set the arrival times, so they are taken in order.
-        while True:
-            now = max(self.now, request.arrival)
-            if not (by_load or self.settings.concurrency):
-                break
-            number = self.horizons.least()
-            horizon = self.horizons.values[number]
-            if horizon > now or horizon >= NEVER:
-                break
-            if not self.advance(number, horizon if self.settings.concurrency else now):
+    def send_next(self, now: int) -> bool:
+        index = self.sent
+        if index < len(self.entry.requests):
+            self.entry.requests[index].arrival = now
+            if not route(self.entry, index, index, self.load.samples, False, now):
                 return False
-        if request.status < COMPLETED and not self.live:
-            request.status = NO_REPLICA
-        if request.status >= COMPLETED:  # rejected at the door
-            self.end(1, now)
-            return True
-        number = self.chosen if sibling else self.choose(index, now)
-        if number == OUT_OF_FUEL or not self.advance(number, now):
-            return False
-        self.chosen, replica = number, self.replicas[number]
-        if (
-            replica.scheduler.waiting.size >= self.settings.max_queued
-            or self.loads.values[number] >= self.settings.max_concurrent
-        ):
-            request.status = SHED
-            self.end(1, now)
-            return True
-        if len(self.homes):
-            self.homes[index] = number
-        replica.add(index, now)
-        self.note(number, self.loads.values[number] + 1, replica.horizon())
+            self.sent += 1
+            if self.load.timeout:
+                self.heap.push(Event(now + self.load.timeout, TIMEOUT, index, index))
         return True
 
-    def choose(self, index: int, now: int) -> int:
-        if self.settings.router == ROUND_ROBIN:
-            return index // self.settings.samples % self.live
-        if self.settings.router == LEAST_LOADED:
-            return self.loads.least()
-        return _choose_otherwise(self, index, now)
+    def time_out(self, index: int, now: int) -> bool:
+        pool = self.entry if self.entry.requests[index].status < COMPLETED else self.main
+        number = wide(pool.arrays.replica_of[index])
+        if number == NOBODY:  # on a link
+            pool.end(index, wide(TIMED_OUT))
+        elif not pool.advance(number, now):
+            return False
+        elif pool.requests[index].status < COMPLETED:
+            pool.abort(number, index, wide(TIMED_OUT), now)
+        return True
 
-    def advance(self, number: int, until: int) -> bool:
-        done = self.replicas[number].advance(until)
-        self.take_stock(number, done)
-        return done
+    def fail(self, now: int) -> bool:
+        if not self.main.advance(self.main.live - 1, now):
+            return False
+        self.main.lose_replica(now, self.retries)
+        for order in range(self.retries.size):
+            self.heap.push(Event(now, RETRY, order, self.retries.items[order]))
+        self.retries.clear()
+        return True
 
-    def take_stock(self, number: int, done: bool) -> None:
-        replica = self.replicas[number]
-        load = replica.scheduler.unfinished()
-        self.end(self.loads.values[number] - load, replica.now)
-        self.note(number, load, replica.horizon() if done else replica.now)
+    def release_kv(self, index: int, now: int) -> bool:
+        if self.entry.requests[index].blocks:
+            number = wide(self.entry.arrays.replica_of[index])
+            if not self.entry.advance(number, now):
+                return False
+            self.entry.replicas[number].scheduler.unpark(index)
+            self.entry.replicas[number].wake(now)
+            self.entry.take_stock(number)
+        return True
 
-    def note(self, number: int, load: int, horizon: int) -> None:
-        self.loads.set(number, load)
-        self.horizons.set(number, horizon)
+    def collect(self, event: Event) -> None:
+        """Follow up the requests that left a replica, or were admitted to the decode pool."""
+        now = event.time
+        if event.kind in (ADVANCE_MAIN, ADVANCE_PREFILL):
+            pool = self.main if event.kind == ADVANCE_MAIN else self.entry
+            now = pool.replicas[event.subject].executor.now
+        if self.split:
+            for index in self.entry.ended.all():
+                self.hand_over(index)
+            for index in self.main.received.all():
+                self.heap.push(Event(now, KV_RELEASED, index, index))
+            self.entry.ended.clear()
+            self.main.received.clear()
+        for index in self.main.ended.all():
+            self.respond(index, now)
+        self.main.ended.clear()
 
-    def end(self, count: int, now: int) -> None:
-        if self.settings.concurrency:
-            first = self.ended + self.settings.concurrency
-            for index in range(first, min(first + count, len(self.requests))):
-                self.requests[index].arrival = now + self.settings.turnaround
-        self.ended += count
+    def hand_over(self, index: int) -> None:
+        """A request leaves the prefill pool: over the link, unless it has ended."""
+        prefilled, request = self.entry.requests[index], self.main.requests[index]
+        request.first_token, request.last_token = prefilled.first_token, prefilled.last_token
+        request.num_tokens, request.cached = prefilled.num_tokens, prefilled.cached
+        request.batch_size_at_first_token = prefilled.batch_size_at_first_token
+        if prefilled.status != COMPLETED or request.num_tokens == request.length:
+            self.main.end(index, wide(prefilled.status))
+            return
+        request.num_computed_tokens = request.prompt
+        sender = self.entry.replicas[wide(self.entry.arrays.replica_of[index])].scheduler
+        landing = max(sender.link_free, request.last_token) + self.transfers[index]
+        sender.link_free = landing
+        self.link_time += self.transfers[index]
+        self.heap.push(Event(landing, KV_LANDED, index, index))
+        if self.main.settings.explain:
+            self.entry.arrays.parts[index, KV_TRANSFER] += landing - request.last_token
+
+    def respond(self, index: int, now: int) -> None:
+        """A request ends for its client, once the front end has passed its tokens on."""
+        load, request = self.load, self.main.requests[index]
+        if self.split:
+            request.arrival = self.entry.requests[index].arrival
+            request.preemptions += self.entry.requests[index].preemptions
+            self.heap.push(Event(now, KV_RELEASED, index, index))
+        if request.num_tokens > request.prompt:
+            ms = load.frontend_ms + load.frontend_token_ms * request.prompt
+            ms += load.frontend_sequence_ms * wide(request.batch_size_at_first_token)
+            delay = wide(min(ms * NS_PER_MS, LONGEST_DELAY))
+            request.first_token += delay
+            request.last_token += delay
+            if self.main.settings.explain:
+                self.main.arrays.parts[index, OVERHEAD] = delay
+                self.entry.arrays.first_parts[index, OVERHEAD] = delay
+        if request.status == COMPLETED:
+            now = request.last_token
+            if load.timeout and now > request.arrival + load.timeout:
+                request.status, now = TIMED_OUT, request.arrival + load.timeout
+        self.ended += 1
+        if load.concurrency:
+            self.heap.push(Event(now, NEXT_REQUEST, index, index))
 
 
-@elective(0)
-def _choose_otherwise(fleet: Fleet, index: int, now: int) -> int:
-    if fleet.live == 1:
-        return 0
-    if fleet.settings.router == RANDOM:
-        return wide(fleet.draws[2 * index]) % fleet.live
-    if fleet.settings.router == POWER_OF_TWO:
-        first = wide(fleet.draws[2 * index]) % fleet.live
-        second = (first + 1 + wide(fleet.draws[2 * index + 1]) % (fleet.live - 1)) % fleet.live
-        if not (fleet.advance(first, now) and fleet.advance(second, now)):
-            return OUT_OF_FUEL
-        return second if fleet.loads.values[second] < fleet.loads.values[first] else first
-
-    # Prefix-aware: the longest cached prefix among replicas that are not far busier than others.
-    for number in range(fleet.live):
-        if not fleet.advance(number, now):
-            return OUT_OF_FUEL
-    most = fleet.loads.values[fleet.loads.least()] * IMBALANCE_FACTOR + IMBALANCE_SLACK
-    chosen, best = 0, (-1, 0)
-    for number in range(fleet.live):
-        if fleet.loads.values[number] <= most:
-            hits, _ = fleet.replicas[number].scheduler.pool.look_up(index)
-            if (hits, -fleet.loads.values[number]) > best:
-                chosen, best = number, (hits, -fleet.loads.values[number])
-    return chosen
-
-
-def new_fleet(
-    boxes: tuple[Array, Array],
-    inputs: tuple[Array, Array, Array, Array, Array],
-    outputs: tuple[Array, Array, Array, Array, Array, Array, Array],
-) -> Fleet:
-    settings, rates = boxes[0][0], boxes[1][0]
-    requests, curve, prefix_ids, draws, mishaps = inputs
-    gaps, totals, homes, bins, accounts, parts, first_parts = outputs
-    meter = Meter(rates, curve, settings.overlap, gaps, totals, zeros(16, STEP_ROW), 0, 0)
-    timeline = Timeline(bins, requests[0].arrival, 1)
-    replicas = []
-    for number in range(settings.replicas):
-        scheduler = new_scheduler(settings, requests, prefix_ids)
-        clocks = zeros(BLOCKERS, np.int64)
-        ledger = Ledger(scheduler, meter, timeline, accounts, parts, first_parts, clocks, 0)
-        replicas.append(new_replica(number, scheduler, meter, ledger))
+def new_fleet(boxed_load: Array, main: PoolArrays, entry: PoolArrays, transfers: Array) -> Fleet:
+    """Without a prefill pool, `entry` is `main`."""
+    load, pool, heap = boxed_load[0], new_replica_set(main), no_events()
+    split, count = pool.settings.role == DECODE_POOL, len(pool.requests)
+    first = new_replica_set(entry) if split else pool
+    known = min(load.concurrency, count) if load.concurrency else count
+    if load.failure < NEVER:
+        heap.push(Event(load.failure, FAILURE, 0, 0))
     return Fleet(
-        settings,
-        requests,
-        meter,
-        timeline,
-        replicas,
-        live=settings.replicas,
-        loads=all_zero(settings.replicas),
-        horizons=all_zero(settings.replicas),
-        draws=draws,
-        homes=homes,
-        mishaps=mishaps,
-        orphans=no_indices(),
-        now=0,
-        chosen=0,
+        load,
+        pool,
+        first,
+        split,
+        transfers,
+        link_time=0,
+        heap=heap,
+        retries=no_indices(),
+        event=Event(0, ADVANCE_MAIN, 0, 0),  # which does nothing
+        known=known,
         arrived=0,
-        suffered=0,
-        retried=0,
+        expired=0,
+        sent=known,
+        landed=0,
         ended=0,
     )
 
 
-def run_slice(fleet: Fleet, fuel: int) -> tuple[bool, int, int, Array, int]:
-    """Run for about `fuel` request-steps.
+Kept = tuple[Array, int]  # a pool's step rows, and the width of its timeline's bins
 
-    Return: done, requests arrived and ended, step rows, and the width of the timeline's bins.
+
+def run_slice(fleet: Fleet, fuel: int) -> tuple[bool, int, int, int, Kept, Kept]:
+    """Run for about `fuel` request-steps in each pool.
+
+    Return: done, requests arrived and ended, the links' busy time, and what each pool kept.
     """
-    meter = fleet.meter
-    meter.fuel = fuel
-    done = fleet.run()
-    return done, fleet.arrived, fleet.ended, meter.rows[: meter.rows_used], fleet.timeline.width
+    main, entry = fleet.main, fleet.entry
+    main.meter.fuel = entry.meter.fuel = fuel
+    return (
+        fleet.run(),
+        fleet.arrived,
+        fleet.ended,
+        fleet.link_time,
+        (main.meter.rows[: main.meter.rows_used], main.timeline.width),
+        (entry.meter.rows[: entry.meter.rows_used], entry.timeline.width),
+    )

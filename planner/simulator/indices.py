@@ -24,17 +24,29 @@ class Indices:
         index: int = items[position]
         self.size -= 1
         for later in range(position, self.size):
-            items[later] = items[later + 1]
+            items[unsigned(later)] = items[unsigned(later + 1)]
         return index
 
     def remove(self, index: int) -> None:
         position = 0
-        while self.items[position] != index:
+        while self.items[unsigned(position)] != index:
             position += 1
         self.pop(position)
 
     def clear(self) -> None:
         self.size = 0
+
+    def sort_by(self, keys: "Indices") -> None:
+        """Order as many leading items as there are keys, lowest first and equals as they stand."""
+        items, values = self.items, keys.items
+        for position in range(1, keys.size):
+            item, value = items[position], values[position]
+            place = position
+            while place and values[place - 1] > value:
+                items[place], values[place] = items[place - 1], values[place - 1]
+                place -= 1
+            items[place], values[place] = item, value
+        keys.clear()
 
     @allocating
     def grow(self) -> None:
@@ -43,4 +55,4 @@ class Indices:
 
 @allocating
 def no_indices() -> Indices:
-    return Indices(zeros(8, np.int64), 0)
+    return Indices(zeros(4, np.int64), 0)

@@ -3,8 +3,8 @@
 `@struct` turns a plain class into a mutable structref, `@kernel` marks a function that compiled
 code may call, and `entry` wraps one that Python calls. Methods and kernels count no references,
 unless marked `@allocating`. With NUMBA_DISABLE_JIT=1 the same source runs as ordinary Python.
-Keep comprehensions and closures out of compiled code: Numba 0.68 has dropped a store in a
-function that held one.
+Keep comprehensions, closures and `:=` out of compiled code: Numba 0.68 has dropped a store in a
+function that held one. No record field may be named as a NumPy attribute is, such as `size`.
 """
 
 import dataclasses
@@ -21,9 +21,10 @@ import numpy as np
 from numba.core.types.containers import StructRef
 from numba.core.types.misc import unliteral
 from numba.experimental import structref
-from numba.extending import overload, overload_method, register_jitable
+from numba.extending import overload_method, register_jitable
 
-from planner.simulator.pipeline import Borrowing, LinkOnly, QuickCache, quick_zeros
+from planner.cost import work
+from planner.simulator.compiler import Borrowing, Entry, Inlined, Owning, QuickCache, quick_zeros
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,8 +32,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 Array: TypeAlias = Any  # an array, often of records whose fields read as attributes
 Record: TypeAlias = Any  # one element of such an array, by reference
 
-OWNING: dict[str, Any] = {"error_model": "numpy", "pipeline_class": LinkOnly}
+OWNING: dict[str, Any] = {"error_model": "numpy", "pipeline_class": Owning}
 BORROWING = OWNING | {"pipeline_class": Borrowing}
+INLINED = OWNING | {"pipeline_class": Inlined}
 
 # In compiled code `int` keeps a field's 32 bits, and whatever it is passed to compiles again.
 wide: Callable[[Any], int] = int if numba.config.DISABLE_JIT else cast(Any, np.int64)
@@ -40,7 +42,7 @@ wide: Callable[[Any], int] = int if numba.config.DISABLE_JIT else cast(Any, np.i
 unsigned: Callable[[Any], int] = int if numba.config.DISABLE_JIT else cast(Any, np.uint64)
 zeros: Callable[[int, Any], Array] = np.zeros if numba.config.DISABLE_JIT else quick_zeros
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_SOURCES = [*sorted(Path(__file__).parent.rglob("*.py")), Path(work.__file__)]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 
 
@@ -54,27 +56,7 @@ def allocating(function: F) -> F:
     return cast(F, register_jitable(**OWNING)(function))
 
 
-def elective(absent: Any) -> Callable[[F], F]:
-    """Mark a kernel that the lean build leaves out: there it just returns `absent`.
-
-    Most runs need only the lean build, and wait less for it. The kernel's first argument is a
-    struct whose `settings` come from `boxed`, and their type tells the builds apart.
-    """
-
-    def mark(function: F) -> F:
-        def stub(*_: Any) -> Any:
-            return absent
-
-        def resolve(*arguments: Any) -> Callable[..., Any]:
-            return stub if "lean" in arguments[0].field_dict["settings"].fields else function
-
-        overload(function, jit_options=BORROWING, strict=False)(resolve)
-        return function
-
-    return mark
-
-
-def entry(function: F, build: str) -> F:
+def entry(function: F) -> F:
     # Numba's cache ignores edits to callees in other files, but it does key on closure values,
     # so the closure holds a digest of the whole package.
     digest = _DIGEST
@@ -84,17 +66,17 @@ def entry(function: F, build: str) -> F:
         digest  # noqa: B018
         return inner(*args)
 
-    call.__qualname__ = f"{function.__name__}_{build}_{digest[:8]}"  # names the cache's files
-    compiled = numba.njit(nogil=True, error_model="numpy")(call)
+    call.__qualname__ = f"{function.__name__}_{digest[:8]}"  # names the cache's files
+    compiled = numba.njit(nogil=True, error_model="numpy", pipeline_class=Entry)(call)
     with suppress(RuntimeError):  # raised where no folder can be written
         compiled._cache = QuickCache(call)
     return cast(F, compiled)
 
 
-def inlined(method: F) -> F:
-    """Mark a method of the hottest loops. Inlining them all doubles the time to compile."""
-    method.__dict__["options"] = BORROWING | {"forceinline": True}
-    return method
+def inlined(function: F) -> F:
+    """Mark a function or method of the hottest loops. Inlining all doubles the time to compile."""
+    function.__dict__["options"] = INLINED
+    return cast(F, register_jitable(**INLINED)(function))
 
 
 def is_loaded(entry: Any) -> bool:
@@ -144,11 +126,10 @@ def record_type(**fields: type) -> np.dtype[Any]:
     return np.dtype((np.record, np.dtype(list(fields.items()), align=True)))
 
 
-def boxed(values: NamedTuple, lean: bool = False) -> Array:
-    """A named tuple as an array of one record, which reads the same and compiles far faster."""
-    marker = {"lean": bool} if lean else {}
-    kind = record_type(**type(values).__annotations__, **marker)
-    return np.array([(*values, *[True] * lean)], kind)
+def boxed(*tuples: NamedTuple) -> Array:
+    """Named tuples as an array of one record, which reads the same and compiles far faster."""
+    fields = {name: kind for each in tuples for name, kind in type(each).__annotations__.items()}
+    return np.array([sum(tuples, ())], record_type(**fields))
 
 
 @allocating
@@ -157,3 +138,8 @@ def doubled(array: Array) -> Array:
     for i in range(len(array)):
         larger[i] = array[i]
     return larger
+
+
+# The harness shares these, and must not import Numba.
+for _shared in (work.request_work, work.add, work.gpu_time, work.host_time):
+    register_jitable(**INLINED)(_shared)

@@ -6,22 +6,32 @@ wait is how far those clocks moved between its arrival and its admission.
 
 import numpy as np
 
-from planner.simulator.jit import Array, record_type, struct, wide
+from planner.cost.work import NO_WORK, add, request_work
+from planner.simulator.batch import Batch, row_work
+from planner.simulator.jit import Array, Record, kernel, record_type, struct, wide
 from planner.simulator.meter import Meter
-from planner.simulator.request import NEVER, prefilling, spent
-from planner.simulator.scheduler import BATCHING, DECODES, PREFILLS, Scheduler
-from planner.simulator.shape import chunk_shape
+from planner.simulator.request import NEVER
+from planner.simulator.scheduler import BATCHING, KV_CACHE, Scheduler
+from planner.simulator.settings import PERCENT, WHOLE_BATCH
 from planner.simulator.timeline import Timeline
 
-BLOCKERS = BATCHING + 1  # the scheduler's blockers are the first parts
-STEP_UNDER_WAY, PREFILL, DECODE, BATCH_SIZE, OTHER_PREFILLS = range(BLOCKERS, 9)
+# The scheduler's blockers are the first parts.
+STEP_UNDER_WAY, PREFILL, DECODE, BATCH_SIZE, OTHER_PREFILLS = range(BATCHING + 1, 9)
 PREEMPTION, KV_TRANSFER, OVERHEAD, PARTS = range(9, 13)
 
 ACCOUNT = record_type(
     admitted=np.int64,  # when its first step started; NEVER until then
     settled=np.int64,  # its parts cover the time up to here
-    reached=np.int64,  # tokens below this were computed once already
+    reached=np.int32,  # tokens below this were computed once already
+    promised=np.int32,  # its tokens, once the batches in flight are delivered
+    preemptions=np.int32,  # when it was last charged
 )
+
+
+@kernel
+def _prefills(row: Record, request: Record) -> bool:
+    in_prompt = request.num_computed_tokens - row.tokens < request.prompt
+    return bool(in_prompt or not row.emits or row.tokens - row.drafts > 1)
 
 
 @struct
@@ -32,88 +42,135 @@ class Ledger:
     accounts: Array
     parts: Array  # nanoseconds, by request and part
     first_parts: Array  # the same, as they stood at the first token
-    clocks: Array
-    settled: int  # the end of the last step launched
+    clocks: Array  # by part
+    settled: int  # when the next step can start
+    idle_part: int  # whose clock runs until it does
+    last_prefill_end: int
 
     def open(self, index: int, now: int) -> None:
         """Start the account of a request that is about to join the queue."""
         self.idle(now)
         if self.accounts[index].admitted == NEVER:
-            self.parts[index, STEP_UNDER_WAY] = self.settled - now
-            for blocker in range(BLOCKERS):
-                self.parts[index, blocker] = -self.clocks[blocker]
+            for part in range(PARTS):
+                self.parts[index, part] = -self.clocks[part]
+            self.parts[index, STEP_UNDER_WAY] += self.settled - now
 
     def idle(self, until: int) -> None:
-        waiting = self.scheduler.unfinished()
-        if waiting and until > self.settled:
-            self.clocks[BATCHING] += until - self.settled
-            self.timeline.record(self.settled, until, waiting, 0, 0)
+        """Let time pass in which no step started."""
+        scheduler = self.scheduler
+        if scheduler.unfinished() and until > self.settled:
+            whole = scheduler.settings.policy == WHOLE_BATCH
+            self.tick(BATCHING if whole else self.idle_part, until)
+            waiting, running = scheduler.waiting.size, scheduler.running.size
+            self.timeline.record(self.settled, until, waiting, running, scheduler.kv.pool.used())
         self.settled = max(self.settled, until)
 
-    def charge_step(self, start: int, end: int, swapping: int) -> None:
-        """Split the planned step for each running request, by what it would take with less."""
-        scheduler, meter, parts = self.scheduler, self.meter, self.parts
-        window, time = meter.rates.window, end - start - swapping
+    def tick(self, part: int, until: int) -> None:
+        """Run a clock. Memory that is short while the link is behind is the link's doing."""
+        sending = max(0, min(until, self.scheduler.link_free) - self.settled)
+        self.clocks[KV_TRANSFER if part == KV_CACHE else part] += sending
+        self.clocks[part] += until - self.settled - sending
+
+    def charge_step(self, batch: Batch, start: int, swapping: int, next_start: int) -> None:
+        """Split a launched step for each running request, by what it would take with less."""
+        scheduler, meter, requests = self.scheduler, self.meter, self.scheduler.requests
         self.idle(start)
-        prefills = scheduler.shape(PREFILLS, window)
-        prefill_time, decode_time = 0, time
-        if prefills.tokens:
-            prefill_time = min(time, meter.duration(prefills))
-            decode_time = min(time, meter.duration(scheduler.shape(DECODES, window)))
-        for index in scheduler.running.all():
-            request, account = scheduler.requests[index], self.accounts[index]
-            if spent(request):
-                continue
-            self.end_wait(index, start)
-            account.settled = end
-            tokens, before = wide(request.scheduled), wide(request.computed)
-            alone = min(time, meter.duration(chunk_shape(tokens, before, window)))
-            if not tokens:
-                own, alone, others = DECODE, 0, prefill_time
-            elif before < account.reached:
-                own, alone, others = PREEMPTION, time, 0
-            elif prefilling(request):
-                own, others = PREFILL, max(0, prefill_time - alone)
+        prefills = decodes = NO_WORK
+        for row in batch.all():
+            work = row_work(row, requests[row.request], meter.rates.window)
+            if _prefills(row, requests[row.request]):
+                prefills = add(prefills, work)
             else:
-                own, others = DECODE, time - max(alone, decode_time)
-            parts[index, own] += alone
-            parts[index, OTHER_PREFILLS] += others
-            parts[index, BATCH_SIZE] += time - alone - others
-            parts[index, PREEMPTION] += swapping
-            account.reached = max(account.reached, before + tokens)
-            if tokens and before + tokens == request.prompt == request.known:
-                for part in range(PARTS):
-                    self.first_parts[index, part] = parts[index, part]
-        self.elapse(end, scheduler.pool.used())
+                decodes = add(decodes, work)
+        prefill_time, decode_time = 0, meter.duration(decodes)
+        if prefills.tokens:
+            prefill_time, self.last_prefill_end = meter.duration(prefills), batch.end
+        for row in batch.all():
+            self.end_wait(wide(row.request), start)
+            self.charge_row(row, batch.end, swapping, prefill_time, decode_time)
+        if scheduler.settings.stages == 1:  # in a pipeline the others are in batches of their own
+            for index in scheduler.running.all():
+                if self.accounts[index].promised < requests[index].length:
+                    time = self.settle(index, batch.end, swapping)
+                    self.parts[index, OTHER_PREFILLS] += min(time, prefill_time)
+                    self.parts[index, BATCH_SIZE] += max(0, time - prefill_time)
+        self.elapse(next_start, scheduler.kv.pool.used())
 
     def end_wait(self, index: int, start: int) -> None:
-        account = self.accounts[index]
+        """Close the wait of a request that this step admits."""
+        request, account = self.scheduler.requests[index], self.accounts[index]
         if account.admitted == NEVER:
             account.admitted = start
-            for blocker in range(BLOCKERS):
-                self.parts[index, blocker] += self.clocks[blocker]
-        else:
+            for part in range(PARTS):
+                self.parts[index, part] += self.clocks[part]
+        elif account.preemptions != request.preemptions:
             self.parts[index, PREEMPTION] += start - account.settled
+        else:
+            return
+        account.settled, account.promised = start, request.num_tokens
+        account.preemptions = request.preemptions
 
-    def charge_decodes(self, steps: int, end: int, blocks: int) -> None:
-        """The same for a stretch of decode steps, once the requests have caught up with it."""
-        meter, window, time = self.meter, self.meter.rates.window, end - self.settled
-        for index in self.scheduler.running.all():
-            computed = wide(self.scheduler.requests[index].computed)
-            first = meter.duration(chunk_shape(1, computed - steps, window))
-            last = meter.duration(chunk_shape(1, computed - 1, window))
-            alone = wide(min(steps * ((first + last) / 2), time))
+    def settle(self, index: int, end: int, swapping: int) -> int:
+        """Take an account up to `end`, and return the time that is yet to be split."""
+        account = self.accounts[index]
+        time = end - wide(account.settled)
+        account.settled = end
+        self.parts[index, PREEMPTION] += min(time, swapping)
+        return max(0, time - swapping)
+
+    def charge_row(
+        self, row: Record, end: int, swapping: int, prefill_time: int, decode_time: int
+    ) -> None:
+        index, parts = wide(row.request), self.parts
+        request, account = self.scheduler.requests[index], self.accounts[index]
+        if account.promised >= request.length:  # it ends before this batch does
+            return
+        behind_prefill = self.last_prefill_end > account.settled
+        time = self.settle(index, end, swapping)
+        alone = min(time, self.meter.duration(row_work(row, request, self.meter.rates.window)))
+        own, others = DECODE, 0
+        if row.prefill and request.num_computed_tokens - row.tokens < account.reached:
+            own, alone = PREEMPTION, time
+        elif _prefills(row, request):
+            own, others = PREFILL, max(0, min(time, prefill_time) - alone)
+        elif behind_prefill:
+            others = max(0, time - max(alone, decode_time))
+        parts[index, own] += alone
+        parts[index, OTHER_PREFILLS] += others
+        parts[index, BATCH_SIZE] += time - alone - others
+        account.reached = max(account.reached, request.num_computed_tokens - row.drafts)
+        if row.emits and account.promised == request.prompt:
+            for part in range(PARTS):
+                self.first_parts[index, part] = parts[index, part]
+        account.promised += wide(row.emits)
+
+    def charge_decodes(self, batch: Batch) -> None:
+        """The same for a batch that was fast-forwarded, once its requests have caught up."""
+        meter, settings, steps = self.meter, self.scheduler.settings, batch.repeats[0].launches
+        window, drafts = meter.rates.window, wide(settings.drafts)
+        for row in batch.rows[: batch.size if steps else 0]:
+            index = wide(row.request)
+            request, account = self.scheduler.requests[index], self.accounts[index]
+            last = request.num_computed_tokens - max(1, wide(request.num_in_flight_tokens))
+            first = max(0, last - (steps - 1) * settings.acceptance // PERCENT)
+            ends = meter.duration(request_work(drafts + 1, first, window, drafts))
+            ends += meter.duration(request_work(drafts + 1, last, window, drafts))
+            time = self.settle(index, batch.end, wide(0))
+            alone = wide(min(steps * (ends / 2), time))
             self.parts[index, DECODE] += alone
             self.parts[index, BATCH_SIZE] += time - alone
-            self.accounts[index].settled, self.accounts[index].reached = end, computed
-        self.elapse(end, blocks)
+            account.reached = last + 1
+            account.promised = request.num_tokens
+            if request.num_in_flight_tokens:
+                account.promised += wide(row.emits)
 
     def elapse(self, end: int, blocks: int) -> None:
         scheduler = self.scheduler
         waiting, running = scheduler.waiting.size, scheduler.running.size
-        self.clocks[scheduler.blocker] += end - self.settled
+        self.tick(scheduler.blocker, end)
         self.timeline.record(self.settled, end, waiting, running, blocks)
         self.settled = end
+        self.idle_part = scheduler.blocker if waiting else STEP_UNDER_WAY
 
     def write_off(self, index: int, now: int) -> None:
         """The replica is lost: all time since the request's last token is like a preemption."""
@@ -121,7 +178,8 @@ class Ledger:
         kept = max(0, request.last_token - request.arrival)
         share = min(1.0, kept / max(1, account.settled - request.arrival))
         account.admitted, account.settled = min(account.admitted, now), request.arrival
-        account.reached = min(account.reached, request.known - 1)
+        account.reached = min(account.reached, request.num_tokens - 1)
+        account.preemptions = -1  # its next step admits it
         for part in range(PARTS):
             self.parts[index, part] = wide(self.parts[index, part] * share)
             account.settled += self.parts[index, part]

@@ -2,9 +2,18 @@
 
 import numpy as np
 
-from planner.simulator.jit import Array, allocating, doubled, record_type, struct, wide
-from planner.simulator.settings import Rates
-from planner.simulator.shape import Shape
+from planner.cost.work import Work, gpu_time, host_time
+from planner.simulator.jit import (
+    Array,
+    Record,
+    allocating,
+    doubled,
+    inlined,
+    record_type,
+    struct,
+    unsigned,
+    wide,
+)
 
 LONGEST_STEP = 2.0**59  # keeps the clock from overflowing
 
@@ -39,13 +48,14 @@ STEP_ROW = record_type(
     request=np.int32,
     scheduled=np.int32,  # 0 for a victim
     computed=np.int32,
+    drafts=np.int32,  # among the scheduled tokens
 )
 Step = tuple[int, int, int, int]  # replica, number, start, end
 
 
 @struct
 class Meter:
-    rates: Rates
+    rates: Record  # `Rates` in nanoseconds, and `Pricing`
     curve: Array  # nanoseconds by batched tokens
     overlap: bool
     gaps: Array  # one histogram after another
@@ -54,23 +64,15 @@ class Meter:
     rows_used: int
     fuel: int  # work left before control returns to Python
 
-    def duration(self, shape: Shape) -> int:
+    @inlined
+    def duration(self, work: Work) -> int:
         rates = self.rates
-        tabulated = min(shape.tokens, len(self.curve) - 1)
-        gpu = (
-            self.curve[tabulated]
-            + rates.token * (shape.tokens - tabulated)
-            + rates.sequence * shape.sequences
-            + rates.kv_token * shape.kv_tokens
-            + rates.pair * shape.pairs
-            + rates.prefill * (shape.tokens > shape.sequences)
-            + rates.window_kv_token * shape.window_kv_tokens
-            + rates.window_pair * shape.window_pairs
-        )
-        host = rates.host + rates.host_sequence * shape.sequences
+        tabulated = min(work.tokens, len(self.curve) - 1)
+        curve = self.curve[unsigned(tabulated)] + rates.token * (work.tokens - tabulated)
+        gpu, host = gpu_time(curve, rates, work), host_time(rates, work)
         return max(1, wide(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
 
-    def count_steps(self, steps: int, time: int, last: Shape, padding: Shape) -> None:
+    def count_steps(self, steps: int, time: int, last: Work, padding: Work) -> None:
         rates, totals = self.rates, self.totals[0]
         totals.steps += steps
         totals.request_steps += steps * last.sequences
@@ -101,16 +103,16 @@ class Meter:
 
     def count_gaps(self, gap: int, tokens: int, group: int) -> None:
         bits = np.float64(max(gap, 1)).view(np.int64)
-        cell = self.gaps[group * GAP_BINS + (bits >> GAP_SHIFT) - GAP_OF_ONE]
+        cell = self.gaps[unsigned(group * GAP_BINS + (bits >> GAP_SHIFT) - GAP_OF_ONE)]
         cell.tokens += tokens
         cell.total += float(gap) * tokens
 
-    def log(self, step: Step, request: int, scheduled: int, computed: int) -> None:
+    def log(self, step: Step, request: int, scheduled: int, computed: int, drafts: int) -> None:
         if self.rows_used == len(self.rows):
             self.grow()
         row = self.rows[self.rows_used]
         row.replica, row.step, row.start, row.end = step
-        row.request, row.scheduled, row.computed = request, scheduled, computed
+        row.request, row.scheduled, row.computed, row.drafts = request, scheduled, computed, drafts
         self.rows_used += 1
         self.fuel -= 1
 

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from planner.simulator.jit import Array, allocating, struct, wide, zeros
+from planner.simulator.indices import Indices
+from planner.simulator.jit import Array, Record, allocating, struct, wide, zeros
 from planner.simulator.request import NOBODY, WAITING
-from planner.simulator.settings import FAIR_SHARE, FCFS, Settings
+from planner.simulator.settings import FAIR_SHARE, FCFS, LONGEST_PREFIX
 
 
 @struct
 class Queue:
     requests: Array
+    tiers: Array  # each request's priority, or under fair share its tenant, numbered from 0
     order: int
     root: int
     size: int
@@ -21,14 +23,14 @@ class Queue:
     def push_back(self, index: int) -> None:
         """Rank a request as a newcomer. Priority and length have fixed its rank already."""
         request = self.requests[index]
-        if self.order == FCFS:
+        if self.order in (FCFS, LONGEST_PREFIX):
             self.back_rank += 1
             request.rank = self.back_rank
         elif self.order == FAIR_SHARE:
             # Start-time fair queueing: rank by the tokens that its tenant has been given so far,
             # with no credit for time spent idle.
-            request.rank = max(self.served_rank, self.tenant_ranks[request.tier])
-            self.tenant_ranks[request.tier] = request.rank + request.length
+            request.rank = max(self.served_rank, self.tenant_ranks[self.tiers[index]])
+            self.tenant_ranks[self.tiers[index]] = request.rank + request.length
         self.push(index)
 
     def push(self, index: int) -> None:
@@ -54,6 +56,18 @@ class Queue:
         self.served_rank = max(self.served_rank, head.rank)
         self.root = self.merge(wide(head.left), wide(head.right))
         self.size -= 1
+
+    def set_aside(self, aside: Indices) -> None:
+        """Take out the head, to look past it."""
+        aside.append(self.head())
+        served_rank = self.served_rank
+        self.pop()
+        self.served_rank = served_rank
+
+    def put_back(self, aside: Indices) -> None:
+        for index in aside.all():
+            self.push(index)
+        aside.clear()
 
     def discard(self) -> None:
         """Count out a request that stopped waiting. `head` unlinks it when it surfaces."""
@@ -81,6 +95,6 @@ class Queue:
 
 
 @allocating
-def new_queue(settings: Settings, requests: Array) -> Queue:
+def new_queue(settings: Record, requests: Array, tiers: Array) -> Queue:
     tenant_ranks = zeros(settings.tenants, np.int64)
-    return Queue(requests, settings.order, NOBODY, 0, 0, 0, 0, tenant_ranks)
+    return Queue(requests, tiers, settings.order, NOBODY, 0, 0, 0, 0, tenant_ranks)

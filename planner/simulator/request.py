@@ -1,11 +1,14 @@
-"""The engine's state of one request: a row in a record array, named by its index."""
+"""One request's state in one pool: a row in a record array, named by its index."""
 
 import numpy as np
 
-from planner.simulator.jit import Record, kernel, record_type
+from planner.simulator.jit import Record, inlined, record_type, wide
 
 NEVER = 3 * 2**61  # later than any arrival, with room to add a step without overflow
 NOBODY = -1
+NOT_SAMPLED = -1
+CALL_MASK = 127  # `sampled_at` counts modulo this + 1, which is more than a ring of batches holds
+LARGEST_BATCH = 2**16 - 1  # that `batch_size_at_first_token` can hold
 
 # A request's status. From COMPLETED on they are final.
 WAITING, RUNNING, COMPLETED, OVER_MODEL_LEN, OVER_KV_CACHE, OVER_TOKEN_BUDGET, LIVELOCKED = range(7)
@@ -23,41 +26,44 @@ STATUS_NAMES = (
     "no_replica_left",
 )
 
+# A week of traffic is 27 million of these, so what few replays need has an array of its own.
 REQUEST = record_type(
     arrival=np.int64,  # times are nanoseconds
     first_token=np.int64,
     last_token=np.int64,
     rank=np.int64,  # place in the waiting queue, lowest first
-    tier=np.int32,  # its priority, or under fair share its tenant, numbered from 0
-    prefix=np.int32,  # where its prefix ids start
     left=np.int32,  # children in the waiting queue's heap
     right=np.int32,
     prompt=np.int32,
     length=np.int32,  # prompt and output, once finished
     limit=np.int32,  # the longest it may get, as far as the engine can tell
-    known=np.int32,  # prompt and delivered tokens
-    computed=np.int32,  # tokens scheduled or hit so far; while it waits, those swapped out
-    scheduled=np.int32,  # tokens in the step being planned
-    blocks=np.int32,  # KV blocks held
-    keyed=np.int32,  # tokens that the prefix cache knows it to hold
+    num_tokens=np.int32,  # prompt and delivered tokens
+    num_computed_tokens=np.int32,  # scheduled or hit so far; while it waits, those held elsewhere
+    num_scheduled_tokens=np.int32,  # in the step being planned
+    num_in_flight_tokens=np.int32,  # in batches that are not yet delivered
+    num_hashed_tokens=np.int32,  # that the prefix cache knows it to hold
+    blocks=np.int32,  # KV blocks in each full-attention group
     shareable=np.int32,  # leading blocks that another request may have too
     registered=np.int32,  # leading blocks with an entry in the prefix cache
-    hold=np.int32,  # top of the stack of those entries
+    hold=np.int32,  # its way to those entries: the top of a stack, or a node of the radix tree
     cached=np.int32,  # tokens hit at first admission
-    group=np.int32,  # which histogram counts the gaps between its tokens
-    crowd=np.int32,  # requests running when it got its first token
     preemptions=np.int32,
-    pending=np.int8,  # tokens sampled and not yet delivered
+    group=np.uint16,  # which histogram counts the gaps between its tokens
+    batch_size_at_first_token=np.uint16,
+    num_output_placeholders=np.uint8,  # tokens that the batches in flight may yield
+    acceptance_carry=np.int8,  # hundredths of a token that its verify steps are still owed
+    sampled_at=np.int8,  # the scheduler's call in which it last sampled, since it was admitted
     status=np.int8,
 )
 
 
-@kernel
+@inlined
 def prefilling(request: Record) -> bool:
-    return bool(request.computed < max(request.prompt, request.known + request.pending - 1))
+    ahead = wide(request.num_tokens) + wide(request.num_output_placeholders)
+    return bool(request.num_computed_tokens < max(request.prompt, ahead - 1))
 
 
-@kernel
-def spent(request: Record) -> bool:
-    """Whether its last token is sampled, though perhaps not yet delivered."""
-    return bool(request.known + request.pending >= request.length)
+@inlined
+def finishing(request: Record, length: int) -> bool:
+    """Whether a token in flight will bring it to `length`."""
+    return bool(request.num_output_placeholders > 0 and request.num_tokens + 1 >= length)

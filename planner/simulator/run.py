@@ -1,4 +1,4 @@
-"""The engine's door: build a fleet from arrays, and run it to the end in slices."""
+"""The simulator's door: build a fleet from arrays, and run it to the end in slices."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,43 +6,55 @@ from typing import Self
 
 import numpy as np
 
-from planner.simulator.fleet import Fleet, new_fleet, run_slice
+from planner.cost.work import Rates
+from planner.simulator.block_pool import PrefixIds
+from planner.simulator.fleet import Fleet, Kept, new_fleet, run_slice
 from planner.simulator.interrupts import compiling, interruptible
 from planner.simulator.jit import Array, Record, boxed, entry, is_cached, is_loaded
 from planner.simulator.ledger import ACCOUNT, PARTS
 from planner.simulator.meter import GAP, GAP_BINS, TOTALS
-from planner.simulator.request import NEVER
-from planner.simulator.settings import LEAST_LOADED, RUNNING_FIRST, Rates, Settings
+from planner.simulator.replica_set import PoolArrays
+from planner.simulator.request import NEVER, NOBODY
+from planner.simulator.settings import KvSettings, Load, Pricing, Settings
+from planner.simulator.sliding import SLIDING_STATE
 from planner.simulator.timeline import no_bins
 
 # Some tens of milliseconds. Between slices Python draws progress and hears Ctrl-C.
 SLICE_FUEL = 2_000_000
 FIRST_SLICE_FUEL = 50_000
 
-_BUILDS = {name: (entry(new_fleet, name), entry(run_slice, name)) for name in ("lean", "full")}
+_start, _proceed = entry(new_fleet), entry(run_slice)
+
+
+@dataclass(frozen=True)
+class PoolJob:
+    settings: Settings
+    kv: KvSettings
+    rates: Rates  # in nanoseconds
+    pricing: Pricing
+    curve: Array
+    requests: Array
+    tiers: Array
+    prefixes: PrefixIds
+    draws: Array
 
 
 @dataclass(frozen=True)
 class Job:
-    settings: Settings
-    rates: Rates
-    curve: Array
-    requests: Array
-    prefix_ids: Array
-    draws: Array
-    mishaps: Array
-    keep_homes: bool
+    load: Load
+    main: PoolJob
+    prefill: PoolJob | None
+    transfers: Array  # with a prefill pool, the time that each request's KV takes on its link
 
 
 @dataclass(frozen=True)
 class Measured:
-    """What a run leaves besides the timestamps that it writes into the requests."""
+    """What a run leaves of one pool, besides the timestamps that it writes into the requests."""
 
     gaps: Array  # occupied bins of the histograms of gaps between tokens
     gap_groups: Array  # the group of requests that each of those bins is about
     totals: Record
     step_rows: Array
-    homes: Array
     # The rest is filled in only under `Settings.explain`.
     admitted: Array
     parts: Array
@@ -52,21 +64,17 @@ class Measured:
 
     def of_requests(self, rows: Array) -> Self:
         """The same, with what is kept per request taken from these rows."""
-        kept = {name: getattr(self, name) for name in ("homes", "admitted", "parts", "first_parts")}
+        kept = {name: getattr(self, name) for name in ("admitted", "parts", "first_parts")}
         return replace(self, **{name: array[rows] for name, array in kept.items() if len(array)})
 
 
-def build_for(policy: int, router: int) -> str:
-    return "lean" if policy == RUNNING_FIRST and router <= LEAST_LOADED else "full"
-
-
-def is_compiled(build: str) -> bool:
-    return is_cached(_BUILDS[build][1])
+def is_compiled() -> bool:
+    return is_cached(_proceed)
 
 
 def is_kept() -> bool:
     """Whether there is a folder in which compiled code outlives the process."""
-    return bool(_BUILDS["lean"][1].stats.cache_path)  # type: ignore[attr-defined]
+    return bool(_proceed.stats.cache_path)  # type: ignore[attr-defined]
 
 
 @interruptible()
@@ -74,46 +82,66 @@ def run(
     job: Job,
     progress: Callable[[float], None] | None = None,
     watch: Callable[[Array], None] | None = None,
-) -> Measured:
-    """`watch` sees the requests that have arrived after each slice, and may raise to stop."""
-    settings, requests = job.settings, job.requests
-    groups = int(requests["group"].max()) + 1
-    gaps, totals, bins = np.zeros(groups * GAP_BINS, GAP), np.zeros(1, TOTALS), no_bins()
-    homes = np.zeros(len(requests) * (job.keep_homes or len(job.mishaps) > 0), np.int32)
-    accounts = np.zeros(len(requests) * settings.explain, ACCOUNT)
-    accounts["admitted"] = NEVER
-    parts, first_parts = (np.zeros((len(accounts), PARTS), np.int64) for _ in range(2))
+) -> tuple[Measured, Measured | None, int]:
+    """Return what the main pool and the prefill pool measured, and the links' busy time.
 
-    build = build_for(settings.policy, settings.router)
-    start, proceed = _BUILDS[build]
+    `watch` sees the requests that have arrived after each slice, and may raise to stop.
+    """
     # The fleet points into these until the run ends.
-    boxes = boxed(settings, lean=build == "lean"), boxed(job.rates)
-    inputs = requests, job.curve, job.prefix_ids, job.draws, job.mishaps
+    load, main = boxed(job.load), _arrays(job.main, job)
+    first = _arrays(job.prefill, job) if job.prefill else main
 
     def prepare() -> Fleet:
-        fleet = start(boxes, inputs, (gaps, totals, homes, bins, accounts, parts, first_parts))
-        proceed(fleet, 0)
+        fleet = _start(load, main, first, job.transfers)
+        _proceed(fleet, 0)
         return fleet
 
-    fleet = prepare() if is_loaded(proceed) else compiling(prepare)
-    done, fuel = False, min(FIRST_SLICE_FUEL, SLICE_FUEL)
+    fleet = prepare() if is_loaded(_proceed) else compiling(prepare)
+    done, fuel, requests = False, min(FIRST_SLICE_FUEL, SLICE_FUEL), main.requests
     while not done:
-        done, arrived, ended, rows, width = proceed(fleet, fuel)
+        done, arrived, ended, link_time, kept, kept_first = _proceed(fleet, fuel)
         fuel = min(fuel + fuel // 2, SLICE_FUEL)
         if progress:
             progress(ended / len(requests))
         if watch and not done:
             watch(requests[:arrived])
-    occupied = np.flatnonzero(gaps["tokens"])
+    return _measured(main, kept), _measured(first, kept_first) if job.prefill else None, link_time
+
+
+def _arrays(pool: PoolJob, job: Job) -> PoolArrays:
+    count, groups = len(pool.requests), int(pool.requests["group"].max()) + 1
+    tracked = job.load.timeout or job.prefill
+    accounts = np.zeros(count if pool.settings.explain else 0, ACCOUNT)
+    accounts["admitted"] = NEVER
+    return PoolArrays(
+        boxed(pool.settings, pool.kv),
+        boxed(pool.rates, pool.pricing),
+        pool.curve,
+        pool.requests,
+        pool.tiers,
+        pool.prefixes,
+        pool.draws,
+        sliding_states=np.zeros(count if pool.kv.sliding_groups else 0, SLIDING_STATE),
+        replica_of=np.full(count if tracked else 0, NOBODY, np.int32),
+        gaps=np.zeros(groups * GAP_BINS, GAP),
+        totals=np.zeros(1, TOTALS),
+        bins=no_bins(),
+        accounts=accounts,
+        parts=np.zeros((len(accounts), PARTS), np.int64),
+        first_parts=np.zeros((len(accounts), PARTS), np.int64),
+    )
+
+
+def _measured(arrays: PoolArrays, kept: Kept) -> Measured:
+    occupied, (step_rows, width) = np.flatnonzero(arrays.gaps["tokens"]), kept
     return Measured(
-        gaps[occupied],
+        arrays.gaps[occupied],
         occupied // GAP_BINS,
-        totals[0],
-        rows,
-        homes,
-        accounts["admitted"],
-        parts,
-        first_parts,
-        bins,
-        requests["arrival"][0] + float(width) * np.arange(len(bins) + 1),
+        arrays.totals[0],
+        step_rows,
+        arrays.accounts["admitted"],
+        arrays.parts,
+        arrays.first_parts,
+        arrays.bins,
+        arrays.requests["arrival"][0] + float(width) * np.arange(len(arrays.bins) + 1),
     )

@@ -2,18 +2,29 @@
 
 from planner.simulator.indices import Indices, no_indices
 from planner.simulator.jit import Array, Record, allocating, inlined, struct, unsigned, wide
-from planner.simulator.kv import BlockPool, new_pool
-from planner.simulator.queue import Queue, new_queue
+from planner.simulator.kv_cache import KvCache
+from planner.simulator.queue import Queue
 from planner.simulator.request import (
+    CALL_MASK,
+    COMPLETED,
     LIVELOCKED,
     NEVER,
+    NOT_SAMPLED,
+    OVER_KV_CACHE,
     OVER_TOKEN_BUDGET,
     RUNNING,
+    finishing,
     prefilling,
-    spent,
 )
-from planner.simulator.settings import CHUNK, LIMIT, PRIORITY, PROMPT, SGLANG, WHOLE_BATCH, Settings
-from planner.simulator.shape import NOTHING, Shape, chunk_shape, plus
+from planner.simulator.settings import (
+    CHUNK,
+    DECODE_POOL,
+    LIMIT,
+    PREFILL_POOL,
+    PRIORITY,
+    PROMPT,
+    SGLANG,
+)
 
 EVERYONE, DECODES, PREFILLS = range(3)
 SEQUENCE_LIMIT, TOKEN_BUDGET, KV_CACHE, BATCHING = range(4)  # what keeps the queue waiting
@@ -24,41 +35,35 @@ MAX_FUTILE_PREEMPTIONS = 1000
 
 @struct
 class Scheduler:
-    settings: Settings
+    settings: Record
     requests: Array
-    pool: BlockPool
+    kv: KvCache
     waiting: Queue
-    running: Indices  # in order of admission
+    running: Indices  # in the order of a batch
+    ended: Indices  # for the fleet to collect
+    received: Indices  # likewise: admitted to a decode pool
+    parked: int  # finished prefills whose KV waits for the decode pool
+    link_free: int  # when its link will have sent them all
+    calls: int
     blocker: int
     stalled: bool  # nobody can be admitted until a request arrives, finishes or is preempted
+    batch_is_full: bool  # SGLang does not try the queue until a request leaves
     futile: int  # preemptions of the oldest running request since the last token
     # The step being planned.
     victims: Indices
+    aside: Indices
     budget: int  # tokens left
     chunk: int  # most tokens for one request
     admitted: int
     swapped: int  # tokens moved to or from the host
-    # What some policies remember from step to step.
-    decodes: int  # decode steps since the policy last set this to 0
-    ratio: float  # SGLang's new-token ratio at that time
-    joined: bool  # whether TGI's last prefill interrupted a running batch
-    members: Indices  # of a whole batch, finished ones too
-    arrivals: Indices  # in order; those before `oldest` wait no longer
-    oldest: int
 
     def unfinished(self) -> int:
         return self.running.size + self.waiting.size
 
-    def add(self, index: int) -> None:
-        if not self.unfinished():
-            self.decodes, self.ratio = 0, self.settings.new_token_ratio
-        if self.settings.policy == WHOLE_BATCH:
-            self.arrivals.append(index)
-        self.waiting.push_back(index)
-        self.stalled = False
-
     def begin_step(self) -> None:
+        self.calls += 1
         self.victims.clear()
+        self.kv.sliding.fresh.clear()
         self.budget = self.settings.max_num_batched_tokens
         self.chunk = NEVER
         if self.settings.long_prefill_token_threshold and self.unfinished() > 1:
@@ -66,48 +71,62 @@ class Scheduler:
         self.admitted = self.swapped = 0
         self.stalled = False
 
+    @inlined
+    def wanted(self, request: Record, length: int) -> int:
+        """Tokens that a running request could compute now, if it is thought to end at `length`."""
+        if finishing(request, length):
+            return 0
+        settings, computed = self.settings, wide(request.num_computed_tokens)
+        placeholders = wide(request.num_output_placeholders)
+        tokens = wide(request.num_tokens) + placeholders - computed
+        if (settings.stages == 1 and not settings.drafts) or request.sampled_at == NOT_SAMPLED:
+            return tokens
+        # A decode waits for its last token, or under async scheduling for a turn of the pipeline.
+        recent = (self.calls - wide(request.sampled_at)) & CALL_MASK < settings.stages
+        if placeholders and (recent or not settings.overlap):
+            return 0
+        return wide(min(tokens + settings.drafts, settings.max_model_len - 1 - computed))
+
     def schedule_running(self, phase: int) -> None:
-        """Set `scheduled` on running requests, in order of admission, while the budget lasts."""
-        requests, running, pool = self.requests, self.running, self.pool
-        position = 0
+        """Schedule running requests, in order of admission, while the budget lasts."""
+        requests, running, kv = self.requests, self.running, self.kv
+        position, aligns = 0, self.settings.recurrent
         while position < running.size and self.budget > 0:
             index = running.items[unsigned(position)]
             request = requests[unsigned(index)]
-            if not spent(request) and self.in_phase(request, phase):
-                owed = wide(request.known + request.pending - request.computed)
-                tokens = min(owed, self.chunk, self.budget)
-                if not pool.allocate(index, request.computed + tokens):
-                    position = self.make_room(position, request.computed + tokens)
+            tokens = min(self.wanted(request, wide(request.length)), self.chunk, self.budget)
+            computed = wide(request.num_computed_tokens)
+            if aligns and tokens > 0:
+                tokens = kv.sliding.aligned(index, computed, tokens)
+            if tokens > 0 and (phase == EVERYONE or prefilling(request) == (phase == PREFILLS)):
+                if not kv.allocate(index, computed + tokens):
+                    position = self.make_room(position, computed + tokens)
                     if request.status != RUNNING:
                         continue
-                request.scheduled = tokens
+                request.num_scheduled_tokens = tokens
                 self.budget -= tokens
             position += 1
-
-    @inlined
-    def in_phase(self, request: Record, phase: int) -> bool:
-        return phase == EVERYONE or prefilling(request) == (phase == PREFILLS)
 
     def make_room(self, position: int, tokens: int) -> int:
         """Preempt until a running request fits or is itself the victim; return its position."""
         index = self.running.items[position]
         while True:
             victim = self.choose_victim()
-            own_turn = victim == position
-            position -= wide(victim < position)
             self.preempt(victim)
-            if own_turn or self.pool.allocate(index, tokens):
+            if victim == position:
+                return position
+            if victim < position:
+                position -= 1
+            if self.kv.allocate(index, tokens):
                 return position
 
     def choose_victim(self) -> int:
-        if self.settings.order != PRIORITY and self.settings.policy != SGLANG:
+        if self.settings.order != PRIORITY:
             return self.running.size - 1
         victim, worst = 0, (-NEVER, 0)
         for position in range(self.running.size):
-            request = self.requests[self.running.items[position]]
-            standing = (wide(request.tier), wide(request.arrival))
-            if self.settings.policy == SGLANG:  # fewest outputs, then longest prompt
-                standing = (wide(request.prompt - request.known), wide(request.prompt))
+            index = self.running.items[position]
+            standing = (wide(self.waiting.tiers[index]), wide(self.requests[index].arrival))
             if standing > worst:
                 victim, worst = position, standing
         return victim
@@ -115,18 +134,19 @@ class Scheduler:
     def preempt(self, position: int) -> None:
         index = self.running.pop(position)
         request = self.requests[index]
-        self.pool.release(index, True)
-        self.budget += wide(request.scheduled)
-        request.scheduled = request.pending = 0
+        self.kv.release(index, True)
+        self.budget += wide(request.num_scheduled_tokens)
+        request.num_scheduled_tokens = request.num_output_placeholders = 0
         if not self.settings.swap:
-            request.computed = 0
-        self.swapped += wide(request.computed)
+            request.num_computed_tokens = 0
+        self.swapped += wide(request.num_computed_tokens)
         request.preemptions += 1
         self.victims.append(index)
         self.blocker = KV_CACHE
-        self.futile += wide(position == 0)
+        if position == 0 and not self.parked:
+            self.futile += 1
         if self.futile > MAX_FUTILE_PREEMPTIONS:
-            request.status = LIVELOCKED
+            self.end(index, wide(LIVELOCKED))
             self.futile = 0
         elif self.settings.order == PRIORITY or self.settings.policy == SGLANG:
             self.waiting.push_back(index)
@@ -134,8 +154,23 @@ class Scheduler:
             self.waiting.push_front(index)
 
     def schedule_waiting(self) -> None:
-        while self.has_room() and self.admit(0):
-            pass
+        if not self.waiting.size:
+            return
+        decodes = prefills = False
+        if self.settings.drafts:
+            for index in self.running.all():
+                if self.requests[index].num_scheduled_tokens:
+                    decodes = True
+                    prefills = prefills or self.requests[index].sampled_at == NOT_SAMPLED
+        while self.has_room():
+            request = self.requests[self.waiting.head()]
+            if request.num_in_flight_tokens:  # a victim keeps its place until they are delivered
+                self.waiting.set_aside(self.aside)
+            elif not self.admit(wide(0), 0 if prefills else self.settings.drafts, decodes):
+                break
+        if self.aside.size:
+            self.waiting.put_back(self.aside)
+            self.stalled = False
 
     def has_room(self) -> bool:
         """Whether this step may take a waiting request. One that has preempted takes none."""
@@ -145,93 +180,136 @@ class Scheduler:
         self.blocker = SEQUENCE_LIMIT if full else TOKEN_BUDGET
         return self.budget > 0 and not full
 
-    def admit(self, spoken_for: int) -> bool:
-        """Take the head of the queue, leaving `spoken_for` blocks free. False if it must wait."""
-        settings, pool, index = self.settings, self.pool, self.waiting.head()
+    def admit(self, spoken_for: int, drafts: int, among_decodes: bool) -> bool:
+        """Take the head of the queue, leaving `spoken_for` blocks free. False if it must wait.
+
+        A request with one token to compute is padded with `drafts`, to look like the decodes.
+        """
+        settings, kv, index = self.settings, self.kv, self.waiting.head()
         request = self.requests[index]
-        hits, held = pool.look_up(index)
-        cached = hits * settings.block_size
-        before = max(cached, wide(request.computed))
-        tokens = min(wide(request.known) - before, self.chunk)
+        hit, known = kv.look_up(index), wide(request.num_tokens)
+        before = self.starting_point(request, hit[0])
+        tokens = known - before
+        pads = tokens == 1 and (among_decodes or before > 0)
+        if pads and drafts < min(settings.max_num_batched_tokens, settings.max_model_len - known):
+            tokens += drafts
+            if tokens > self.budget:
+                return False
+        tokens = min(tokens, self.chunk)
         if settings.chunked_prefill:
             tokens = min(tokens, self.budget)
-        elif settings.policy == SGLANG:  # its first prompt may be of any length
-            if tokens > self.budget and self.admitted:
-                return False
-        elif tokens > settings.max_num_batched_tokens:
-            self.waiting.pop()
-            request.status = OVER_TOKEN_BUDGET  # it grew too long to recompute in one step
-            return True
+        elif tokens > settings.max_num_batched_tokens:  # it grew too long to recompute in one step
+            return self.reject(wide(OVER_TOKEN_BUDGET))
         elif tokens > self.budget:
             return False
+        if settings.recurrent:
+            tokens = kv.sliding.aligned(index, before, tokens)
+            if not tokens:
+                return False
 
         claimed = max(before + tokens, self.reservation(request))
-        need = pool.blocks_for(max(claimed, wide(request.known) * settings.reserve_full_isl)) - held
-        if need + (settings.watermark_blocks + spoken_for if self.running.size else 0) > pool.free:
-            # Decoding only takes blocks away. But evictions can shrink a lone chunk's need.
-            self.stalled = settings.reserve_full_isl or settings.allocation != CHUNK
+        need = kv.need(index, hit, before, claimed, False)
+        if settings.reserve_full_isl and known > claimed:
+            need = max(need, kv.need(index, hit, before, known, True))
+        if (
+            need + (settings.watermark_blocks + spoken_for if self.running.size else 0)
+            > kv.pool.free
+        ):
+            if not kv.pool.used():
+                return self.reject(wide(OVER_KV_CACHE))
+            # Decoding only takes blocks away, unless they slide. Evictions can shrink a lone chunk.
+            steady = settings.reserve_full_isl or settings.allocation != CHUNK
+            self.stalled = steady and not settings.sliding_groups and known >= before + tokens
             self.blocker = KV_CACHE
             return False
-        self.waiting.pop()
-        pool.claim(index, hits)
-        pool.take(request, claimed)
-        pool.allocate(index, before + tokens)
-        if request.preemptions:
-            self.swapped += before - cached
-        elif request.known == request.prompt:
-            request.cached = cached
-        request.status, request.computed, request.scheduled = RUNNING, before, tokens
-        self.budget -= tokens
-        self.admitted += 1
-        self.running.append(index)
+        kv.claim(index, hit[0], before)
+        self.start(hit[0], before, tokens)
+        if claimed > before + tokens:
+            kv.take(request, claimed)
+        kv.allocate(index, before + tokens)
         return True
+
+    def starting_point(self, request: Record, hits: int) -> int:
+        """Tokens that a waiting request has in the cache, in host memory or from another pool."""
+        elsewhere = min(request.num_computed_tokens, request.num_tokens - 1)
+        return wide(max(hits * self.settings.block_size, elsewhere))
 
     def reservation(self, request: Record) -> int:
         """Tokens that a request gets blocks for on admission, however few it computes."""
         if self.settings.allocation == LIMIT:
-            return wide(request.limit) - 1  # the last token is never computed
-        return wide(request.known) if self.settings.allocation == PROMPT else 0
+            # The last token is never computed, but drafts beyond it may be.
+            return wide(request.limit) - 1 + 2 * wide(self.settings.drafts)
+        return wide(request.num_tokens) if self.settings.allocation == PROMPT else 0
 
-    def shape(self, phase: int, window: int) -> Shape:
-        """The work of the planned step, or of its decodes or prefills alone."""
-        total = NOTHING
-        for index in self.running.all():
-            request = self.requests[index]
-            if request.scheduled and self.in_phase(request, phase):
-                chunk = chunk_shape(wide(request.scheduled), wide(request.computed), window)
-                total = plus(total, chunk)
-        return total
+    def start(self, hits: int, before: int, tokens: int) -> None:
+        """Move the head of the queue into this step."""
+        index, cached = self.waiting.head(), hits * self.settings.block_size
+        request = self.requests[index]
+        self.waiting.pop()
+        if request.preemptions:
+            self.swapped += before - cached
+        elif request.num_tokens == request.prompt:
+            request.cached = cached
+        request.status, request.sampled_at = RUNNING, NOT_SAMPLED
+        request.num_computed_tokens, request.num_scheduled_tokens = before, tokens
+        self.budget -= tokens
+        self.admitted += 1
+        self.running.append(index)
+        if self.settings.role == DECODE_POOL:
+            self.received.append(index)
+
+    def reject(self, status: int) -> bool:
+        """End the head of the queue, which can never run. True: the next may be tried."""
+        index = self.waiting.head()
+        self.waiting.pop()
+        self.end(index, status)
+        return True
 
     def finish(self, index: int, status: int) -> None:
-        if self.requests[index].status == RUNNING:
-            self.running.remove(index)
-            self.pool.release(index, False)
-        else:
+        request = self.requests[index]
+        if request.status != RUNNING:
             self.waiting.discard()
+        else:
+            self.running.remove(index)
+            if self.settings.role == PREFILL_POOL and status == COMPLETED:
+                self.kv.store(index, wide(request.prompt))
+                self.parked += 1
+            else:
+                self.kv.release(index, False)
+        self.end(index, status)
+
+    def unpark(self, index: int) -> None:
+        self.kv.release(index, False)
+        self.parked -= 1
+        self.stalled = self.batch_is_full = False
+
+    def end(self, index: int, status: int) -> None:
         self.requests[index].status = status
-        self.stalled = False
+        self.ended.append(index)
+        self.stalled = self.batch_is_full = False
 
 
 @allocating
-def new_scheduler(settings: Settings, requests: Array, prefix_ids: Array) -> Scheduler:
+def new_scheduler(kv: KvCache, waiting: Queue, ended: Indices, received: Indices) -> Scheduler:
     return Scheduler(
-        settings,
-        requests,
-        pool=new_pool(settings, requests, prefix_ids),
-        waiting=new_queue(settings, requests),
+        kv.settings,
+        kv.requests,
+        kv,
+        waiting,
         running=no_indices(),
+        ended=ended,
+        received=received,
+        parked=0,
+        link_free=0,
+        calls=0,
         blocker=0,
         stalled=False,
+        batch_is_full=False,
         futile=0,
         victims=no_indices(),
+        aside=no_indices(),
         budget=0,
         chunk=0,
         admitted=0,
         swapped=0,
-        decodes=0,
-        ratio=0.0,
-        joined=False,
-        members=no_indices(),
-        arrivals=no_indices(),
-        oldest=0,
     )

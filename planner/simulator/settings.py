@@ -1,17 +1,22 @@
-"""What the engine is told, as plain numbers."""
+"""What the simulator is told, as plain numbers. Times are nanoseconds unless named otherwise."""
 
 from typing import NamedTuple
 
 ROUND_ROBIN, LEAST_LOADED, RANDOM, POWER_OF_TWO, PREFIX_AWARE = range(5)  # router
 RUNNING_FIRST, DECODE_FIRST, SGLANG, TGI, WHOLE_BATCH = range(5)  # policy
-FCFS, PRIORITY, SHORTEST_PROMPT, FAIR_SHARE = range(4)  # order of the queue
+FCFS, PRIORITY, SHORTEST_PROMPT, FAIR_SHARE, LONGEST_PREFIX = range(5)  # order of the queue
 CHUNK, PROMPT, LIMIT = range(3)  # allocation: what a request gets blocks for when it is admitted
+COLOCATED, PREFILL_POOL, DECODE_POOL = range(3)  # role
+
+PERCENT = 100  # acceptance is held in hundredths of a token, so that it is exact
 
 
 class Settings(NamedTuple):
+    """One pool and its scheduler."""
+
+    role: int
     replicas: int
     router: int
-    samples: int  # consecutive requests that are samples of one prompt, and go to one replica
     max_queued: int
     max_concurrent: int
     policy: int
@@ -19,45 +24,70 @@ class Settings(NamedTuple):
     tenants: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    max_model_len: int
     long_prefill_token_threshold: int
-    block_size: int
-    blocks: int  # usable ones
+    chunked_prefill: bool
+    reserve_full_isl: bool
     watermark_blocks: int
     allocation: int
-    swap: float  # nanoseconds to move a token's KV to or from the host; 0 to recompute instead
-    tokens_per_hash: int
-    chunked_prefill: bool
-    prefix_caching: bool
-    reserve_full_isl: bool
+    swap: float  # time to move a token's KV to or from the host; 0 to recompute instead
     overlap: bool  # async scheduling: the next batch is chosen while this one runs
+    stages: int
+    drafts: int
+    acceptance: int  # tokens that a hundred verify steps emit
+    # Of particular policies.
     batch_window: int
     last_arrival: int
     pad_prompts: bool
     mixed_chunk: bool
     new_token_ratio: float
+    ignore_eos: bool
     waiting_served_ratio: float
     max_waiting_tokens: int
-    concurrency: int  # if not 0, a closed loop: each finish lets the next request arrive
-    turnaround: int  # nanoseconds from that finish to the arrival
+    # What is recorded.
     log_from: int  # steps that start in this stretch are logged
     log_until: int
     explain: bool
     fast_forward: bool
 
 
-class Rates(NamedTuple):
-    """The terms of `StepCost` in nanoseconds, and the range that its profile covers."""
+class KvSettings(NamedTuple):
+    """One replica's KV memory. A block holds `block_size` tokens of one group of layers."""
+
+    block_size: int
+    blocks: int  # usable ones
+    prefix_caching: bool
+    tokens_per_hash: int
+    full_groups: int
+    # Groups whose blocks slide along a request: sliding windows, or cached recurrent state.
+    sliding_groups: int
+    recurrent: bool
+    window: int
+    admission_window_blocks: int  # the most that the admission test counts in each
+    retention_blocks: int  # their blocks are cached at this interval too; 0 for none
+    # What a request holds, unchanged, from admission to release.
+    state_blocks: int
+    reserved_window_groups: int
+    reserved_window_blocks: int  # at most, in each
+
+
+class Pricing(NamedTuple):
+    """What `Rates` and the curve leave out, and the range that the profile covers."""
 
     token: float  # beyond the tabulated curve
-    sequence: float
-    kv_token: float
-    pair: float
-    prefill: float
-    window_kv_token: float
-    window_pair: float
-    host: float
-    host_sequence: float
     window: int
     covered_tokens: int
     covered_sequences: int
     covered_kv_tokens: int
+
+
+class Load(NamedTuple):
+    """Who sends the requests, and what befalls the fleet."""
+
+    samples: int  # consecutive requests that are samples of one prompt, and go to one replica
+    concurrency: int  # if not 0, a closed loop: each request's end sends the next
+    timeout: int  # 0 for none
+    failure: int  # when the main pool loses a replica
+    frontend_ms: float
+    frontend_token_ms: float
+    frontend_sequence_ms: float

@@ -16,8 +16,14 @@ class Tournament:
         place: int = self.winners[1]
         return place
 
+    def lowest(self) -> int:
+        value: int = self.values[self.winners[1]]
+        return value
+
     def set(self, place: int, value: int) -> None:
         values, winners = self.values, self.winners
+        if values[place] == value:
+            return
         values[place] = value
         node = (len(values) + place) >> 1
         while node:
@@ -27,13 +33,14 @@ class Tournament:
 
 
 @allocating
-def all_zero(size: int) -> Tournament:
+def filled(size: int, value: int) -> Tournament:
     padded = 1
     while padded < size:
         padded *= 2
     tournament = Tournament(zeros(padded, np.int64), zeros(2 * padded, np.int64))
     for place in range(padded):
+        tournament.values[place] = value if place < size else NEVER
         tournament.winners[padded + place] = place
-    for place in range(padded):
-        tournament.set(place, 0 if place < size else NEVER)
+    for node in range(padded - 1, 0, -1):
+        tournament.winners[node] = tournament.winners[2 * node]
     return tournament

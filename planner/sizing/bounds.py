@@ -47,7 +47,7 @@ class ErrorBudget:
 
 def _so_far_ms(requests: Array, metric: str) -> Array:
     """A floor under each request's latency, from the tokens that it has had."""
-    generated, status = requests["known"] - requests["prompt"], requests["status"]
+    generated, status = requests["num_tokens"] - requests["prompt"], requests["status"]
     if metric == "tpot":
         gaps = np.maximum(requests["length"] - requests["prompt"] - 1, 1)
         ns = (requests["last_token"] - requests["first_token"]) / gaps

@@ -17,7 +17,6 @@ from planner.sizing.current import assess_current
 from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.question import Origin, Question
 from planner.sizing.results import (
-    ApiPlan,
     CapacityPlan,
     JudgedFleet,
     PlanHeader,
@@ -59,7 +58,7 @@ def make_plan(
     origin: Origin = Origin(),  # noqa: B008
     cluster: str | None = None,
     progress: Callable[[float], None] | None = None,
-) -> ApiPlan:
+) -> CapacityPlan:
     """Raises `Unattainable` if no fleet meets the SLO. `progress` hears from this thread only."""
     objectives, bar = question.objectives(), _Progress(progress)
     for objective in objectives:
@@ -129,7 +128,7 @@ def make_plan(
     return plan
 
 
-def default_name(plan: ApiPlan) -> str:
+def default_name(plan: CapacityPlan) -> str:
     """The same question about the same trace gets the same name."""
     fleet, inputs = plan["recommended"], plan["reproduce"]
     digest = hashlib.sha256(f"{inputs['command']} {inputs['trace_sha256']}".encode()).hexdigest()

@@ -1,6 +1,6 @@
 """The keys of a plan, as `--json` prints it and as it is saved. Reading one needs no simulator."""
 
-from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from planner.metrics.results import LabelledAttribution, ProfileUsed, ReplaySummary, SloRow
 
@@ -201,9 +201,6 @@ class CapacityPlan(PlanHeader, StressResults, Evidence):
     search: SearchSummary
     candidates: list[Candidate]
     warnings: list[str]
-
-
-ApiPlan: TypeAlias = Any  # a `CapacityPlan` where `planner.api` takes it for a plain dict
 
 
 class BestAttainable(SloRow):

@@ -54,7 +54,9 @@ def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> E
         "largest_step": {
             "tokens": int(totals.peak_tokens),
             "sequences": int(totals.peak_running),
-            "kv_tokens": int(totals.peak_blocks) * result.settings.block_size,
+            "kv_tokens": int(totals.peak_blocks)
+            * result.kv.block_size
+            // max(1, result.kv.full_groups),
         },
     }
 

@@ -54,7 +54,7 @@ STEP = {
 }
 FIGURES = (
     *("requests", "ttft_ms", "tpot_ms", "itl_ms", "e2e_ms", "longest_wait_ms", "preemptions"),
-    *("retries", "kv_use", "kv_wasted_share", "prefix_hit_rate", "mean_batch_size", "slot_use"),
+    *("retries", "prefix_hit_rate", "mean_batch_size", "slot_use"),
     *("padding_share", "prefill_pool"),
 )
 
@@ -65,12 +65,16 @@ def questions():
         yield scheduler, ROUTERS[number % len(ROUTERS)], option
 
 
-def write_trace(path):
+def write_trace(path, shortest):
     rng, now = random.Random(1), 0.0
     lines = ["arrival_s,prompt_tokens,output_tokens,max_tokens,priority,tenant,hash_ids"]
     for number in range(120):
         now += rng.random() / 30
-        prompt, output, family = int(8 + 400 * rng.random()), int(1 + 90 * rng.random()), number % 7
+        prompt, output, family = (
+            int(8 + 400 * rng.random()),
+            max(shortest, int(1 + 90 * rng.random())),
+            number % 7,
+        )
         hashes = [100 * family + depth for depth in range(min(family, prompt // 32))]
         row = (
             f"{now:.6f}",
@@ -87,9 +91,10 @@ def write_trace(path):
 def answer(folder, scheduler, router, option):
     """Digests of every request's times, of every step, and of the figures; or the exit status."""
     trace, profile, requests, steps = (folder / name for name in ("t.csv", "p.json", "r", "s"))
-    write_trace(trace)
-    # Release 1 left the front end's delay out of timeouts.
-    step = STEP if option == "timeouts" else STEP | FRONT_END
+    # Release 1 let requests that never reach a decode pool take turns at its router.
+    write_trace(trace, shortest=2 if option == "two-pools" else 1)
+    # And it left the front end's delay out of timeouts, and of choosing the slowest sample.
+    step = STEP if option in ("timeouts", "samples") else STEP | FRONT_END
     facts = {"name": "p", "source": "measured", "gpu": "h100", "engine": "", "band": 0.1}
     profile.write_text(json.dumps({"format": 1, **facts, "step": step}))
     flags = f"--scheduler {scheduler} --router {router} --replicas 3 {OPTIONS[option]}"
@@ -108,6 +113,9 @@ def answer(folder, scheduler, router, option):
         "requests": requests.read_text(),
         "steps": steps.read_text(),
         "figures": json.dumps([summary[key] for key in FIGURES], sort_keys=True),
+        "memory": json.dumps([summary["kv_use"]["mean"], summary["kv_wasted_share"]])
+        if summary["kv_use"]
+        else "",
         "parts": json.dumps([{name: ms for name, ms in part.items() if ms} for part in parts]),
     }
     return {name: hashlib.sha256(text.encode()).hexdigest()[:8] for name, text in texts.items()}

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from planner.catalog import shard
 from planner.catalog.gpus import GPUS, Gpu
-from planner.catalog.memory import kv_memory, window_saving
+from planner.catalog.memory import kv_memory
 from planner.catalog.models import MODELS
 from planner.errors import InputError
 
@@ -52,13 +52,3 @@ def test_a_72b_model_at_tp_2_loads_with_little_room():
 def test_refusals_say_what_would_fit(arguments, reason):
     with pytest.raises(InputError, match=reason):
         memory(**arguments)
-
-
-def test_window_saving():
-    # Half of gpt-oss's layers keep 128 tokens, and the other half all 4,096.
-    assert window_saving(MODELS["gpt-oss-120b"], 2, 4096, 128) == pytest.approx(8192 / 4224)
-    # vLLM pads Gemma's 52 window layers to 60, beside 10 full ones.
-    assert window_saving(MODELS["gemma-3-27b"], 1, 8192, 1024) == pytest.approx(70 / 17.5)
-    assert window_saving(MODELS["gemma-3-27b"], 1, 500, 500) == 1
-    assert window_saving(MODELS["llama-3.1-8b"], 1, 4096, 128) == 1
-    assert window_saving(MODELS["gpt-oss-120b"], 1, 0, 0) == 1

@@ -17,7 +17,7 @@ from planner.cost.datasheet import datasheet_profile
 from planner.cost.step import plain_work
 from planner.engines import deploy
 from planner.errors import InputError
-from planner.replay.inputs import engine_curve
+from planner.replay.inputs import step_curve
 
 RTX_4090 = Gpu("rtx-4090", "RTX 4090", 23.5, 1.008, 165, 330, 32)
 ALL_GPUS = [*GPUS.values(), RTX_4090]
@@ -58,7 +58,7 @@ works = st.tuples(*(st.integers(0, most) for most in (10**5, 2000, 10**8, 10**10
 @given(deployments(), works, works)
 def test_more_work_never_costs_less(deployment, some, more):
     cost = composed_cost(bundled_profile(deployment.gpu), deployment).step
-    assert (np.diff(engine_curve(cost, deployment)) >= -1e-6).all()
+    assert (np.diff(step_curve(cost, deployment)) >= -1e-6).all()
     small = np.add(some, (1 + some[1], 1, 0, 0, 0, 0))
     # Every request computes at least one token.
     large = small + more + (more[1], 0, 0, 0, 0, 0)

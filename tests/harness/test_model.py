@@ -13,9 +13,8 @@ from calibration.harness.layout import Layout
 from calibration.harness.model import Kernels
 from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog import memory, shard
-from planner.catalog.flat import FlatExperts, FlatModel
+from planner.catalog.flat import FlatExperts, FlatModel, Window
 from planner.catalog.mlps import Experts
-from planner.catalog.model import Window
 from planner.catalog.models import find_model
 from planner.cost.work import LARGEST_GRAPH, padded
 

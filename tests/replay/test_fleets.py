@@ -77,10 +77,24 @@ def test_a_timeout_reaches_a_request_on_the_link(serve):
     assert found.column("status") == ["completed", "timed_out"]
 
 
-def test_a_backlog_of_kv_beyond_the_prefill_pool_is_warned_of(serve):
-    flags = f"{APART} --max-model-len 999 --kv-cache-tokens"
-    assert serve([(0, 400, 2)] * 9, f"{flags} 1000").warns("would stall")
-    assert not serve([(0, 400, 2)] * 9, f"{flags} 9000").warns("would stall")
+def test_a_slow_link_holds_kv_in_the_prefill_pool(serve):
+    # Two prompts fit. Each takes 400 ms to send, and only then makes room for the next.
+    flags = f"{APART} --max-model-len 999 --no-enable-prefix-caching --kv-cache-tokens"
+    tight, roomy = (serve([(0, 400, 2)] * 4, f"{flags} {tokens}") for tokens in (1000, 9000))
+    assert roomy.ms("first_token_s") == [10] * 4
+    assert tight.ms("first_token_s") == [10, 10, 410 + 10, 810 + 10]
+    assert tight.summary["attribution"]["ttft"]["binding"] == "kv_transfer"
+
+
+def test_a_full_decode_pool_holds_kv_in_the_prefill_pool(serve):
+    # Each pool holds two of these. The link takes 400 ns, and a decode 99 steps of 10 ms.
+    flags = "--model llama-3.1-8b --prefill-replicas 1 --kv-link-gb-s 131072 --max-model-len 999"
+    flags += " --no-enable-prefix-caching --kv-cache-tokens 1100"
+    slow, quick = (serve([(0, 400, output)] * 6, flags) for output in (100, 2))
+    # The third and fourth wait for the decode pool, so the last two wait for their memory.
+    assert slow.ms("first_token_s") == pytest.approx([10, 10, 20, 30, 1010, 1020], abs=0.01)
+    assert max(quick.ms("first_token_s")) < 60
+    assert "until the decode pool admits it" in slow.summary["attribution"]["sentence"]
 
 
 def test_each_pool_has_its_own_hardware():

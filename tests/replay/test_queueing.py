@@ -2,7 +2,7 @@
 
 import pytest
 
-from planner.deployment.spec import SCHEDULERS
+from planner.engines import SCHEDULERS
 
 ONE = "--max-num-seqs 1"
 
@@ -69,9 +69,10 @@ def test_there_is_no_timeout_unless_asked_for(serve):
 class TestHangs:
     @pytest.fixture
     def tight(self, serve, scheduler, mode):
+        blocks = 53 if scheduler == "sglang" else 51  # it keeps a page and a token to spare
         flags = (
             f"--scheduler {scheduler} --preemption-mode {mode} --model llama-3.1-8b "
-            "--kv-allocation paged --block-size 4 --num-gpu-blocks-override 51 "
+            f"--kv-allocation paged --block-size 4 --num-gpu-blocks-override {blocks} "
             "--enable-chunked-prefill --max-num-batched-tokens 16 --no-scheduler-reserve-full-isl"
         )
         return lambda requests: serve(requests, flags).column("status")

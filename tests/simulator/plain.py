@@ -30,10 +30,6 @@ class Job:
     def decoding(self):
         return self.times and self.owed == 1
 
-    @property
-    def to_come(self):
-        return self.max_tokens - len(self.times)
-
 
 class Server:
     def __init__(self, deployment):
@@ -60,20 +56,14 @@ class Server:
         job.held, self.batch[job] = held, tokens
         self.running.append(job)
 
-    def victim(self):
-        return self.running[-1]
-
-    def requeue(self, job):
-        self.waiting.insert(0, job)
-
     def extend(self, job, tokens):
         while job in self.running and job.computed + tokens - job.held > self.free:
-            victim = self.victim()
+            victim = self.running[-1]
             self.running.remove(victim)
             self.batch.pop(victim, None)
             victim.computed = victim.held = 0
             victim.preemptions += 1
-            self.requeue(victim)
+            self.waiting.insert(0, victim)
             self.evicted = True
         if job in self.running and tokens > 0:
             job.held, self.batch[job] = max(job.held, job.computed + tokens), tokens
@@ -104,9 +94,6 @@ class Server:
     def idle_rows(self):
         return []
 
-    def on_idle(self):
-        pass
-
     def run(self, jobs):
         coming = list(jobs)
         while coming or self.waiting or self.running:
@@ -120,8 +107,6 @@ class Server:
             self.batch, self.evicted = {}, False
             self.plan()
             self.step()
-            if not (self.waiting or self.running or (coming and coming[0].arrival < self.now)):
-                self.on_idle()
 
     def step(self):
         rows = [(n, job.computed) for job, n in self.batch.items()] + self.idle_rows()
@@ -169,41 +154,7 @@ class UnchunkedTgi(Server):
             self.waiting_tokens, self.owes_decode = self.waiting_tokens + 1, False
 
 
-class Sglang(Server):
-    def __init__(self, deployment):
-        super().__init__(deployment)
-        self.first = min(1.0, 0.7 * deployment.schedule_conservativeness)
-        self.on_idle()
-
-    def on_idle(self):
-        self.ratio = self.first
-
-    def victim(self):
-        return min(self.running, key=lambda job: (len(job.times), -job.prompt))
-
-    def requeue(self, job):
-        self.waiting.append(job)
-
-    def plan(self):
-        self.continue_prefills()
-        promised = int(self.ratio * sum(min(job.to_come, 4096) for job in self.running))
-        while self.seat() and self.left > 0:
-            job = self.waiting[0]
-            promised += min(job.to_come, 4096)
-            if self.running and job.known + promised >= self.free:
-                break
-            tokens = min(job.known, self.left)
-            self.start(tokens, tokens)
-        if self.batch:
-            return
-        self.decode()
-        self.ratio = max(0.14 * self.first, self.ratio - 0.86 * self.first / 600)
-        if self.evicted:
-            outputs = sum(len(job.times) + 20 for job in self.running)
-            self.ratio = min(1, outputs / (sum(job.max_tokens for job in self.running) + 1))
-
-
 def serve(deployment, jobs):
-    kind = {"static": WholeBatch, "dynamic": WholeBatch, "sglang": Sglang}.get(deployment.scheduler)
+    kind = {"static": WholeBatch, "dynamic": WholeBatch}.get(deployment.scheduler)
     unchunked_tgi = deployment.scheduler == "tgi" and not deployment.enable_chunked_prefill
     (kind or (UnchunkedTgi if unchunked_tgi else Server))(deployment).run(jobs)

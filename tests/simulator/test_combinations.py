@@ -1,4 +1,4 @@
-"""What holds under every scheduler, memory mode, queue order, router and mishap."""
+"""What holds under every scheduler, memory mode, layout, kind of layer, router and event."""
 
 import os
 import subprocess
@@ -11,17 +11,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from planner.catalog.models import find_model
-from planner.deployment.spec import ALLOCATIONS, POLICIES, ROUTERS, SCHEDULERS, WHOLE_BATCHES
-from planner.engines import deploy
+from planner.deployment.engine_settings import ALLOCATIONS
+from planner.deployment.spec import ROUTERS
+from planner.engines import ENGINES, SCHEDULERS, deploy
 from planner.metrics.attribution import parts_ns
 from planner.replay import replay
 from planner.simulator import request as state
 from planner.simulator import run
-from tests.simulator.workloads import COST, draw_workload, settings_of, trace_of
+from tests.simulator.workloads import (
+    COST,
+    RECURRENT,
+    draw_workload,
+    settings_of,
+    trace_of,
+    windowed,
+)
 
-MODEL = find_model("llama-3.1-8b")
-OUTCOME = ["status", "first_token", "last_token", "known", "preemptions", "cached"]
-STEP = ["replica", "step", "start", "end", "request", "scheduled", "computed"]
+DENSE = find_model("llama-3.1-8b")
+HYBRIDS = (windowed(7, layers=16), windowed(20, layers=24), windowed(9, layers=32), RECURRENT)
+OUTCOME = ["status", "first_token", "last_token", "num_tokens", "preemptions", "cached"]
+STEP = ["replica", "step", "start", "end", "request", "scheduled", "computed", "drafts"]
 seeds = st.integers(0, 2**32)
 
 
@@ -39,12 +48,12 @@ def draw(seed, **fixed):
         max_tokens=pick(None, trace.output_tokens + rng.integers(0, 30, len(trace), np.int32)),
     )
     chosen = settings_of(config) | {
-        "model": MODEL,
+        "model": pick(DENSE, DENSE, *HYBRIDS),
         "scheduler": pick(*SCHEDULERS),
         "kv_allocation": pick(None, "paged", *ALLOCATIONS),
         "router": pick(*ROUTERS),
         "replicas": pick(1, 1, 2, 3),
-        "scheduling_policy": pick(*POLICIES[:4]),
+        "scheduling_policy": pick("fcfs", "priority", "shortest-prompt", "fair-share"),
         "preemption_mode": pick("recompute", "swap"),
         "parallel_samples": pick(1, 1, 1, 3),
         "max_queued_requests": pick(None, None, None, 3),
@@ -57,16 +66,32 @@ def draw(seed, **fixed):
         "waiting_served_ratio": pick(0.3, 1.2),
         "max_waiting_tokens": pick(0, 4, 20),
         "kv_link_gb_s": pick(0.1, 50),
+        "ignore_eos": pick(False, False, True),
+        "prefix_cache_retention_interval": pick(0, 0, 1, 3) * config["block_size"],
     }
     for name in ("num_gpu_blocks_override", "max_num_batched_tokens"):
         chosen[name] = pick(chosen[name], chosen[name], max(2, chosen[name] // 2))
     chosen |= fixed
-    if chosen["scheduler"] in WHOLE_BATCHES and chosen["kv_allocation"] != "paged" and pick(0, 1):
+    engine = ENGINES[chosen["scheduler"]]
+    if chosen["model"] is not DENSE:
+        chosen["num_gpu_blocks_override"] *= pick(1, 2, 4)
+    if engine.own_policies and pick(0, 1):
+        chosen["scheduling_policy"] = pick(*engine.own_policies)
+    if engine.speculates and pick(0, 1):
+        drafts = pick(1, 2, 4)
+        chosen["num_speculative_tokens"] = drafts
+        chosen["acceptance_length"] = int(rng.integers(100, 100 * drafts + 101)) / 100
+        chosen["enable_mixed_chunk"] = False
+    if engine.pipelines and pick(0, 1):
+        chosen["pipeline_parallel_size"] = pick(2, 3, 4)
+        if engine.policy == "sglang":
+            chosen["async_scheduling"] = False
+    if engine.whole_batches and chosen["kv_allocation"] != "paged" and pick(0, 1):
         off = dict.fromkeys(("enable_chunked_prefill", "enable_prefix_caching"), False)
         chosen |= off | {"pad_prompts": True, "long_prefill_token_threshold": 0}
-    if chosen["scheduler"] not in (*WHOLE_BATCHES, "tgi") and chosen["parallel_samples"] == 1:
+    if engine.disaggregates and chosen["parallel_samples"] == 1:
         chosen["prefill_replicas"] = pick(0, 0, 1, 2)
-    return trace, deploy(chosen)
+    return trace, deploy(chosen | fixed)
 
 
 def served(trace, deployment, **options):
@@ -83,7 +108,7 @@ def check_invariants(result):
     assert (rows["status"] >= state.COMPLETED).all()
     assert not rows["blocks"].any() and not rows["hold"].any()
     totals = result.measured.totals
-    assert totals.peak_blocks <= result.settings.blocks and totals.block_time >= 0
+    assert totals.peak_blocks <= result.kv.blocks and totals.block_time >= 0
     assert totals.peak_running <= deployment.max_num_seqs
     if deployment.scheduler not in ("sglang", "tgi"):  # whose budgets are for prefills
         assert totals.peak_tokens <= deployment.max_num_batched_tokens
@@ -93,16 +118,22 @@ def check_invariants(result):
     limit = deployment.max_model_len - rows["prompt"]
     assert (result.generated == np.minimum(result.trace.output_tokens, limit))[done].all()
     assert (rows["first_token"] - rows["arrival"] > 5e6)[done].all()
-    assert (rows["last_token"] - rows["first_token"] >= (result.generated - 1) * 5e6)[done].all()
+    # Under async scheduling a request's steps overlap in a pipeline.
+    least = 5e6 // deployment.pipeline_parallel_size // (1 + deployment.num_speculative_tokens)
+    assert (rows["last_token"] - rows["first_token"] >= (result.generated - 1) * least)[done].all()
     assert (result.latency_ms("e2e")[done] <= 1000 * (deployment.timeout_s or np.inf)).all()
 
     steps = result.measured.step_rows
     assert (steps["start"] >= rows["arrival"][steps["request"]]).all()
     for replica in np.unique(steps["replica"]):
         own = np.unique(steps[steps["replica"] == replica][["step", "start", "end"]])
-        assert (own["start"][1:] >= own["end"][:-1]).all()
+        if deployment.pipeline_parallel_size == 1:
+            assert (own["start"][1:] >= own["end"][:-1]).all()
+        assert (np.diff(own["start"]) >= 0).all() and (np.diff(own["end"]) >= 0).all()
     computed = np.bincount(steps["request"], steps["scheduled"], len(rows))
-    assert (computed + rows["shareable"] * deployment.block_size >= rows["known"] - 1)[done].all()
+    assert (computed + rows["shareable"] * result.kv.block_size >= rows["num_tokens"] - 1)[
+        done
+    ].all()
 
     for metric, moment in (("ttft", "first_token"), ("e2e", "last_token")):
         parts = parts_ns(result, metric)[done]
@@ -129,8 +160,12 @@ def test_fast_forwarding_changes_nothing(seed):
     assert quick.measured.gaps.tolist() == slow.measured.gaps.tolist()
     for name in ("steps", "request_steps", "tokens", "padding_tokens", "busy_time"):
         assert quick.measured.totals[name] == slow.measured.totals[name]
+    assert quick.measured.totals.peak_blocks == slow.measured.totals.peak_blocks
+    # A stretch is split by its first and last steps, and drafts pass unevenly between them.
     parts = [parts_ns(result, "e2e")[result.completed] for result in (quick, slow)]
-    assert np.allclose(*parts, rtol=0, atol=200)
+    if quick.settings.stages > 1:  # its batches can each meet another limit, and one stands for all
+        parts = [np.column_stack((each[:, :3].sum(axis=1), each[:, 3:])) for each in parts]
+    assert np.allclose(*parts, rtol=0, atol=20_000 if quick.settings.drafts else 200)
 
 
 @given(seeds)
@@ -143,8 +178,7 @@ def test_neither_slicing_nor_explaining_changes_anything(seed):
 
 
 def fingerprint():
-    # These routers need the full build, which holds all the code, so only one is compiled.
-    results = [served(*draw(seed, router=ROUTERS[2 + seed % 3])) for seed in range(60)]
+    results = [served(*draw(seed)) for seed in range(60)]
     return [(r.requests.tolist(), r.measured.parts.tolist()) for r in results]
 
 

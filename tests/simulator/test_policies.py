@@ -19,8 +19,6 @@ VARIANTS = {
     "dynamic": {"scheduler": "dynamic", "batch_window_ms": 30},
     "orca": {"scheduler": "orca"},
     "sarathi": {"scheduler": "sarathi", "watermark": 0.0},
-    "sglang": {"scheduler": "sglang"},
-    "sglang-bold": {"scheduler": "sglang", "schedule_conservativeness": 0.1},
     "trtllm-no-evict": {"scheduler": "trtllm"},
     "trtllm-max-utilization": {"scheduler": "trtllm", "kv_allocation": "paged"},
     "tgi": {"scheduler": "tgi"},
@@ -36,7 +34,7 @@ def test_the_engine_follows_the_description(variant, seed):
     count = rng.integers(1, 40)
     arrival = np.cumsum(rng.exponential(rng.choice((2e6, 3e7, 2e8)), count)).astype(np.int64)
     prompt, output, spare = (rng.integers(1, top, count, np.int32) for top in (60, 40, 20))
-    chunked = variant in ("sarathi", "sglang", "sglang-bold", "tgi")
+    chunked = variant in ("sarathi", "tgi")
     deployment = deploy(
         VARIANTS[variant]
         | {

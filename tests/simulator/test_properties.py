@@ -1,7 +1,5 @@
 """Generated workloads: equality with the plain reference, and the invariants of any replay."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -15,7 +13,7 @@ from planner.replay import ClosedLoop
 from planner.simulator import request as state
 from planner.simulator import run
 from tests.simulator.reference import Engine, Request
-from tests.simulator.workloads import run_engine, step_rows, workloads
+from tests.simulator.workloads import run_engine, step_rows, windowed, workloads
 
 OUTCOME = ["first_token", "last_token", "preemptions", "cached"]
 
@@ -110,13 +108,10 @@ def test_a_closed_loop_sends_a_request_when_one_ends(workload, clients, replicas
 
 @given(workloads, st.integers(1, 60))
 def test_steps_take_what_the_step_cost_says(workload, window):
-    from planner.catalog.model import Window
-    from planner.catalog.models import find_model
-
     config, requests = workload
     for request in requests:
         request.arrival = 0  # the GPU never idles, so each step ends where the next starts
-    model = replace(find_model("llama-3.1-8b"), window=Window(window, 16, 8, 128))
+    model = windowed(window, layers=16)
     cost = StepCost((1, 4, 9), (3, 4, 9), 0.1, 0.01, 0.002, 0.7, 0.03, 0.005, 3.5, 0.2)
     result = run_engine(config, requests, Cost.given(cost), model=model)
     assume(result.completed.all())
@@ -124,7 +119,7 @@ def test_steps_take_what_the_step_cost_says(workload, window):
     rows = rows[rows["scheduled"] > 0]
     n, before = rows["scheduled"].astype(int), rows["computed"].astype(int)
     # Token i of a chunk attends over before + i + 1/2 keys, or over a full window.
-    pairs, windowed = (
+    pairs, window_pairs = (
         [
             np.minimum(c + np.arange(k) + 0.5, w).sum() * (k > 1)
             for k, c in zip(n, before, strict=True)
@@ -132,7 +127,7 @@ def test_steps_take_what_the_step_cost_says(workload, window):
         for w in (np.inf, window)
     )
     starts, first = np.unique(rows["start"], return_index=True)
-    columns = (n, np.ones_like(n), before, pairs, np.minimum(before, window), windowed)
+    columns = (n, np.ones_like(n), before, pairs, np.minimum(before, window), window_pairs)
     work = plain_work(*(np.add.reduceat(column, first) for column in columns))
     gpu, host = cost.gpu_ms(work), cost.host_ms + cost.host_sequence_ms * work.sequences
     expected = np.maximum(gpu, host) if config["async_scheduling"] else gpu + host

@@ -1,4 +1,4 @@
-"""The decisions of the real vLLM scheduler, recorded in tests/cases/vllm."""
+"""The decisions of the real vLLM and SGLang schedulers, recorded in tests/cases."""
 
 import csv
 import gzip
@@ -12,8 +12,12 @@ from planner.deployment import flag
 from tests.simulator.reference import Engine, Request
 from tests.simulator.workloads import STEP_COST, settings_of
 
-CASES = sorted(path.parent for path in Path(__file__).parents[1].glob("cases/vllm/*/config.json"))
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+CASES = sorted(path.parent for path in Path(__file__).parents[1].glob("cases/*/*/steps.csv.gz"))
+PLAIN = [case for case in CASES if case.parent.name == "vllm"]
+
+
+def name_of(case):
+    return f"{case.parent.name}/{case.name}"
 
 
 def table(path):
@@ -27,16 +31,22 @@ def nanoseconds(text):
 
 
 def test_all_recordings_are_found():
-    assert len(CASES) >= 14
+    assert len(CASES) >= 29
 
 
-@each_case
-def test_the_command_repeats_every_step_and_timestamp(case, servecast, tmp_path):
-    config = json.loads((case / "config.json").read_text())
+def flags_of(config):
     flags = ["--tokens-per-hash", config.get("tokens_per_hash", 512)]
     for name, value in settings_of(config).items():
         switch = flag(name if value else f"no_{name}")
         flags += [switch] if isinstance(value, bool) else [flag(name), value]
+    return flags
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_the_command_repeats_every_step_and_timestamp(case, servecast, tmp_path, monkeypatch):
+    monkeypatch.chdir(case)
+    config = json.loads((case / "config.json").read_text())
+    flags = config.get("flags") or flags_of(config)
     requests, steps = tmp_path / "requests.csv", tmp_path / "steps.csv"
     outputs = ["--requests-out", requests, "--steps-out", steps]
     servecast("replay", case / "requests.csv", "--step-cost", STEP_COST, *flags, *outputs)
@@ -46,7 +56,7 @@ def test_the_command_repeats_every_step_and_timestamp(case, servecast, tmp_path)
         assert [{key: row[key] for key in expected[0]} for row in table(written)] == expected
 
 
-@each_case
+@pytest.mark.parametrize("case", PLAIN, ids=name_of)
 def test_the_reference_scheduler_is_faithful(case):
     engine = Engine(json.loads((case / "config.json").read_text()))
     requests = [

@@ -1,8 +1,12 @@
 """Generated workloads in the terms of the recorded cases, and running them on the engine."""
 
+from pathlib import Path
+
 import numpy as np
 from hypothesis import strategies as st
 
+from planner.catalog.flat import FlatModel, Window
+from planner.catalog.models import find_model
 from planner.cost.profile import Cost
 from planner.cost.step import StepCost
 from planner.engines import deploy
@@ -13,6 +17,17 @@ from tests.simulator.reference import Request
 STEP_COST = "base_ms=5,token_ms=0.02,context_ms=0.00004"
 COST = Cost.given(StepCost.parse(STEP_COST))
 RENAMED = {"policy": "scheduling_policy", "num_gpu_blocks": "num_gpu_blocks_override"}
+
+
+RECURRENT = find_model(
+    str(Path(__file__).parents[1] / "cases/vllm-more/07_recurrent_state/model.json")
+)
+
+
+def windowed(tokens, layers):
+    """A model of 32 layers, so many of them with a sliding window."""
+    window = Window(tokens, layers, 8, 128)
+    return FlatModel("m", 32, 4096, 32, 8, 128, 14336, 128256, 131072, window=window).model()
 
 
 def settings_of(config):

@@ -35,13 +35,38 @@ def quick_zeros(_: Any, count: Any, kind: Any) -> Any:
     return array(intp, kind), generate
 
 
-class _Unoptimized(JITCodeLibrary):  # type: ignore[misc]
+class _Unlinked(JITCodeLibrary):  # type: ignore[misc]
+    """One function's code, unoptimized, and a list of what it calls."""
+
     def _optimize_functions(self, _: Any) -> None: ...
 
-    def _optimize_final_module(self) -> None: ...
-
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
         self._finalized = True
+
+
+class _AlwaysInlined(_Unlinked):
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if not function.is_declaration:
+                function.attributes.add("alwaysinline")
+        super().add_ir_module(module)
+
+
+class _Whole(JITCodeLibrary):  # type: ignore[misc]
+    def finalize(self) -> None:
+        callees_first: dict[Any, None] = {}
+
+        def visit(library: Any) -> None:
+            if library not in callees_first:
+                for callee in library._linking_libraries if isinstance(library, _Unlinked) else ():
+                    visit(callee)
+                callees_first[library] = None
+
+        for library in self._linking_libraries:  # type: ignore[has-type]
+            visit(library)
+        # The linker leaves out a function that nothing calls yet.
+        self._linking_libraries = list(reversed(callees_first))
+        super().finalize()
 
 
 class _NoCounts(NRTContext):  # type: ignore[misc]
@@ -50,22 +75,33 @@ class _NoCounts(NRTContext):  # type: ignore[misc]
     def decref(self, *_: Any) -> None: ...
 
 
-class LinkOnly(Compiler):  # type: ignore[misc]
-    """Leaves optimization and machine code to the entry point that links the function in.
+class Entry(Compiler):  # type: ignore[misc]
+    """Links and optimizes everything that an entry point calls, once."""
 
-    Numba would do both again at every level of calls, and take several times as long.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.state.library = _Whole(self.state.targetctx.codegen(), "entry")
+        self.state.library.enable_object_caching()
+
+
+class Owning(Compiler):  # type: ignore[misc]
+    """Leaves linking, optimization and machine code to the entry point.
+
+    Numba would do them again at every level of calls, and take several times as long.
     """
+
+    library: type[_Unlinked] = _Unlinked
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         context = self.state.targetctx = copy.copy(self.state.targetctx)
         # Never called: any new builtin serves as its key.
         context.get_executable = lambda *_: [].clear
-        self.state.library = _Unoptimized(context.codegen(), "kernel")
+        self.state.library = self.library(context.codegen(), "kernel")
 
 
-class Borrowing(LinkOnly):
-    """Also leaves out reference counts, which would take most of the engine's time.
+class Borrowing(Owning):
+    """Also leaves out reference counts, which would take most of the simulator's time.
 
     Such a function borrows what it touches. Whatever it allocated would leak, and an array or
     struct that it returned to a function that counts would be freed twice, so it does neither.
@@ -76,6 +112,12 @@ class Borrowing(LinkOnly):
         context = self.state.targetctx
         context.nrt = _NoCounts(context, True)
         context.cached_internal_func = {}  # shared with ordinary code otherwise
+
+
+class Inlined(Borrowing):
+    """Numba's own `forceinline` passes to callees, and compiles each of them a second time."""
+
+    library = _AlwaysInlined
 
 
 class QuickCache(FunctionCache):  # type: ignore[misc]

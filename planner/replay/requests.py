@@ -1,0 +1,78 @@
+"""A trace as the simulator's rows, for one pool."""
+
+import numpy as np
+
+from planner.deployment import Deployment
+from planner.engines.capacity import longest_request
+from planner.engines.kv_plan import KvPlan
+from planner.simulator import request as state
+from planner.simulator import settings as codes
+from planner.simulator.jit import Array
+from planner.simulator.settings import Settings
+from planner.trace.trace import MAX_TOKENS, Trace
+
+UNLIMITED = 2**56
+
+
+def requests(
+    trace: Trace, pool: Deployment, settings: Settings, plan: KvPlan, blocks: int, tiers: Array
+) -> Array:
+    """One row per request. Those that could never be served already have their final status."""
+    rows = np.zeros(len(trace), state.REQUEST)
+    # Lengths stay 32-bit: a week of requests leaves little memory for copies.
+    prompt, limit = trace.prompt_tokens, min(settings.max_model_len, 2 * MAX_TOKENS)
+    length = np.minimum(prompt + trace.output_tokens, limit)
+    rows["arrival"] = trace.arrival_ns
+    rows["prompt"] = rows["num_tokens"] = prompt
+    rows["length"] = length
+    # The last token is sampled but never computed, so it needs no slot.
+    fitting = longest_request(plan, blocks) + 1
+    if settings.policy == codes.SGLANG:  # whose admission test wants a page and a token to spare
+        fitting -= plan.block_size + 2
+    longest = np.minimum(prompt + _output_limits(trace, pool), max(0, min(limit, fitting)))
+    rows["limit"] = np.maximum(longest, length)
+    if settings.order == codes.PRIORITY:
+        names = np.arange(len(trace)) if trace.request_id is None else trace.request_id.astype(str)
+        rows["rank"][np.lexsort((names, trace.arrival_ns, tiers))] = np.arange(len(trace))
+    elif settings.order == codes.SHORTEST_PROMPT:
+        rows["rank"] = prompt
+    if trace.prefixes and pool.enable_prefix_caching:
+        shared = np.minimum(_shared_hashes(trace) * trace.prefixes.tokens_per_hash, prompt)
+        rows["shareable"] = shared // plan.block_size
+
+    status = rows["status"]
+    if not settings.chunked_prefill and settings.policy != codes.SGLANG:
+        status[prompt > settings.max_num_batched_tokens] = state.OVER_TOKEN_BUDGET
+    status[length > min(limit, fitting)] = state.OVER_KV_CACHE
+    status[length <= prompt] = state.OVER_MODEL_LEN
+    return rows
+
+
+def tiers(trace: Trace, order: int) -> Array:
+    """Each request's priority or tenant, numbered from 0, where the queue goes by one."""
+    if order not in (codes.PRIORITY, codes.FAIR_SHARE):
+        return np.zeros(0, np.int32)
+    column = trace.priority if order == codes.PRIORITY else trace.tenant
+    if column is None:
+        return np.zeros(len(trace), np.int32)
+    return np.unique(column, return_inverse=True)[1].astype(np.int32)
+
+
+def _output_limits(trace: Trace, pool: Deployment) -> Array:
+    """Each client's `max_tokens`. A trace with no such column is taken to have known the length."""
+    if pool.kv_allocation == "max-model-len":
+        return np.int32(MAX_TOKENS)
+    if pool.ignore_eos:
+        return np.int32(0)
+    if trace.max_tokens is None:
+        return np.int32(pool.max_tokens or 0)
+    unset = trace.max_tokens >= MAX_TOKENS
+    return np.where(unset, np.int32(pool.max_tokens or MAX_TOKENS), trace.max_tokens)
+
+
+def _shared_hashes(trace: Trace) -> Array:
+    """How many of each request's leading ids occur in another request too."""
+    assert trace.prefixes
+    ids, offsets = trace.prefixes.ids, trace.prefixes.offsets
+    repeated = np.concatenate(([0], np.cumsum(np.bincount(ids)[ids] > 1)))
+    return np.diff(repeated[offsets])

@@ -1,0 +1,178 @@
+"""Runs the batches that the scheduler plans, through the pipeline's stages, and delivers them."""
+
+import numpy as np
+
+from planner.cost.work import NO_WORK, Work, add, request_work
+from planner.simulator.batch import Batch, accepted, new_batch
+from planner.simulator.jit import Array, Record, allocating, inlined, struct, unsigned, wide, zeros
+from planner.simulator.ledger import Ledger
+from planner.simulator.meter import LONGEST_STEP, Meter, Step
+from planner.simulator.request import CALL_MASK, COMPLETED, LARGEST_BATCH, NOT_SAMPLED, RUNNING
+from planner.simulator.scheduler import Scheduler
+from planner.simulator.settings import PERCENT, SGLANG
+
+
+@struct
+class Executor:
+    number: int  # of the replica
+    settings: Record
+    requests: Array
+    scheduler: Scheduler
+    meter: Meter
+    ledger: Ledger
+    now: int
+    steps: int
+    batches: list[Batch]  # one for each stage, and one more if asynchronous; oldest first
+    outstanding: int  # of those. Empty ones hold a place too.
+    stage_free: Array  # when each stage has finished what it was given
+
+    def launch(self, wasted: Work) -> bool:
+        """Queue the planned step on the GPUs. False if nothing was planned."""
+        scheduler, meter, batch = self.scheduler, self.meter, self.batches[self.outstanding]
+        work, stored = self.fill(batch)
+        start, swapping = max(self.now, self.stage_free[0]), 0
+        if scheduler.swapped:
+            swapping = wide(min(scheduler.swapped * self.settings.swap, LONGEST_STEP))
+        duration = meter.duration(add(work, wasted)) if batch.size else 0
+        busy = self.occupy(batch, swapping + duration)
+        if batch.size:
+            meter.count_steps(wide(1), busy, work, wasted)
+        empty = self.empty_slots(scheduler.kv.held * self.settings.block_size, stored)
+        meter.count_memory(busy, scheduler.running.size, scheduler.kv.pool.used(), wide(0), empty)
+        if self.logs(start):
+            self.log_batch(batch, (self.number, self.steps, start, batch.end))
+        if self.settings.explain:
+            self.ledger.charge_step(batch, start, swapping, self.stage_free[0])
+        self.outstanding += 1
+        if not (batch.size or scheduler.victims.size):
+            return False
+        self.steps += 1
+        return True
+
+    def fill(self, batch: Batch) -> tuple[Work, int]:
+        """Move the scheduled tokens into a batch. Return its work, and all running tokens."""
+        requests, running, window = self.requests, self.scheduler.running, self.meter.rates.window
+        if len(batch.rows) < running.size:
+            batch.grow(running.size)
+        batch.call = self.scheduler.calls
+        rows, size, call, work, stored = batch.rows, 0, batch.call & CALL_MASK, NO_WORK, 0
+        for index in running.all():
+            request = requests[unsigned(index)]
+            tokens, before = wide(request.num_scheduled_tokens), wide(request.num_computed_tokens)
+            stored += before + tokens
+            if not tokens:
+                continue
+            placeholders = wide(request.num_output_placeholders)
+            drafts = before + tokens - request.num_tokens - placeholders
+            row = rows[unsigned(size)]
+            size += 1
+            row.request, row.tokens, row.prefill = index, tokens, request.sampled_at == NOT_SAMPLED
+            request.num_scheduled_tokens, request.num_computed_tokens = 0, before + tokens
+            request.num_in_flight_tokens += tokens
+            if drafts < 0:
+                row.drafts = row.emits = drafts = 0
+            else:
+                row.drafts = drafts
+                row.emits = self.verify(request, drafts) if drafts and not row.prefill else 1
+                request.num_output_placeholders = placeholders + 1 + drafts
+                request.sampled_at = call
+            work = add(work, request_work(tokens, before, window, drafts))
+        batch.size = size
+        return work, stored
+
+    def verify(self, request: Record, drafts: int) -> int:
+        """Tokens that a verify step yields. What too few drafts cut off is not made up later."""
+        carry, acceptance = wide(request.acceptance_carry), self.settings.acceptance
+        request.acceptance_carry = (carry + acceptance) % PERCENT
+        return min(accepted(carry, wide(1), acceptance), drafts + 1)
+
+    @inlined
+    def occupy(self, batch: Batch, duration: int) -> int:
+        """Pass a batch through every stage in turn. Return the time that it adds to being busy."""
+        free, stages, time = self.stage_free, len(self.stage_free), self.now
+        last = unsigned(stages - 1)
+        idle_from = max(time, free[0], free[last])
+        for stage in range(stages - 1):
+            share = duration // (stages - stage)
+            time = free[stage] = max(time, free[stage]) + share
+            duration -= share
+        batch.end = free[last] = max(time, free[last]) + duration
+        return wide(batch.end - idle_from)
+
+    def empty_slots(self, slots: int, stored: int) -> int:
+        return max(0, slots - stored) * wide(self.settings.full_groups)
+
+    def deliver(self) -> bool:
+        """End the oldest batch, and hand out its tokens. False if it was empty."""
+        requests, scheduler, batch = self.requests, self.scheduler, self.batches[0]
+        previous, now, gaps, sampled = self.now, max(self.now, batch.end), 0, False
+        self.now = now
+        for row in batch.all():
+            request = requests[unsigned(row.request)]
+            request.num_in_flight_tokens -= row.tokens
+            if not row.emits:
+                continue
+            sampled, before = True, wide(request.num_tokens)
+            tokens = min(before + wide(row.emits), wide(request.length))
+            if request.status == RUNNING:
+                request.num_computed_tokens -= wide(row.drafts) + 1 - wide(row.emits)
+                placeholders = wide(request.num_output_placeholders)
+                request.num_output_placeholders = placeholders - wide(row.drafts) - 1
+                request.num_hashed_tokens = max(wide(request.num_hashed_tokens), tokens - 1)
+            elif request.status >= COMPLETED or self.settings.policy == SGLANG:
+                continue  # vLLM still delivers a victim's token, and SGLang throws it away
+            gaps += self.emit(request, now, previous)
+            request.num_tokens, request.last_token = tokens, now
+            if tokens == request.length:
+                scheduler.finish(wide(row.request), wide(COMPLETED))
+            elif row.prefill:
+                scheduler.kv.store(wide(row.request), before)
+        if sampled:
+            self.meter.count_gaps(now - previous, gaps, wide(0))
+            scheduler.futile = 0
+        if self.settings.explain:
+            self.ledger.idle(now)
+        self.outstanding -= 1
+        self.rotate(len(self.batches))
+        return batch.size > 0
+
+    def rotate(self, count: int) -> None:
+        """Move the oldest of the first `count` batches behind the others."""
+        batches = self.batches
+        for place in range(1, count):
+            batches[place - 1], batches[place] = batches[place], batches[place - 1]
+
+    @inlined
+    def emit(self, request: Record, now: int, previous: int) -> int:
+        """Time a delivery. Return 1 if it follows one at `previous`: those are counted together."""
+        if request.num_tokens == request.prompt:
+            request.first_token = now
+            request.batch_size_at_first_token = min(self.scheduler.running.size, LARGEST_BATCH)
+        elif request.last_token == previous and not self.meter.grouped():
+            return 1
+        else:
+            self.meter.count_gaps(now - request.last_token, wide(1), wide(request.group))
+        return 0
+
+    def logs(self, start: int) -> bool:
+        return bool(self.settings.log_from <= start < self.settings.log_until)
+
+    def log_batch(self, batch: Batch, step: Step) -> None:
+        for row in batch.all():
+            tokens = wide(row.tokens)
+            before = self.requests[row.request].num_computed_tokens - tokens
+            self.meter.log(step, wide(row.request), tokens, before, wide(row.drafts))
+        for index in self.scheduler.victims.all():
+            self.meter.log(step, index, wide(0), wide(0), wide(0))
+
+
+@allocating
+def new_executor(number: int, scheduler: Scheduler, meter: Meter, ledger: Ledger) -> Executor:
+    settings, batches = scheduler.settings, []
+    for _ in range(settings.stages + 1 if settings.overlap else settings.stages):
+        batches.append(new_batch(settings.drafts))
+    stage_free = zeros(settings.stages, np.int64)
+    requests = scheduler.requests
+    return Executor(
+        number, settings, requests, scheduler, meter, ledger, 0, 0, batches, 0, stage_free
+    )

@@ -1,0 +1,283 @@
+"""Steps that only decode, taken without scheduling or delivering each.
+
+While nothing is to be decided, a replica launches the same batches in turn, one for each stage of
+its pipeline. A request's context then follows from how often its batch was delivered, so a step is
+timed from sums, and the requests catch up afterwards. The result equals stepping.
+"""
+
+from planner.cost.work import NO_WORK, Work, add, request_work
+from planner.simulator.batch import Batch, accepted
+from planner.simulator.executor import Executor
+from planner.simulator.jit import Record, inlined, kernel, unsigned, wide
+from planner.simulator.meter import Step
+from planner.simulator.request import CALL_MASK, NEVER, NOT_SAMPLED, RUNNING
+from planner.simulator.settings import LIMIT, PERCENT, SGLANG
+
+LONGEST_RUN = 1 << 16  # tokens fast-forwarded at once, so that Ctrl-C is heard
+
+
+@kernel
+def rotations_ahead(executor: Executor) -> int:
+    """How often every running request can decode before one finishes or memory runs short."""
+    settings, scheduler, batches = executor.settings, executor.scheduler, executor.batches
+    size, stages, drafts = scheduler.running.size, settings.stages, settings.drafts
+    if not size or executor.outstanding != len(batches) - 1:
+        return 0
+    if not settings.overlap and not _gather(executor, batches[stages - 1]):
+        return 0
+    for place in range(stages):
+        size -= batches[place].size
+        if batches[place].size * (drafts + 1) > settings.max_num_batched_tokens:
+            return 0
+    if size or 0 < settings.long_prefill_token_threshold <= drafts:
+        return 0
+    room = LONGEST_RUN
+    for place in range(stages):
+        room = _prepare(executor, batches[place], room)
+    if room > 0 and settings.allocation != LIMIT:
+        groups = scheduler.running.size * (settings.full_groups + settings.sliding_groups)
+        blocks = min(scheduler.kv.pool.free // groups, LONGEST_RUN)
+        room = min(room, blocks * settings.block_size - (2 * drafts + 2 if drafts else 0))
+    return wide(max(0, room) * PERCENT // settings.acceptance)
+
+
+@kernel
+def _gather(executor: Executor, batch: Batch) -> bool:
+    """Without async scheduling, the requests that are in no batch make up the next."""
+    running, drafts = executor.scheduler.running, executor.settings.drafts
+    if len(batch.rows) < running.size:
+        batch.grow(running.size)
+    batch.size = 0
+    for index in running.all():
+        request = executor.requests[unsigned(index)]
+        if request.sampled_at == NOT_SAMPLED or request.length - request.num_tokens == 1:
+            return False
+        if not request.num_in_flight_tokens:
+            row = batch.rows[unsigned(batch.size)]
+            row.request, row.drafts, row.emits, row.prefill = index, drafts, 1, False
+            batch.size += 1
+    return True
+
+
+@kernel
+def _prepare(executor: Executor, batch: Batch, room: int) -> int:
+    """Sum a batch's contexts, and lower `room` to the tokens that each request may still get."""
+    settings, requests, carries = executor.settings, executor.requests, batch.carries
+    drafts, context = wide(settings.drafts), 0
+    # Otherwise a prompt's last chunk differs from a decode in what follows it.
+    plain = settings.stages == 1 and settings.policy != SGLANG and not settings.sliding_groups
+    for row in batch.all():
+        request = requests[unsigned(row.request)]
+        room = min(room, wide(request.length - request.num_tokens) - 1)
+        if room <= 0 or request.status != RUNNING or not row.emits or row.drafts != drafts:
+            return 0
+        if row.prefill and (drafts or not plain):
+            return 0
+        context += request.num_tokens
+    repeats = batch.repeats[0]
+    repeats.context = context + batch.size * _lead(settings)
+    repeats.launches = repeats.deliveries = repeats.busy_time = 0
+    if drafts:
+        for hundredths in range(PERCENT + 1):
+            carries[hundredths] = 0
+        for row in batch.all():
+            request = requests[row.request]
+            room = min(room, settings.max_model_len - request.num_tokens - 2 * drafts - 2)
+            carries[PERCENT - _carry(settings, request)] += 1
+        for hundredths in range(PERCENT):
+            carries[hundredths + 1] += carries[hundredths]
+    return room
+
+
+@inlined
+def _lead(settings: Record) -> int:
+    """A decode's context, over its delivered tokens. Async scheduling assumes that drafts pass."""
+    return wide(settings.drafts) if settings.overlap else -1
+
+
+@inlined
+def _carry(settings: Record, request: Record) -> int:
+    """As it stood before the verify step that is in flight, if one is."""
+    carry = wide(request.acceptance_carry)
+    return wide((carry - settings.acceptance) % PERCENT) if request.num_in_flight_tokens else carry
+
+
+@inlined
+def _context(settings: Record, request: Record, deliveries: int) -> int:
+    tokens = accepted(_carry(settings, request), deliveries, settings.acceptance)
+    return wide(request.num_tokens) + _lead(settings) + tokens
+
+
+@inlined
+def _work(executor: Executor, batch: Batch, deliveries: int) -> Work:
+    settings, size, context = executor.settings, batch.size, batch.repeats[0].context
+    if executor.meter.rates.window:
+        return _windowed_work(executor, batch, deliveries)
+    if not settings.drafts:
+        return Work(size, size, 0, size, context + size * deliveries, 0.0, 0, 0.0)
+    hundredths, each = deliveries * settings.acceptance, settings.drafts + 1
+    context += size * (hundredths // PERCENT) + batch.carries[hundredths % PERCENT]
+    tokens = size * each
+    return Work(tokens, size, 0, tokens, context, each * (context + tokens / 2), 0, 0.0)
+
+
+@kernel
+def _windowed_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
+    """Windows fill and slide at each request's own pace, so sums do not serve."""
+    settings, window, work = executor.settings, executor.meter.rates.window, NO_WORK
+    for row in batch.all():
+        context = _context(settings, executor.requests[unsigned(row.request)], deliveries)
+        work = add(work, request_work(settings.drafts + 1, context, window, settings.drafts))
+    return work
+
+
+@kernel
+def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -> tuple[int, int]:
+    """Take up to so many rotations, delivering by `until` and scheduling before it.
+
+    Return the steps taken, and a time before which no request can finish.
+    """
+    settings, meter, batches = executor.settings, executor.meter, executor.batches
+    stages, most, first_step = settings.stages, rotations * settings.stages, executor.steps
+    previous, used, calls, place, quiet_until = (
+        executor.now,
+        executor.scheduler.kv.pool.used(),
+        0,
+        0,
+        0,
+    )
+    held, launched = executor.scheduler.kv.held, batches[0 if settings.overlap else stages - 1]
+    visits = executor.stage_free[0] < settings.log_until or settings.sliding_groups > 0
+    delivered = batches[0]
+    while calls < most and executor.now < until:
+        now, repeats, duration = executor.now, launched.repeats[0], 0
+        if launched.size:
+            duration = meter.duration(add(_work(executor, launched, repeats.deliveries), wasted))
+        start = max(now, executor.stage_free[0])
+        delivery = max(now, delivered.end) if executor.outstanding else start + duration
+        if delivery > until:
+            share = max(1, duration // stages)
+            quiet_until = now + min((most - calls) // stages, (NEVER - now) // share) * share
+            break
+        repeats.busy_time += executor.occupy(launched, duration)
+        repeats.launches += 1
+        calls += 1
+        launched.call = executor.scheduler.calls + calls
+        if launched.size:
+            if visits:
+                _visit(executor, launched, (executor.number, executor.steps, start, launched.end))
+            executor.steps += 1
+        _deliver(executor, delivered, delivery)
+        if stages > 1:
+            place = place + 1 if place + 1 < stages else 0
+            launched = batches[place] if settings.overlap else delivered
+            delivered = batches[place]
+    if calls:
+        _settle(executor, wasted, previous, used, held)
+        executor.scheduler.calls += calls
+        for _ in range(place):
+            executor.rotate(stages)
+    return executor.steps - first_step, quiet_until
+
+
+@kernel
+def _visit(executor: Executor, batch: Batch, step: Step) -> None:
+    """What a step must do for each request after all: log it, or slide its blocks along."""
+    settings, kv, drafts = executor.settings, executor.scheduler.kv, wide(executor.settings.drafts)
+    for row in batch.all():
+        index = wide(row.request)
+        context = _context(settings, executor.requests[index], batch.repeats[0].deliveries)
+        if executor.logs(step[2]):
+            executor.meter.log(step, index, drafts + 1, context, drafts)
+        if settings.sliding_groups:
+            known = context - _lead(settings)
+            kv.allocate_sliding(index, known - 1, context + drafts + 1, known)
+    totals = executor.meter.totals[0]
+    totals.peak_blocks = max(totals.peak_blocks, kv.pool.used())
+
+
+@inlined
+def _deliver(executor: Executor, batch: Batch, now: int) -> None:
+    meter, repeats = executor.meter, batch.repeats[0]
+    if not repeats.deliveries:
+        repeats.first_delivery = now
+    elif meter.grouped():
+        for row in batch.all():
+            group = wide(executor.requests[row.request].group)
+            meter.count_gaps(now - repeats.last_delivery, wide(1), group)
+    else:
+        meter.count_gaps(now - repeats.last_delivery, batch.size, wide(0))
+    repeats.deliveries += 1
+    repeats.last_delivery = executor.now = now
+
+
+@kernel
+def _settle(executor: Executor, wasted: Work, previous: int, used: int, held: int) -> None:
+    """Bring the requests and the totals up to date. The pool began with `used` and `held`."""
+    settings, meter, scheduler = executor.settings, executor.meter, executor.scheduler
+    kv, busy_time, stored = scheduler.kv, 0, 0
+    for place in range(settings.stages):
+        batch = executor.batches[place]
+        repeats = batch.repeats[0]
+        if batch.size and repeats.launches:
+            last = _work(executor, batch, max(0, repeats.deliveries - 1))
+            meter.count_steps(repeats.launches, repeats.busy_time, last, wasted)
+        busy_time += repeats.busy_time
+        stored += repeats.context + batch.size + _catch_up(executor, batch, previous)
+    # Memory is taken as it stood halfway through the stretch.
+    grown = kv.pool.used() - used
+    empty = executor.empty_slots((held + kv.held) * settings.block_size // 2, (stored + 1) // 2)
+    meter.count_memory(busy_time, scheduler.running.size, kv.pool.used(), grown, empty)
+    if settings.explain:
+        for place in range(settings.stages):
+            executor.ledger.charge_decodes(executor.batches[place])
+        executor.ledger.elapse(executor.stage_free[0], kv.pool.used() - grown // 2)
+        executor.ledger.idle(executor.now)
+    scheduler.futile = 0
+
+
+@kernel
+def _catch_up(executor: Executor, batch: Batch, previous: int) -> int:
+    """Give a batch's requests what it did meanwhile, and return their computed tokens."""
+    settings, requests, kv = executor.settings, executor.requests, executor.scheduler.kv
+    repeats, drafts, acceptance = batch.repeats[0], wide(settings.drafts), settings.acceptance
+    launches, deliveries, overlap = repeats.launches, repeats.deliveries, settings.overlap
+    if not (batch.size and (launches or deliveries)):
+        return wide(repeats.context)
+    was_in_flight = requests[batch.rows[0].request].num_in_flight_tokens > 0
+    in_flight = launches >= deliveries if was_in_flight else launches > deliveries
+    ahead = drafts + 1 if in_flight else 0
+    # Deliveries before the last launch, and how far beyond them that launch reached.
+    seen, reach = (
+        deliveries if in_flight and not overlap else deliveries - 1,
+        _lead(settings) + drafts + 1,
+    )
+    gaps = stored = taken = 0
+    for row in batch.all():
+        request = requests[unsigned(row.request)]
+        before = wide(request.num_tokens)
+        tokens, end, emits = before + deliveries, before + seen + reach, 1
+        if drafts:
+            carry = _carry(settings, request)
+            tokens = before + accepted(carry, deliveries, acceptance)
+            end = before + accepted(carry, seen, acceptance) + reach
+            emits = before + accepted(carry, deliveries + 1, acceptance) - tokens
+            verified = deliveries + 1 if in_flight else deliveries
+            request.acceptance_carry = (carry + verified * acceptance) % PERCENT
+        if deliveries:
+            gaps += executor.emit(request, repeats.first_delivery, previous)
+            request.last_token = repeats.last_delivery
+        if launches and end > request.blocks * settings.block_size:
+            blocks = kv.pool.blocks_for(end)
+            taken += blocks - request.blocks
+            request.blocks = blocks
+        request.num_tokens, request.num_computed_tokens = tokens, tokens - 1 + ahead
+        request.num_hashed_tokens = tokens if in_flight and not overlap else tokens - 1
+        request.num_in_flight_tokens = request.num_output_placeholders = ahead
+        request.sampled_at = batch.call & CALL_MASK
+        row.tokens, row.emits, row.prefill = drafts + 1, emits, False
+        stored += tokens - 1 + ahead
+    kv.held += taken
+    kv.pool.hand_out(taken * settings.full_groups)
+    executor.meter.count_gaps(repeats.first_delivery - previous, gaps, wide(0))
+    return stored

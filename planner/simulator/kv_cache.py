@@ -1,0 +1,168 @@
+"""What each request holds of a replica's KV memory, summed over its groups of layers."""
+
+from planner.simulator.block_pool import BlockPool, PrefixIds, new_block_pool
+from planner.simulator.indices import no_indices
+from planner.simulator.jit import Array, Record, allocating, inlined, struct, unsigned, wide
+from planner.simulator.radix import ROOT, RadixTree, new_radix_tree
+from planner.simulator.settings import SGLANG
+from planner.simulator.sliding import SlidingGroups
+
+
+@struct
+class KvCache:
+    settings: Record
+    requests: Array
+    pool: BlockPool
+    sliding: SlidingGroups
+    radix: RadixTree
+    uses_radix: bool  # in place of the pool's own prefix cache
+    held: int  # blocks in one full-attention group, a shared block once for each holder
+
+    def fixed_blocks(self, request: Record) -> int:
+        """What a request holds from admission to release, whatever its length."""
+        settings = self.settings
+        if not settings.reserved_window_groups:
+            return wide(settings.state_blocks)
+        window = min(self.pool.blocks_for(wide(request.limit)), settings.reserved_window_blocks)
+        return wide(settings.state_blocks + settings.reserved_window_groups * window)
+
+    def look_up(self, index: int) -> tuple[int, int]:
+        """Count a waiting request's cached leading blocks, and those of them that others hold."""
+        request = self.requests[index]
+        most = (wide(request.num_tokens) - 1) // self.settings.block_size  # one must be computed
+        if not request.preemptions:
+            most = min(most, wide(request.shareable))
+        if self.uses_radix:
+            return self.radix.descend(index, most)[0], 0
+        if self.settings.sliding_groups:
+            if self.settings.full_groups:
+                most = self.full_hits(index, most)[0]
+            most = self.sliding.look_up(index, most)
+            return most, self.full_hits(index, most)[1]
+        return self.full_hits(index, most)
+
+    def full_hits(self, index: int, most: int) -> tuple[int, int]:
+        pool, hits, held = self.pool, 0, 0
+        while hits < most:
+            entry = pool.cached.find(pool.key(index, hits))
+            if not entry:
+                break
+            hits += 1
+            if pool.cached.entries[entry].holders:
+                held += 1
+        return hits, held
+
+    def need(self, index: int, hit: tuple[int, int], before: int, tokens: int, whole: bool) -> int:
+        """Free blocks that a waiting request takes, to hold `tokens` with `before` computed."""
+        need = (self.pool.blocks_for(tokens) - hit[1]) * wide(self.settings.full_groups)
+        if self.settings.sliding_groups:
+            need += self.sliding.need(index, hit[0], before, tokens, whole)
+        return need + self.fixed_blocks(self.requests[index])
+
+    def claim(self, index: int, hits: int, before: int) -> None:
+        """Start a request with its cache hits. A radix tree's must be locked already."""
+        request, pool = self.requests[index], self.pool
+        if self.settings.sliding_groups:
+            self.sliding.claim(index, hits, before)
+        if self.settings.full_groups and not self.uses_radix:
+            for block in range(hits):
+                entry = pool.cached.find(pool.key(index, block))
+                pool.claim(entry)
+                request.hold = pool.push(wide(request.hold), block, entry)
+            request.registered = hits
+        request.blocks = hits
+        request.num_hashed_tokens = hits * self.settings.block_size
+        self.held += hits
+        pool.hand_out(self.fixed_blocks(request))
+
+    @inlined
+    def allocate(self, index: int, tokens: int) -> bool:
+        """Grow a request to `tokens`; false if blocks are short."""
+        request = self.requests[unsigned(index)]
+        hashed = min(tokens, wide(request.num_tokens))
+        if self.settings.sliding_groups:
+            processed = wide(request.num_computed_tokens - request.num_in_flight_tokens)
+            return self.allocate_sliding(index, processed, tokens, hashed)
+        if tokens > request.blocks * self.settings.block_size and not self.take(request, tokens):
+            return False
+        request.num_hashed_tokens = hashed
+        if request.registered < request.shareable:
+            self.register(index, wide(request.shareable))
+        return True
+
+    def allocate_sliding(self, index: int, processed: int, tokens: int, hashed: int) -> bool:
+        """The same with sliding groups, which first let go of what they no longer need."""
+        settings, sliding, request = self.settings, self.sliding, self.requests[index]
+        sliding.slide(index, processed)
+        if tokens > request.blocks * settings.block_size:
+            blocks = self.pool.blocks_for(tokens)
+            allocated = sliding.allocated(index, blocks - sliding.states[index].blocks, tokens)
+            full = (blocks - request.blocks) * settings.full_groups
+            if full + allocated * settings.sliding_groups > self.pool.free:
+                return False
+            self.take(request, tokens)
+            sliding.grow(index, blocks, allocated)
+        request.num_hashed_tokens = hashed
+        self.register(index, wide(request.shareable))
+        return True
+
+    def take(self, request: Record, tokens: int) -> bool:
+        """Grow the full-attention groups alone."""
+        blocks = max(0, self.pool.blocks_for(tokens) - wide(request.blocks))
+        if blocks * self.settings.full_groups > self.pool.free:
+            return False
+        request.blocks += blocks
+        self.held += blocks
+        self.pool.hand_out(blocks * self.settings.full_groups)
+        return True
+
+    def hashed_blocks(self, request: Record) -> int:
+        if not self.settings.prefix_caching:
+            return 0
+        return wide(request.num_hashed_tokens // self.settings.block_size)
+
+    def register(self, index: int, most: int) -> None:
+        """Give entries to full-attention blocks, up to `most`, and to sliding checkpoints."""
+        request, pool = self.requests[index], self.pool
+        hashed = self.hashed_blocks(request)
+        if self.settings.sliding_groups:
+            self.sliding.register(index, hashed)
+        if self.settings.full_groups:
+            for block in range(request.registered, min(most, hashed)):
+                entry = pool.register(pool.key(index, block))
+                request.hold = pool.push(wide(request.hold), block, entry)
+                request.registered += 1
+
+    def store(self, index: int, tokens: int) -> None:
+        """Text enters a radix tree only once it is computed."""
+        if self.uses_radix:
+            self.radix.store(index, tokens)
+
+    def release(self, index: int, resumable: bool) -> None:
+        """Give back every block, last first. Its own blocks get entries only if it may return."""
+        request, pool, groups = self.requests[index], self.pool, self.settings.full_groups
+        if not request.blocks:
+            return
+        if not self.uses_radix:
+            self.register(index, wide(request.blocks) if resumable else 0)
+        elif not resumable:
+            self.radix.store(index, wide(min(request.num_computed_tokens, request.num_tokens)))
+        if self.settings.sliding_groups:
+            self.sliding.release(index)
+        pool.free += (request.blocks - request.registered) * groups + self.fixed_blocks(request)
+        if self.uses_radix:
+            self.radix.lock(index, wide(ROOT))
+        else:
+            private = (self.hashed_blocks(request) - request.registered) * groups
+            pool.trail(wide(pool.cached.entries[0].older), private)
+            pool.release_stack(wide(request.hold), groups)
+        self.held -= request.blocks
+        request.blocks = request.registered = request.num_hashed_tokens = request.hold = 0
+
+
+@allocating
+def new_kv_cache(settings: Record, requests: Array, prefixes: PrefixIds, states: Array) -> KvCache:
+    pool = new_block_pool(settings, requests, prefixes)
+    sliding = SlidingGroups(settings, pool, states, no_indices())
+    uses_radix = settings.prefix_caching and settings.policy == SGLANG
+    return KvCache(settings, requests, pool, sliding, new_radix_tree(pool), uses_radix, 0)
