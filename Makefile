@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 SERVECAST_REFERENCE_DATA ?= ../shared/data
 
-.PHONY: demo test lint profiles
+.PHONY: demo test lint profiles launch-lines
 
 demo: .venv/.base
 	$(BIN)/servecast plan traces/synthetic_chat.csv --model llama-3.1-8b --gpu h100 \
@@ -21,6 +21,12 @@ lint: .venv/.dev
 
 profiles: .venv/.base
 	$(BIN)/python -m calibration.bundle $(SERVECAST_REFERENCE_DATA)
+
+# ENGINES_PYTHON is an interpreter that can import vLLM and SGLang. No GPU is needed.
+launch-lines: .venv/.base
+	@test -n "$(ENGINES_PYTHON)" || { echo "Set ENGINES_PYTHON; see docs/servers.md." >&2; exit 2; }
+	$(BIN)/python -m tests.engines.parsers \
+		| $(ENGINES_PYTHON) tests/engines/parsers.py tests/engines/parsed.json
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -30,6 +30,9 @@ def deploy(settings: Settings) -> Deployment:
     for pool in filter(None, (deployment, deployment.prefill_pool)):
         for why in _conflicts(engine, pool):
             raise InputError(why)
+        if (model := deployment.model) and (caveats := tuple(engine.caveats(pool))):
+            notes = tuple(dict.fromkeys((*model.approximations, *caveats)))
+            deployment = replace(deployment, model=replace(model, approximations=notes))
     return replace(deployment, kv_cache_tokens=stated_tokens(deployment))
 
 

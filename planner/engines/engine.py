@@ -1,10 +1,11 @@
 """Everything that sets one serving engine apart from the others, as one record."""
 
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from planner.deployment import Pool, Release, release_of
+from planner.deployment import Deployment, Pool, Release, release_of
 
 Policy = Literal["running-first", "decode-first", "sglang", "tgi", "whole-batch"]
 Settings = Mapping[str, Any]
@@ -18,9 +19,13 @@ class Launch:
     same_flags: tuple[str, ...] = ()  # settings that it spells as we do
     # What is not a flag and its value. A key is a setting, or a setting and one of its values.
     phrases: Mapping[Any, str] = field(default_factory=dict)
-    # Its memory fraction means something else, so the line states the KV size that was replayed.
-    states_kv_size: bool = True
+    since: Mapping[str, Release] = field(default_factory=dict)  # the first release with its flag
+    # If it sizes its KV pool in a way of its own, the line states the size that was replayed, and
+    # asks for a look at this figure in its log.
+    logs_pool_as: str | None = None
+    proxy: str | None = None  # what deals requests to a prefill pool and a decode pool
     amend: Callable[[Pool, Settings], Settings] = lambda pool, stated: stated
+    write: Callable[[list[str]], str] = shlex.join
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Engine:
     own_policies: tuple[str, ...] = ()  # values of --scheduling-policy that others lack
     conflicts: Callable[[Pool], Iterable[str]] = lambda pool: ()  # these are not replayed
     refusals: Callable[[Pool], Iterable[str]] = lambda pool: ()  # why it would not start
+    caveats: Callable[[Deployment], Iterable[str]] = lambda pool: ()  # every result repeats them
 
     @property
     def whole_batches(self) -> bool:

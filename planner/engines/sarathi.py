@@ -44,7 +44,6 @@ SARATHI = Engine(
             "max_model_len": "--model_config_max_model_len {}",
             "gpu_memory_utilization": "--worker_config_gpu_memory_utilization {}",
         },
-        states_kv_size=False,
         amend=_amend,
     ),
 )

@@ -30,8 +30,8 @@ TGI = Engine(
         "max_num_seqs": "--max-batch-size",
         "max_num_batched_tokens": "--max-batch-prefill-tokens",
         "max_model_len": "--max-total-tokens",
-        "kv_cache_tokens": "--max-batch-total-tokens",
     },
+    other_aliases={"kv_cache_tokens": "--max-batch-total-tokens"},
     disaggregates=False,
     pipelines=False,
     speculates=False,
@@ -41,7 +41,11 @@ TGI = Engine(
         phrases={
             ("quantization", "fp8"): "--quantize fp8",
             ("kv_cache_dtype", "fp8"): "--kv-cache-dtype fp8_e4m3fn",
+            ("enable_prefix_caching", False): "PREFIX_CACHING=0",
+            ("enable_chunked_prefill", False): "PREFILL_CHUNKING=0",
+            "kv_cache_tokens": "",  # it ignores --max-batch-total-tokens, and takes what is free
         },
+        logs_pool_as="max batch total tokens",
         amend=_amend,
     ),
 )

@@ -61,14 +61,14 @@ def test_an_engines_own_names_are_aliases(serve, scheduler, theirs, ours):
         (
             {"scheduler": "trtllm", "kv_allocation": "paged", "enable_chunked_prefill": True},
             "trtllm-serve MODEL --tp_size 2 --max_batch_size 2048 --max_num_tokens 8192 "
-            "--set kv_cache_config.max_tokens=9600 --enable_chunked_prefill "
-            "--set scheduler_config.capacity_scheduler_policy=MAX_UTILIZATION",
+            """--enable_chunked_prefill --extra_llm_api_options <(echo '{"kv_cache_config": """
+            """{"max_tokens": 9600, "free_gpu_memory_fraction": 0.95}, "scheduler_config": """
+            """{"capacity_scheduler_policy": "MAX_UTILIZATION"}}')""",
         ),
         (
             {"scheduler": "tgi", "max_concurrent_requests": 128},
             "text-generation-launcher --model-id MODEL --num-shard 2 --max-batch-size 4096 "
-            "--max-batch-prefill-tokens 4096 --max-batch-total-tokens 9600 "
-            "--max-concurrent-requests 128",
+            "--max-batch-prefill-tokens 4096 --max-concurrent-requests 128",
         ),
         (
             {"preemption_mode": "recompute", "scheduling_policy": "fair-share"},
@@ -99,14 +99,14 @@ def test_an_engines_defaults_need_no_flag_that_it_lacks(scheduler):
         ({"scheduler": "sglang", **DRAFTS}, "NGRAM --speculative-num-draft-tokens 4"),
         ({"scheduler": "sglang", "schedule_policy": "lpm"}, "--schedule-policy lpm"),
         ({"scheduler": "trtllm", "pp_size": 2}, "--pp_size 2"),
-        ({"scheduler": "trtllm", **DRAFTS}, "speculative_config.max_draft_len=3"),
+        ({"scheduler": "trtllm", **DRAFTS}, '"max_draft_len": 3'),
         ({"scheduler": "sarathi"}, "--parallel_config_pipeline_parallel_size 1"),
         ({"scheduler": "sarathi", "pp_size": 4}, "--parallel_config_pipeline_parallel_size 4"),
     ],
 )
 def test_pipelines_speculation_and_lpm_reach_the_launch_line(settings, phrase):
     line = launch_command(deploy(LLAMA | settings | {"ignore_eos": True}))
-    assert phrase in line and "#" not in line and "eos" not in line
+    assert phrase in line and "no flag" not in line and "eos" not in line
 
 
 def test_each_pool_has_its_own_stages():

@@ -1,21 +1,27 @@
 """SGLang."""
 
+import math
 from collections.abc import Iterator
 
-from planner.deployment import Pool
+from planner.deployment import Deployment, Pool
+from planner.engines.block_fp8 import cut_blocks
 from planner.engines.engine import Engine, Launch, Settings
-from planner.engines.vllm import default_limits
+from planner.engines.stated_memory import static_fraction
 from planner.errors import InputError
 
 BUDGET = "max_num_batched_tokens"
 MAX_PREFILL_TOKENS = 16_384  # its default, which is the budget when prompts are not chunked
+_CHUNK_SIZES = ((20, 2048), (60, 4096), (160, 8192), (math.inf, 16_384))
+_FRACTION_MARGIN, _MOST_FRACTION = 0.005, 0.98
 
 
 def _defaults_for(given: Settings) -> Settings:
     chunked = given.get("enable_chunked_prefill", True)
+    gib = given["gpu"].memory_gib if "gpu" in given else 80
+    budget = next(tokens for under_gib, tokens in _CHUNK_SIZES if gib < under_gib)
     stages = (given.get(f"{pool}pipeline_parallel_size", 1) for pool in ("", "prefill_"))
     return {
-        BUDGET: default_limits(given.get("gpu"))[BUDGET] if chunked else MAX_PREFILL_TOKENS,
+        BUDGET: budget if chunked else MAX_PREFILL_TOKENS,
         "async_scheduling": max(stages) == 1,
     }
 
@@ -49,6 +55,13 @@ def _refusals(pool: Pool) -> Iterator[str]:
         yield "it has no n-gram speculation in a pipeline"
 
 
+def _caveats(pool: Deployment) -> Iterator[str]:
+    if pool.max_queued_requests and pool.prefill_replicas:
+        yield "With two pools SGLang ignores --max-queued-requests, though the replay obeys it."
+    if why := cut_blocks(pool):
+        yield f"SGLang may refuse this layout: {why}."
+
+
 def _amend(pool: Pool, stated: Settings) -> Settings:
     amended = dict(stated)
     if not pool.enable_chunked_prefill:
@@ -57,6 +70,12 @@ def _amend(pool: Pool, stated: Settings) -> Settings:
         amended["max_prefill_tokens"] = pool.max_num_batched_tokens
     if pool.num_speculative_tokens:
         amended["num_speculative_tokens"] += 1  # it counts the token that the drafts follow
+    if amended.pop("enable_expert_parallel", False):
+        amended["ep_size"] = pool.tp
+    # --max-total-tokens is only a ceiling on what the fraction leaves room for.
+    if pool.model and pool.gpu and not pool.mem_fraction_static:
+        needed = static_fraction(pool, pool.model, pool.gpu, stated["kv_cache_tokens"])
+        amended["mem_fraction_static"] = min(round(needed + _FRACTION_MARGIN, 3), _MOST_FRACTION)
     return amended
 
 
@@ -90,11 +109,13 @@ SGLANG = Engine(
     own_policies=("lpm",),
     conflicts=_conflicts,
     refusals=_refusals,
+    caveats=_caveats,
     launch=Launch(
         "python -m sglang.launch_server --model-path",
         same_flags=(
             *("enable_mixed_chunk", "schedule_conservativeness", "max_queued_requests"),
-            *("kv_cache_dtype", "quantization", "max_prefill_tokens"),
+            *("kv_cache_dtype", "quantization", "max_prefill_tokens", "ep_size"),
+            "mem_fraction_static",
         ),
         phrases={
             ("enable_chunked_prefill", False): "--chunked-prefill-size -1",
@@ -110,6 +131,8 @@ SGLANG = Engine(
             ),
             "role": "--disaggregation-mode {}",
         },
+        logs_pool_as="max_total_num_tokens",
+        proxy="python -m sglang_router.launch_router --pd-disaggregation",
         amend=_amend,
     ),
 )

@@ -3,24 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
-from planner.catalog.gpus import Gpu
+from planner.catalog.cache import cache_layout
 from planner.deployment import NO_BUDGET, Pool, Release
+from planner.engines.block_fp8 import cut_blocks
 from planner.engines.engine import Engine, Launch, Settings
 
-_KV_CONNECTOR = '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+_KV_TRANSFER = """--kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"ROLE"}'"""
+_SUBDIVIDES_BLOCKS = (0, 29)  # of fp8 experts
+_KERNEL_BLOCK = 16
 
 
-def default_limits(gpu: Gpu | None) -> dict[str, int]:
-    seqs, tokens = 1024, 8192
+def _defaults_for(given: Settings) -> Settings:
+    gpu, seqs, tokens = given.get("gpu"), 1024, 8192
     if gpu and (gpu.memory_gib < 70 or "a100" in gpu.name):
         seqs, tokens = 256, 2048
     elif gpu and gpu.memory_gib >= 160:
         tokens = 16384
     return {"max_num_seqs": seqs, "max_num_batched_tokens": tokens}
-
-
-def _defaults_for(given: Settings) -> Settings:
-    return default_limits(given.get("gpu"))
 
 
 def _defaults_in(release: Release, given: Settings) -> Settings:
@@ -47,6 +46,26 @@ def _refusals(pool: Pool) -> Iterator[str]:
         )
     if budget < pool.max_num_seqs:
         yield "--max-num-batched-tokens is under --max-num-seqs"
+    if pool.gpu and pool.block_size % _KERNEL_BLOCK:
+        yield f"its attention kernels need a --block-size that is a multiple of {_KERNEL_BLOCK}"
+    if VLLM.release(pool.engine_version) < _SUBDIVIDES_BLOCKS and (why := cut_blocks(pool)):
+        yield why
+    interval = pool.prefix_cache_retention_interval
+    default = VLLM.dated_defaults(vars(pool)).get("prefix_cache_retention_interval")
+    if pool.model and interval not in (0, default):
+        layout = cache_layout(pool.model, pool.tp, pool.block_size)
+        if not (layout.window_groups or layout.recurrent_groups):
+            yield "--prefix-cache-retention-interval needs windowed or recurrent layers"
+        elif interval % layout.block_size:
+            yield f"--prefix-cache-retention-interval is not whole blocks of {layout.block_size}"
+
+
+def _caveats(pool: Pool) -> Iterator[str]:
+    if VLLM.release(pool.engine_version) >= _SUBDIVIDES_BLOCKS and (why := cut_blocks(pool)):
+        yield (
+            "vLLM refuses this layout before 0.29, and still does for a compressed-tensors or "
+            f"Quark checkpoint: {why}."
+        )
 
 
 VLLM = Engine(
@@ -64,6 +83,7 @@ VLLM = Engine(
     defaults_for=_defaults_for,
     flags={"max_concurrent_requests": "--max-num-queued-reqs"},
     refusals=_refusals,
+    caveats=_caveats,
     launch=Launch(
         "vllm serve",
         same_flags=(
@@ -81,8 +101,15 @@ VLLM = Engine(
             "num_speculative_tokens": (
                 """--speculative-config '{"method":"ngram","num_speculative_tokens":{}}'"""
             ),
-            "role": f"--kv-transfer-config '{_KV_CONNECTOR}'",
+            ("role", "prefill"): _KV_TRANSFER.replace("ROLE", "kv_producer"),
+            ("role", "decode"): _KV_TRANSFER.replace("ROLE", "kv_consumer"),
         },
-        states_kv_size=False,
+        since={
+            "scheduler_reserve_full_isl": (0, 19),
+            "watermark": (0, 24),
+            "max_concurrent_requests": (0, 29),
+            "prefix_cache_retention_interval": (0, 29),
+        },
+        proxy="a disaggregation proxy, such as vllm-router",
     ),
 )
