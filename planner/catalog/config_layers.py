@@ -5,16 +5,14 @@ from dataclasses import replace
 
 from planner.catalog.fields import Fields
 from planner.catalog.mixers import Attention, GatedDelta, LatentAttention, Mamba2, Mixer
-from planner.catalog.mlps import DenseMlp, Experts, FeedForward, SharedExperts
-from planner.catalog.model import LayerGroup, Nominal, grouped
+from planner.catalog.mlps import DenseMlp, Experts, SharedExperts
+from planner.catalog.model import Halves, LayerGroup, Nominal, grouped
 from planner.errors import InputError
 
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 MOST_LAYERS = 2_000
 _NEMOTRON_LETTERS = {"mamba": "M", "attention": "*", "mlp": "-", "moe": "E"}
 _STATE_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "float32": 4}
-
-Halves = tuple[Mixer | None, FeedForward | None]
 
 
 def read_layers(

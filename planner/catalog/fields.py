@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.errors import InputError
+from planner.files import decode
 
 _LARGEST_FILE = 20_000_000  # beyond this it is surely the weights
 
@@ -21,7 +22,7 @@ class Fields:
     def read(cls, path: Path, origin: str) -> "Fields":
         try:
             with path.open("rb") as file:
-                values = json.loads(file.read(_LARGEST_FILE))
+                values = json.loads(decode(file.read(_LARGEST_FILE)))
         except OSError as error:
             raise InputError(f"Cannot read {origin}: {error.strerror}. Check the path.") from error
         except (ValueError, RecursionError) as error:

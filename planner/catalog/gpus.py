@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from planner.errors import InputError, check_range, unknown
+from planner.files import decode
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def find_gpu(name_or_path: str) -> Gpu:
 def _read_datasheet(path: Path) -> Gpu:
     parse = tomllib.loads if path.suffix.lower() == ".toml" else json.loads
     try:
-        sheet = parse(path.read_text(encoding="utf-8-sig"))
+        sheet = parse(decode(path.read_bytes()))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:

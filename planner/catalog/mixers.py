@@ -1,10 +1,10 @@
 """The half of a layer that mixes tokens: attention, or a recurrent state."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from planner.catalog.ops import AttentionOp, Gemm, Op, ScanOp
-from planner.catalog.sublayer import LayerCache, Scratch, Shard, Sublayer, uneven
+from planner.catalog.sublayer import LayerCache, Matrices, Scratch, Shard, Sublayer, uneven
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,10 @@ class Attention(Sublayer):
 
     LABEL = "attention"
     PART = "attention"
-    PATHS = ("self_attn.o_proj", "mixer.o_proj")
+    MATRICES: ClassVar[Matrices] = {
+        "qkv": ("q_proj", "qkv_proj", "c_attn", "query_key_value"),
+        "o": ("o_proj", "out_proj", "c_proj", "dense"),
+    }
 
     heads: int
     kv_heads: int
@@ -57,7 +60,12 @@ class LatentAttention(Sublayer):
 
     LABEL = "latent attention"
     PART = "attention"
-    PATHS = ("self_attn.o_proj",)
+    MATRICES: ClassVar[Matrices] = {
+        "qkv_a": ("kv_a_proj_with_mqa", "fused_qkv_a_proj"),
+        "q_b": ("q_b_proj", "q_proj"),
+        "kv_b": ("kv_b_proj",),
+        "o": ("o_proj",),
+    }
     CAVEAT = "latent attention is timed as ordinary attention of the same size"
 
     heads: int
@@ -122,7 +130,10 @@ class Recurrent(Sublayer):
 @dataclass(frozen=True)
 class GatedDelta(Recurrent):
     LABEL = "gated-delta linear attention"
-    PATHS = ("linear_attn.out_proj",)
+    MATRICES: ClassVar[Matrices] = {
+        "in_proj_qkvz": ("in_proj_qkvz", "in_proj_qkv"),
+        "out_proj": ("out_proj",),
+    }
 
     key_heads: int
     value_heads: int
@@ -148,7 +159,7 @@ class GatedDelta(Recurrent):
 @dataclass(frozen=True)
 class Mamba2(Recurrent):
     LABEL = "Mamba-2 layers"
-    PATHS = ("mixer.in_proj",)
+    MATRICES: ClassVar[Matrices] = {"out_proj": ("out_proj",), "in_proj": ("in_proj",)}
 
     heads: int
     head_dim: int

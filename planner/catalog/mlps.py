@@ -6,18 +6,17 @@ from typing import ClassVar, Literal, Self
 
 from planner.catalog.ops import Gemm, MoeOp, Op
 from planner.catalog.precision import Precision
-from planner.catalog.sublayer import Scratch, Shard, Sublayer, uneven
+from planner.catalog.sublayer import Matrices, Scratch, Shard, Sublayer, uneven
 
 
 @dataclass(frozen=True)
 class DenseMlp(Sublayer):
     LABEL = "MLP"
     PART = "mlp"
-    PATHS: ClassVar[tuple[str, ...]] = (
-        "mlp.down_proj",
-        "feed_forward.down_proj",
-        "mixer.down_proj",
-    )
+    MATRICES: ClassVar[Matrices] = {
+        "up": ("up_proj", "gate_up_proj", "c_fc", "fc1", "dense_h_to_4h"),
+        "down": ("down_proj", "c_proj", "fc2", "dense_4h_to_h"),
+    }
 
     intermediate: int
     gated: bool = True  # it has gate, up and down matrices, not only up and down
@@ -47,23 +46,18 @@ class SharedExperts(DenseMlp):
 
     LABEL = "shared expert"
     PART = "shared"
-    PATHS = (
-        "mlp.shared_experts.down_proj",
-        "mlp.shared_expert.down_proj",
-        "feed_forward.shared_expert.down_proj",
-        "mixer.shared_experts.down_proj",
-    )
 
 
 @dataclass(frozen=True)
 class Experts(Sublayer):
     LABEL = "experts"
     PART = "experts"
-    PATHS = (
-        "mlp.experts.0.down_proj",
-        "block_sparse_moe.experts.0.w2",
-        "mixer.experts.0.down_proj",
-    )
+    # vLLM gives all of a layer's routed experts one precision.
+    MATRICES: ClassVar[Matrices] = {
+        "to_latent": ("fc1_latent_proj",),
+        "from_latent": ("fc2_latent_proj",),
+        "routed": ("experts", "experts.down_proj", "experts.0.down_proj", "experts.0.w2"),
+    }
 
     count: int
     top_k: int
@@ -108,9 +102,9 @@ class Experts(Sublayer):
     def parts(self) -> list[Sublayer]:
         return [self, self.shared] if self.shared else [self]
 
-    def quantized(self, precision_of: Callable[[str], Precision]) -> Self:
+    def quantized(self, precision_of: Callable[[Sublayer, str], Precision]) -> Self:
         shared = self.shared.quantized(precision_of) if self.shared else None
-        return replace(self, precision=precision_of(self.PART), shared=shared)
+        return replace(super().quantized(precision_of), shared=shared)
 
 
 FeedForward = DenseMlp | Experts

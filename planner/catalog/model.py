@@ -1,8 +1,10 @@
 """The architecture of a model, as far as it decides memory and step time."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean
 from typing import Self
 
 from planner.catalog.mixers import Mixer
@@ -11,6 +13,8 @@ from planner.catalog.precision import SIXTEEN_BIT, KvCacheDtype, Precision, Quan
 from planner.catalog.sublayer import Sublayer
 
 __all__ = ["KvCacheDtype", "LayerGroup", "Model", "Nominal", "Quantization", "grouped"]
+
+Halves = tuple[Mixer | None, FeedForward | None]
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,14 @@ class LayerGroup:
     def sublayers(self) -> list[Sublayer]:
         return [half for half in (self.mixer, self.mlp) if half]
 
+    def quantized(self, precision_of: Callable[[Sublayer, str], Precision]) -> Halves:
+        return (
+            self.mixer.quantized(precision_of) if self.mixer else None,
+            self.mlp.quantized(precision_of) if self.mlp else None,
+        )
 
-def grouped(layers: Iterable[tuple[Mixer | None, FeedForward | None]]) -> tuple[LayerGroup, ...]:
+
+def grouped(layers: Iterable[Halves]) -> tuple[LayerGroup, ...]:
     """From each layer's two halves, first layer first."""
     places = defaultdict(list)
     for place, halves in enumerate(layers):
@@ -57,12 +67,12 @@ class Model:
     max_positions: int
     nominal: Nominal = Nominal()
     tied_embeddings: bool = False
-    quantization: Quantization = "none"  # the checkpoint's; each part has its own precision
+    quantization: Quantization = "none"  # the checkpoint's narrowest; each part has its own
     kv_cache_dtype: KvCacheDtype = "auto"
     source: str = ""  # what `vllm serve` is given: a Hugging Face id or a folder
     approximations: tuple[str, ...] = ()  # sentences that every result repeats
     vision_params: int = 0  # an image encoder's 16-bit weights, idle under text traffic
-    top_p: bool = True  # its generation config has vLLM sample with top-p, which sorts the logits
+    top_p: bool = True  # its generation config has vLLM sample with top-p
 
     @property
     def layers(self) -> int:
@@ -87,21 +97,29 @@ class Model:
 
     @property
     def unquantized(self) -> set[str]:
-        """The parts that a quantized checkpoint leaves at 16 bits."""
-        return {p.PART for p in self.parts if p.precision.quantization != self.quantization}
+        """The parts that a quantized checkpoint leaves at 16 bits in half their layers or more."""
+        if self.quantization == "none":
+            return set()
+        left: dict[str, list[bool]] = defaultdict(list)
+        for group in self.groups:
+            for part in (part for half in group.sublayers for part in half.parts()):
+                left[part.PART] += [part.precision.quantization == "none"] * group.count
+        return {part for part, layers in left.items() if fmean(layers) >= 0.5}
 
     def quantized(self, precision: Precision, unquantized: Collection[str] = ()) -> Self:
-        """Embeddings, routers and the output head always stay at 16 bits."""
+        """With one precision in every part that is not named."""
 
-        def precision_of(part: str) -> Precision:
-            return SIXTEEN_BIT if part in unquantized else precision
+        def precision_of(part: Sublayer, _matrix: str) -> Precision:
+            return SIXTEEN_BIT if part.PART in unquantized else precision
 
-        groups = tuple(
-            LayerGroup(
-                group.layers,
-                group.mixer.quantized(precision_of) if group.mixer else None,
-                group.mlp.quantized(precision_of) if group.mlp else None,
-            )
-            for group in self.groups
-        )
+        groups = tuple(LayerGroup(g.layers, *g.quantized(precision_of)) for g in self.groups)
         return replace(self, groups=groups, quantization=precision.quantization)
+
+    def with_precisions(self, precision_of: Callable[[int, Sublayer, str], Precision]) -> Self:
+        """By layer, part and matrix. Embeddings, routers and the output head stay at 16 bits."""
+        layers = {
+            layer: group.quantized(partial(precision_of, layer))
+            for group in self.groups
+            for layer in group.layers
+        }
+        return replace(self, groups=grouped(layers[layer] for layer in sorted(layers)))

@@ -12,6 +12,7 @@ from planner.catalog.config import language_section, parse_config
 from planner.catalog.fields import Fields
 from planner.catalog.hub import fetch_config
 from planner.catalog.model import Model
+from planner.catalog.modules import ModuleNames
 from planner.catalog.precision import Precision, Quantization
 from planner.catalog.quantization import quantize
 from planner.errors import InputError, unknown
@@ -110,7 +111,7 @@ def _from_files(
     if not declared and sidecar:
         declared = Fields.read(sidecar, f"{sidecar.name} of {name}")
     if declared:
-        return quantize(model, declared)
+        return quantize(model, declared, ModuleNames(top))
     if _LOOKS_QUANTIZED.search(name):
         note = (
             f"{name} is named like a quantized model, but its config declares no quantization: "

@@ -15,6 +15,7 @@ class Precision:
 
 
 SIXTEEN_BIT = Precision()
+NVFP4_GROUP = 16  # NVFP4 is held as "mxfp4" with groups of this size
 
 
 def bytes_per_weight(quantization: Quantization, scale_group: int = 0) -> float:

@@ -2,62 +2,137 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
-from statistics import fmean
+from typing import NamedTuple
 
 from planner.catalog.fields import Fields
 from planner.catalog.model import Model
-from planner.catalog.precision import Precision, Quantization
+from planner.catalog.modules import ModuleList, ModuleNames
+from planner.catalog.precision import NVFP4_GROUP, SIXTEEN_BIT, Precision, bytes_per_weight
+from planner.catalog.sublayer import Sublayer
 from planner.errors import InputError
-
-_Scheme = tuple[Quantization, int, str]  # precision, scale group, and a caveat or ""
 
 _WEIGHT_ONLY = "8-bit weights with 16-bit activations are costed as if computed in 8 bits."
 NVFP4 = "NVFP4 is costed as MXFP4, which computes in 16 bits."
 
-_PREFIXES = ("model", "language_model.model", "model.language_model", "backbone")
+_EXCLUSIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+_EVERY_MODULE = "re:"
 
 
-def quantize(model: Model, declared: Fields) -> Model:
+class _Scheme(NamedTuple):
+    precision: Precision = SIXTEEN_BIT
+    caveat: str = ""
+
+
+_Rule = tuple[list[str], _Scheme]  # the entries of a list of modules, and what those get
+
+
+def quantize(model: Model, declared: Fields, names: ModuleNames) -> Model:
     """Apply a `quantization_config`, or the content of NVIDIA's hf_quant_config.json."""
     declared = declared.section("quantization") or declared
-    precision, group, caveat = _scheme(declared)
-    notes = [caveat] if caveat else []
+    try:
+        rules = [(ModuleList(entries), scheme) for entries, scheme in _rules(declared)]
+    except (re.error, RecursionError, OverflowError) as error:
+        raise InputError(
+            f"{declared.origin}: its lists of modules must hold valid patterns ({error})."
+        ) from error
+    used: dict[_Scheme, None] = {}
 
-    shares = _excluded_shares(model, declared)
-    if any(0 < share < 1 for share in shares.values()):
-        notes.append("Precision differs between layers; all are given the commoner one.")
+    def precision_of(layer: int, part: Sublayer, matrix: str) -> Precision:
+        paths = names.of(layer, part, matrix)
+        scheme = next((scheme for modules, scheme in rules if modules.picks(paths)), _Scheme())
+        used[scheme] = None
+        return scheme.precision
+
+    model = model.with_precisions(precision_of)
+    narrowest = min((scheme.precision.quantization for scheme in used), key=bytes_per_weight)
+    notes = list(dict.fromkeys(scheme.caveat for scheme in used if scheme.caveat))
+    quantizing = [modules for modules, scheme in rules if scheme.precision != SIXTEEN_BIT]
+    if quantizing and narrowest == "none":
+        notes.append("The checkpoint's lists quantize no known matrix, so weights are 16-bit.")
+    if declared.values.get("lm_head") is True or any("lm_head" in m.plain for m in quantizing):
+        notes.append("The checkpoint's quantized output head is counted at 16 bits.")
     cache = declared.text("kv_cache_quant_algo").upper()
     fp8_cache = cache == "FP8" or _declares_fp8_cache(declared)
     if cache not in ("", "FP8", "NONE"):
         notes.append(f"The checkpoint's {cache} KV cache is not modelled.")
-    unquantized = [part for part, share in shares.items() if share >= 0.5]
     return replace(
-        model.quantized(Precision(precision, group), unquantized),
+        model,
+        quantization=narrowest,
         kv_cache_dtype="fp8" if fp8_cache else "auto",
         approximations=(*model.approximations, *notes),
     )
 
 
+def _rules(declared: Fields) -> Iterator[_Rule]:
+    """The first rule that names a matrix decides it. One that none names stays at 16 bits."""
+    yield [entry for key in _EXCLUSIONS for entry in declared.items(key)], _Scheme()
+    method = declared.text("quant_algo", "quant_method").lower()
+    groups = declared.section("config_groups")
+    if method == "mixed_precision" and declared.section("quantized_layers"):
+        yield from _by_module(declared.section("quantized_layers"), declared)
+    elif method == "compressed-tensors" or (groups and method in ("mixed_precision", "modelopt")):
+        yield from _by_target(groups)  # none at all where only the KV cache is quantized
+    else:
+        dynamic = declared.section("dynamic") if method == "gptq" else Fields({}, "")
+        for entry in dynamic.values:  # `-:` leaves modules out, and `+:` gives them other settings
+            scheme = _Scheme() if entry.startswith("-:") else _changed(declared, dynamic, entry)
+            yield [f"re:{re.sub('^[-+]:', '', entry)}"], scheme
+        yield from _by_module(declared.section("extra_config"), declared)  # AutoRound's
+        yield _gptq_targets(declared) or [_EVERY_MODULE], _scheme(declared)
+
+
+def _by_module(modules: Fields, declared: Fields) -> Iterator[_Rule]:
+    found = defaultdict(list)
+    for name in modules.values:
+        found[_changed(declared, modules, name)].append(name)
+    return ((names, scheme) for scheme, names in found.items())
+
+
+def _changed(declared: Fields, changes: Fields, entry: str) -> _Scheme:
+    return _scheme(Fields(declared.values | changes.section(entry).values, declared.origin))
+
+
+def _by_target(groups: Fields) -> Iterator[_Rule]:
+    """As in vLLM, a target that names a module comes before one that names its class."""
+    by_class = []
+    for group in map(groups.section, groups.values):
+        scheme = _compressed(group) if group.section("weights") else _Scheme()
+        targets = group.items("targets") or ["Linear"]
+        yield targets, scheme
+        if "Linear" in targets:
+            by_class.append(([_EVERY_MODULE], scheme))
+        if {"FusedMoE", "RoutedExperts"} & set(targets):
+            by_class.insert(0, (["experts"], scheme))
+    yield from by_class
+
+
+def _gptq_targets(declared: Fields) -> list[str]:
+    key = "modules_in_block_to_quantize"
+    listed = declared.values.get(key)
+    if isinstance(listed, list):  # names, or lists of those that were quantized together
+        listed = [name for item in listed for name in (item if isinstance(item, list) else [item])]
+    return Fields({key: listed}, declared.origin).items(key)
+
+
 def _scheme(declared: Fields) -> _Scheme:
     method = declared.text("quant_algo", "quant_method").lower()
     if method in ("fp8", "fbgemm_fp8", "fp8_per_channel_per_token"):
-        return "fp8", _block(declared, "weight_block_size"), ""
+        return _Scheme(Precision("fp8", _block(declared, "weight_block_size")))
     if method == "mxfp4":
-        return "mxfp4", 0, ""
-    if method == "nvfp4":
-        return "mxfp4", 16, NVFP4
+        return _Scheme(Precision("mxfp4"))
+    if method in ("nvfp4", "w4a16_nvfp4"):
+        return _Scheme(Precision("mxfp4", NVFP4_GROUP), NVFP4)
     if method in ("awq", "gptq", "auto-round"):
         bits = declared.count("bits", "w_bit", default=4)
-        if bits in (4, 8):
-            return ("int4", _group(declared), "") if bits == 4 else ("int8", 0, _WEIGHT_ONLY)
+        if bits == 4:
+            return _Scheme(Precision("int4", _group(declared)))
+        if bits == 8:
+            return _Scheme(Precision("int8"), _WEIGHT_ONLY)
+        if bits == 16:
+            return _Scheme()
         method = f"{bits}-bit {method}"
-    if method == "compressed-tensors":
-        groups = declared.section("config_groups")
-        schemes = {_compressed(groups.section(name)) for name in groups.values}
-        if len(schemes) <= 1:  # none at all where only the KV cache is quantized
-            return schemes.pop() if schemes else ("none", 0, "")
-        method = "a mixture of precisions"
     raise _unsupported(declared, method or "an unnamed method")
 
 
@@ -67,9 +142,11 @@ def _compressed(group: Fields) -> _Scheme:
     size = _group(weights) or _block(weights, "block_structure")
     if bits == 8:
         caveat = "" if group.section("input_activations") else _WEIGHT_ONLY
-        return "fp8" if floating else "int8", size, caveat
+        return _Scheme(Precision("fp8" if floating else "int8", size), caveat)
+    if bits == 4 and floating:
+        return _Scheme(Precision("mxfp4", size), NVFP4 if size == NVFP4_GROUP else "")
     if bits == 4:
-        return ("mxfp4", size, NVFP4 if size == 16 else "") if floating else ("int4", size, "")
+        return _Scheme(Precision("int4", size))
     raise _unsupported(group, f"{bits}-bit weights")
 
 
@@ -96,32 +173,3 @@ def _declares_fp8_cache(declared: Fields) -> bool:
     if declared.values.get("kv_cache_scheme") in ("FP8", "fp8"):
         return True
     return declared.section("kv_cache_scheme").count("num_bits", default=0) == 8
-
-
-def _excluded_shares(model: Model, declared: Fields) -> dict[str, float]:
-    """For each part that the model has, the share of its layers that were left at 16 bits."""
-    keys = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
-    patterns = [_pattern(entry) for entry in declared.items(*keys)]
-    if not patterns:
-        return {}
-    try:
-        excluded = re.compile("|".join(patterns))
-    except re.error as error:
-        raise declared.wrong(str(declared.first(*keys)), f"valid patterns ({error})") from error
-
-    left: dict[str, list[bool]] = defaultdict(list)
-    for group in model.groups:
-        for part in (part for half in group.sublayers for part in half.parts()):
-            paths = [f"{top}.layers.{{}}.{name}" for top in _PREFIXES for name in part.PATHS]
-            left[part.PART] += [
-                any(excluded.match(path.format(layer)) for path in paths) for layer in group.layers
-            ]
-    return {part: fmean(layers) for part, layers in left.items()}
-
-
-def _pattern(entry: str) -> str:
-    """An entry is `re:` and an expression, or some whole components of a path, with wildcards."""
-    if entry.startswith("re:"):
-        return f"(?:{entry[3:]})"
-    glob = re.escape(entry.rstrip(".")).replace(r"\*", ".*")
-    return rf"(?:.*\.)?{glob}(?:\.|$)"

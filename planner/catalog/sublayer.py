@@ -1,12 +1,14 @@
 """The questions that every mixer and every MLP answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 from planner.catalog.ops import Gemm, Op
 from planner.catalog.precision import SIXTEEN_BIT, Precision
+
+Matrices = Mapping[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,13 @@ class Sublayer(ABC):
     """Half of a layer: a norm before it, and under TP an all-reduce after it."""
 
     LABEL: ClassVar[str]  # what messages call it
-    PART: ClassVar[str]  # what a checkpoint quantizes, or leaves at 16 bits, as a whole
-    PATHS: ClassVar[tuple[str, ...]]  # the names that checkpoints give one of its matrices
+    PART: ClassVar[str]  # its role in a layer
+    # The names that checkpoints give each matrix that can be quantized. `precision` is the last's.
+    MATRICES: ClassVar[Matrices]
     CAVEAT: ClassVar[str] = ""  # why its step cost is less sure than usual
 
     precision: Precision = SIXTEEN_BIT
+    other_precisions: tuple[tuple[str, Precision], ...] = ()  # of the matrices that differ from it
 
     @abstractmethod
     def ops(self, shard: Shard) -> list[Op]:
@@ -71,14 +75,20 @@ class Sublayer(ABC):
         """Itself, and whatever it holds that has a precision of its own."""
         return [self]
 
-    def quantized(self, precision_of: Callable[[str], Precision]) -> Self:
-        return replace(self, precision=precision_of(self.PART))
+    def quantized(self, precision_of: Callable[["Sublayer", str], Precision]) -> Self:
+        """With the precision of each matrix, given the part that holds it and its name."""
+        *others, (_, last) = ((name, precision_of(self, name)) for name in self.MATRICES)
+        differing = tuple((name, precision) for name, precision in others if precision != last)
+        return replace(self, precision=last, other_precisions=differing)
+
+    def _precision(self, name: str) -> Precision:
+        return dict(self.other_precisions).get(name, self.precision)
 
     def _column(self, name: str, n: int, k: int, *, activated: bool = False) -> Gemm:
-        return Gemm(name, n, k, self.precision, activated=activated)
+        return Gemm(name, n, k, self._precision(name), activated=activated)
 
     def _row(self, name: str, n: int, k: int) -> Gemm:
-        return Gemm(name, n, k, self.precision, row_parallel=True)
+        return Gemm(name, n, k, self._precision(name), row_parallel=True)
 
 
 def uneven(count: int, what: str, tp: int) -> str | None:

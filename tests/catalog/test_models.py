@@ -30,7 +30,9 @@ def rows(path):
 
 def test_built_ins_match_the_table_of_facts(reference_data):
     for row in rows(reference_data / "models.csv"):
-        model = MODELS[row["model"].lower()]
+        # The table has the base model of Qwen2.5-14B, whose context is longer than the tuned one's.
+        name = row["model"].lower()
+        model = find_model("Qwen/Qwen2.5-14B") if name == "qwen2.5-14b" else MODELS[name]
         facts = {"layers": model.layers, "hidden": model.hidden, "vocab": model.vocab}
         for fact, value in (facts | vars(model.nominal)).items():
             assert value == int(row[fact]), (model.name, fact)

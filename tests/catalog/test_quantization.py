@@ -48,7 +48,6 @@ def test_partly_quantized_weights_match_the_log(published):
         (compressed(8, "int"), "int8", 0, None),
         (compressed(8, "int", activations=False), "int8", 0, "16-bit activations"),
         (compressed(4, "int", 32, activations=False), "int4", 32, None),
-        (compressed(8, "float", ignore=["model.layers.0.mlp"]), "fp8", 0, "differs between"),
         (compressed(8, "float", ignore=["lm_head", "mlp.gate", "re:vision.*"]), "fp8", 0, None),
     ],
 )

@@ -1,0 +1,89 @@
+"""The names that checkpoints give their matrices, and lists that pick some of them."""
+
+import re
+from collections.abc import Iterable
+from itertools import combinations, product
+
+from planner.catalog.config import language_section
+from planner.catalog.fields import Fields
+from planner.catalog.sublayer import Sublayer
+
+# The module that holds each part of a layer, by `Sublayer.PART`.
+_USUAL = {
+    "attention": ["self_attn"],
+    "recurrent": ["linear_attn"],
+    "mlp": ["mlp"],
+    "experts": ["mlp"],
+    "shared": ["mlp.shared_experts", "mlp.shared_expert"],
+}
+_OWN = {
+    # `mlp` is the dense MLP beside the experts, and does not contain them.
+    "gemma4_text": {"experts": ["", "moe"], "shared": ["mlp"]},
+    "llama4_text": {
+        "mlp": ["feed_forward"],
+        "experts": ["feed_forward"],
+        "shared": ["feed_forward.shared_expert"],
+    },
+    "nemotron_h": {**{part: ["mixer"] for part in _USUAL}, "shared": ["mixer.shared_experts"]},
+    **{
+        family: {"experts": ["block_sparse_moe"]}
+        for family in ("mixtral", "minimax_m2", "phimoe", "granitemoe")
+    },
+    "gpt2": {"attention": ["attn"]},
+    "gpt_bigcode": {"attention": ["attn"]},
+    "gpt_neox": {"attention": ["attention"]},
+    "opt": {"mlp": [""]},
+}
+_STACKS = {
+    "nemotron_h": ["backbone.layers", "model.layers"],
+    "gpt2": ["transformer.h"],
+    "gpt_bigcode": ["transformer.h"],
+    "gpt_neox": ["gpt_neox.layers"],
+    "opt": ["model.decoder.layers"],
+}
+# Versions of transformers nest a multimodal model's language model differently.
+_NESTED = ["model.language_model.layers", "language_model.model.layers", "model.layers"]
+
+
+class ModuleNames:
+    def __init__(self, config: Fields) -> None:
+        family = language_section(config).text("model_type")
+        nested = config.first("text_config", "llm_config", "language_config", "vision_config")
+        self.stacks = _STACKS.get(family, _NESTED if nested else ["model.layers"])
+        self.holders = _USUAL | _OWN.get(family, {})
+
+    def of(self, layer: int, part: Sublayer, matrix: str) -> list[str]:
+        """Each spelling of the matrix's path."""
+        spellings = product(
+            self.stacks, [str(layer)], self.holders[part.PART], part.MATRICES[matrix]
+        )
+        return [".".join(filter(None, words)) for words in spellings]
+
+
+class ModuleList:
+    """Each entry is `re:` and an expression, or whole components of a path, with wildcards."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        # Some lists name every expert of every layer, which a set looks up at once.
+        self.plain: set[str] = set()
+        self.patterns: list[re.Pattern[str]] = []
+        for entry in entries:
+            if entry.startswith("re:"):
+                self.patterns.append(re.compile(entry.removeprefix("re:")))
+            elif re.search(r"[*?]", entry):
+                glob = re.escape(entry.rstrip(".")).replace(r"\*", ".*").replace(r"\?", ".")
+                self.patterns.append(re.compile(rf"(?:.*\.)?{glob}(?:\.|$)"))
+            else:
+                self.plain.add(entry.strip(".").removesuffix(".weight"))
+
+    def picks(self, paths: Iterable[str]) -> bool:
+        return any(
+            not self.plain.isdisjoint(_runs_of_components(path))
+            or any(pattern.match(path) for pattern in self.patterns)
+            for path in paths
+        )
+
+
+def _runs_of_components(path: str) -> Iterable[str]:
+    words = path.split(".")
+    return (".".join(words[start:end]) for start, end in combinations(range(len(words) + 1), 2))
