@@ -1,6 +1,5 @@
 """Tell what kind of file a user has, and load it."""
 
-from codecs import BOM_UTF8
 from dataclasses import asdict, dataclass, replace
 from os.path import isdir  # unlike Path's method, it never raises
 from pathlib import Path
@@ -10,6 +9,7 @@ from calibration.steps.importers import Labels, import_csv, import_harness
 from planner.catalog.gpus import gpu_key
 from planner.cost.profile import Profile
 from planner.errors import InputError
+from planner.files import decode
 from planner.store.store import Store
 from planner.store.tables import Run
 
@@ -30,12 +30,12 @@ def import_path(store: Store, path: Path, labels: Labels) -> Imported:
         return Imported(added, store.latest_runs(kind="kernels"))
     try:
         with path.open("rb") as file:
-            start = file.read(64).removeprefix(BOM_UTF8).lstrip()
+            start = decode(file.read(64)).lstrip()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if not start.startswith(b"{"):
+    if not start.startswith("{"):
         imported = import_csv(store, path, labels)
-    elif KIND.encode() in start or path.suffix == ".jsonl":
+    elif KIND in start or path.suffix == ".jsonl":
         _refuse(labels, path)
         imported = import_harness(store, path)
     else:

@@ -25,7 +25,7 @@ from planner.errors import InputError, check_range
 from planner.files import read_json
 from planner.store.store import Store
 from planner.store.tables import Run
-from planner.trace import grids, numbers
+from planner.trace import numbers, tabular
 from planner.trace.source import MAX_LINE, opened
 from planner.trace.table import Table, key
 
@@ -196,7 +196,7 @@ def _read(path: Path) -> pd.DataFrame:
     table = Table(str(path), set(map(key, COLUMNS)), alone=True)
     try:
         with opened(path) as stream:
-            grids.read_delimited(table, stream.blocks(grids.BLOCK, MAX_LINE), _is_header)
+            tabular.read_delimited(table, stream.blocks(tabular.BLOCK, MAX_LINE), _is_header)
         if not table.header_found:
             raise InputError(
                 "it is not a file of steps. Give the harness's output, a profile, a folder of "

@@ -11,7 +11,7 @@ from planner.catalog.model import KvCacheDtype, Model, Quantization
 from planner.cost.kernels import KernelCosts
 from planner.cost.step import StepCost
 from planner.errors import InputError, check_range
-from planner.files import read_json
+from planner.files import decode, read_json
 
 FORMAT = 1
 
@@ -92,7 +92,7 @@ class Profile:
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            return cls.from_json(path.read_bytes(), str(path))
+            return cls.from_json(decode(path.read_bytes()), str(path))
         except OSError as error:
             raise InputError(f"Cannot read profile {path}: {error.strerror}.") from error
 
