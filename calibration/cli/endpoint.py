@@ -121,7 +121,13 @@ def endpoint(
     if "model" not in given:
         raise InputError("Say what the server runs, with --model or --from-vllm.")
     client = guest.client(url)
-    server = asyncio.run(survey(client, guest.served_model_name, given["model"]))
+    server = asyncio.run(survey(client, guest.served_model_name, given))
+    known = server.settings | given
+    if known.get("scheduler") == "sglang" and not known.get("enable_mixed_chunk"):
+        raise InputError(
+            "SGLang keeps prefills apart from decodes, so they cannot be timed from outside. "
+            "Start it with --enable-mixed-chunk to calibrate."
+        )
     setup = Setup.of(server, given, guest.concurrency or PROBES_AT_ONCE)
     with open_store(db) as store:
         calibrator, limits = Calibrator(store, client, setup, fresh), setup.limits
@@ -180,8 +186,8 @@ def serve_trace(
     from calibration.endpoint.traffic import send, slice_of
     from planner.engines import deploy
 
-    client, model = guest.client(url), flags.get("model")
-    server = asyncio.run(survey(client, guest.served_model_name, model and model.source))
+    client = guest.client(url)
+    server = asyncio.run(survey(client, guest.served_model_name, flags))
     settings = server.settings | dict(flags)
     if "num_gpu_blocks_override" in flags and "kv_cache_tokens" not in flags:
         settings.pop("kv_cache_tokens", None)
@@ -190,7 +196,7 @@ def serve_trace(
     if deployment.prefill_replicas or deployment.parallel_samples > 1:
         raise InputError("--endpoint checks one replica of one pool, with one sample a request.")
     trace = slice_of(trace, deployment.replicas, deployment.length_limit, guest.seconds)
-    if not {"max_num_batched_tokens", "max_num_seqs"} & flags.keys():
+    if not {"max_num_batched_tokens", "max_num_seqs"} & settings.keys():
         trace = trace.warn(
             "The server's scheduler limits are assumed to be the defaults. --from-vllm reads them."
         )

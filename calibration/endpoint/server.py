@@ -3,14 +3,23 @@
 import asyncio
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from calibration.endpoint.client import Client, ServerError, Stream, now
+from planner.engines.servers.logged_pool import known_model, tokens_in_blocks
 from planner.errors import InputError, unknown
 
 SAMPLE = re.compile(r"^(vllm:\w+)(?:\{(.*)\})? (\d[\d.]*(?:e[-+]?\d+)?)$", re.MULTILINE)
 LABEL = re.compile(r'(\w+)="([^"]*)"')
+SGLANG_SETTINGS = {
+    "max_total_num_tokens": "kv_cache_tokens",
+    "max_running_requests": "max_num_seqs",
+    "chunked_prefill_size": "max_num_batched_tokens",
+    "page_size": "block_size",
+    "enable_mixed_chunk": "enable_mixed_chunk",
+}
 GREETING = (16, 25)  # prompt and output tokens
 SETTLE_S = 3.0
 
@@ -30,31 +39,54 @@ class Activity:
     prompt_tokens: int  # since the server started
 
 
-async def survey(client: Client, served_name: str | None, model: str | None) -> Server:
-    """Read the model list, version and metrics. This puts no load on the engine."""
+async def survey(client: Client, served_name: str | None, given: Mapping[str, Any]) -> Server:
+    """Read the model list, version and metrics. This puts no load on the engine.
+
+    `given` holds settings of `Deployment`.
+    """
     async with client.session():
         listed = _json(await client.get("/v1/models")).get("data")
         version = _json(await _optional(client, "/version")).get("version")
         metrics = SAMPLE.findall(await _optional(client, "/metrics"))
+        info = {} if metrics else _json(await _optional(client, "/info"))
+        arguments = {} if metrics else _json(await _optional(client, "/server_info"))
+    if info.get("router") == "text-generation-router":
+        raise InputError(
+            "TGI cannot be measured: it takes no token ids, and cannot be made to write outputs of "
+            "a set length. Give `validate` or `calibrate refine` a benchmark's results instead."
+        )
+    model = given.get("model")
     cards = {
         card["id"]: card
         for card in (listed if isinstance(listed, list) else ())
         if isinstance(card, dict) and isinstance(card.get("id"), str)
     }
-    client.model = _choose(client.url, cards, served_name, model)
+    client.model = _choose(client.url, cards, served_name, getattr(model, "source", model))
     caches = [dict(LABEL.findall(labels)) for name, labels, _ in metrics if "cache_config" in name]
-    if len({cache.get("engine") for cache in caches}) > 1:
+    if len({cache.get("engine") for cache in caches}) > 1 or arguments.get("dp_size", 1) != 1:
         raise InputError(
             f"{client.url} deals requests to several engines, so no batch can be told. "
             "Give the URL of one replica, started without data parallelism."
         )
-    settings = _cache_settings(caches[0]) if caches else {}
+    settings = _cache_settings(caches[0], given) if caches else {}
     if isinstance(length := cards[client.model].get("max_model_len"), int):
         settings["max_model_len"] = length
+    if cards[client.model].get("owned_by") == "sglang":
+        return _sglang(client.model, arguments, settings)
     is_vllm = metrics or cards[client.model].get("owned_by") == "vllm"
     engine = f"vLLM {version or ''}".strip() if is_vllm else "an OpenAI-compatible server"
     speculates = any(name.startswith("vllm:spec_decode") for name, _, _ in metrics)
     return Server(client.model, engine, settings, bool(metrics), speculates)
+
+
+def _sglang(model: str, arguments: dict[str, Any], settings: dict[str, Any]) -> Server:
+    """Its gauges lag when it is idle, so they are not used to tell other traffic."""
+    for theirs, ours in SGLANG_SETTINGS.items():
+        if isinstance(value := arguments.get(theirs), int) and value > 0:
+            settings[ours] = value
+    engine = f"SGLang {arguments.get('version') or ''}".strip()
+    speculates = bool(arguments.get("speculative_algorithm"))
+    return Server(model, engine, settings | {"scheduler": "sglang"}, speculates=speculates)
 
 
 async def greet(client: Client) -> None:
@@ -124,7 +156,7 @@ def _choose(url: str, cards: dict[str, Any], served_name: str | None, model: str
     return next(iter(cards))
 
 
-def _cache_settings(labels: dict[str, str]) -> dict[str, Any]:
+def _cache_settings(labels: dict[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
     number = {name: int(value) for name, value in labels.items() if value.isdecimal()}
     in_blocks = number.get("num_gpu_blocks", 0) * number.get("block_size", 0)
     found = {
@@ -135,4 +167,10 @@ def _cache_settings(labels: dict[str, str]) -> dict[str, Any]:
             labels.get("enable_prefix_caching", "")
         ),
     }
-    return {name: value for name, value in found.items() if value is not None}
+    found = {name: value for name, value in found.items() if value is not None}
+    # Neither figure is --kv-cache-tokens for a model with windows or recurrent layers.
+    if in_blocks and (model := known_model(given)):
+        found["kv_cache_tokens"] = tokens_in_blocks(
+            model, {**given, **found}, number["num_gpu_blocks"]
+        )
+    return found

@@ -52,6 +52,7 @@ class FakeVllm:
     healthy_requests: int = 0  # before the fault sets in
     strangers_after_s: float | None = None
     stranger_gap_s: float = 0.5
+    pages: dict = field(default_factory=dict)  # another engine's, by path
     # What it saw.
     prompts: list = field(default_factory=list)
     arrivals: list = field(default_factory=list)
@@ -141,6 +142,8 @@ class FakeVllm:
             and headers.get("authorization") != f"Bearer {self.key}"
         ):
             return error(401)
+        if path in self.pages:
+            return 200, json.dumps(self.pages[path])
         if path == "/v1/models":
             return 200, json.dumps(
                 {"data": [{"id": "served", "max_model_len": self.max_model_len}]}

@@ -50,6 +50,18 @@ def test_a_log_reads_alike_however_it_was_saved(name, cases, reference_data):
     assert read_server(cases / "scripts" / name) == clean
 
 
+def test_a_rotated_log_may_hold_nuls(read):
+    assert read("\0" * 9 + "x" * 999 + "\nnon-default args: {'model': 'm'}").settings == {
+        "model": "m"
+    }
+
+
+@pytest.mark.parametrize("start", ["", "non-default args: {'model': 'm', 'max_num_se\nqs': 4}\n"])
+def test_a_log_without_its_arguments_is_doubted(read, start):
+    (warning,) = read(f"{start}GPU KV cache size: 9,000 tokens").warnings
+    assert "lacks vLLM's whole line" in warning
+
+
 def test_a_clients_prompt_is_no_start(read):
     log = "non-default args: {'model': 'm'}\nReceived request 1: non-default args: {'model': 'x'}"
     assert read(log).settings == {"model": "m"}

@@ -94,6 +94,7 @@ def test_a_recommended_command_reads_back():
         "vllm serve --spec-method METHOD --spec-tokens 4 --spec-model d m -pp 2",
         "non-default args: {'model': 'm', 'pipeline_parallel_size': 2, 'speculative_config': "
         "{'model': 'd', 'num_speculative_tokens': 4, 'method': 'METHOD'}}",
+        "non-default args: {}\n"
         "Initializing a V1 LLM engine (v) with config: model='m', speculative_config="
         "SpeculativeConfig(method='METHOD', model='d', num_spec_tokens=4), "
         "pipeline_parallel_size=2",

@@ -8,21 +8,43 @@ concurrency at the longest request times that length, which counts what a window
 from collections.abc import Mapping
 from typing import Any
 
-from planner.catalog.cache import cache_layout
-from planner.catalog.memory import GIB
+from planner.catalog.cache import CacheLayout, cache_layout
+from planner.catalog.memory import GIB, with_precision
 from planner.catalog.model import Model
+from planner.catalog.models import find_model
 from planner.deployment import Pool
 from planner.engines.vllm import VLLM
+from planner.errors import InputError
 
 LOGGED = ("logged_gib", "logged_concurrency")
+
+
+def known_model(settings: Mapping[str, Any]) -> Model | None:
+    """None if it cannot be looked up: a measured profile may stand in for it."""
+    name = settings.get("model")
+    try:
+        return find_model(name) if isinstance(name, str) else name
+    except InputError:
+        return None
+
+
+def tokens_in_blocks(model: Model, found: Mapping[str, Any], blocks: int) -> int:
+    """vLLM counts blocks of one group of layers."""
+    layout = _layout(model, found)
+    return max(1, blocks // (layout.full_groups + layout.window_groups) * layout.block_size)
+
+
+def _layout(model: Model, found: Mapping[str, Any]) -> CacheLayout:
+    model = with_precision(model, None, found.get("kv_cache_dtype"))
+    tp, stages = found.get("tp", 1), found.get("pipeline_parallel_size", 1)
+    return cache_layout(model, tp, found.get("block_size", Pool.block_size), stages)
 
 
 def logged_tokens(
     model: Model, found: Mapping[str, Any], logged: Mapping[str, float]
 ) -> int | None:
     """`found` is the log's own settings. None if it does not say enough."""
-    tp, stages = found.get("tp", 1), found.get("pipeline_parallel_size", 1)
-    layout = cache_layout(model, tp, found.get("block_size", Pool.block_size), stages)
+    layout, stages = _layout(model, found), found.get("pipeline_parallel_size", 1)
     size, attention = layout.block_size, layout.full_groups + layout.window_groups
     tokens, release = found.get("kv_cache_tokens"), VLLM.release(found.get("engine_version"))
     if tokens and attention == 1 and not layout.recurrent_groups:
@@ -45,4 +67,4 @@ def logged_tokens(
         held += layout.window_groups * (-(-kept // size) + 1)
         held += layout.recurrent_groups * (states + found.get("num_speculative_tokens", 0))
         blocks = round(tokens / length * held)
-    return max(1, blocks // attention * size)
+    return tokens_in_blocks(model, found, blocks)

@@ -40,7 +40,7 @@ def _lines(pieces: Iterable[str]) -> Iterator[str]:
 
 def _telling(lines: list[str]) -> Iterator[str]:
     for line in lines:
-        plain = " ".join(line[:LONGEST_LINE].split())
+        plain = " ".join(line.replace("\0", "")[:LONGEST_LINE].split())
         if _HINT.search(plain) and not _QUOTES_A_CLIENT.search(plain):
             yield _COLOUR.sub("", plain)
 

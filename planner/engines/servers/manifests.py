@@ -201,7 +201,7 @@ def _keyed(node: Document) -> tuple[list[str], list[str]]:
     for kind, size in _map(node.get("parallelism")).items():
         keys["enable_expert_parallel" if kind == "expert" else f"{kind}_parallel_size"] = size
     config = _map(node.get("vllmConfig"))
-    if "modelURL" in node and config and "enablePrefixCaching" not in config:
+    if "modelURL" in node and config and not config.get("enablePrefixCaching"):
         keys["enable_prefix_caching"] = "false"
         warnings.append("The chart turns prefix caching off unless enablePrefixCaching is true.")
     for name in _ALL_FLAGS:

@@ -107,14 +107,15 @@ def _read(path: Path) -> tuple[str, tuple[Dialect, Flags] | None]:
         head = ""
         while len(head) <= MOST_CHARACTERS and (piece := next(pieces, None)) is not None:
             head += piece
-        if head.startswith("#!") or path.suffix in (".sh", ".yaml", ".yml") or "\0" in head:
+        if head.startswith("#!") or path.suffix in (".sh", ".yaml", ".yml"):
             return _plain(head), None  # a comment in it may quote a log
         return _plain(head), logs.last_start(chain([head], pieces))
 
 
 def _plain(text: str) -> str:
-    """With the spaces that a web page or a chat replaces, and none of our own marks."""
-    return re.sub(r"[^\S\n\t]", " ", re.sub(r"\r\n?", "\n", text)).translate({0: None, 1: None})
+    """Without the fences and odd spaces of a web page or a chat, and without our own marks."""
+    lines = re.sub(r"(?m)^```\w*$", "", re.sub(r"\r\n?", "\n", text))
+    return re.sub(r"[^\S\n\t]", " ", lines).translate({0: None, 1: None})
 
 
 def _servers(text: str, path: Path) -> list[Server]:

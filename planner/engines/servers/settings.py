@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from planner.catalog.memory import with_precision
-from planner.catalog.model import Model
-from planner.catalog.models import find_model
 from planner.deployment import flag, parse_value, release_of
 from planner.engines.dialect import UNSET, Dialect, Flags, unresolved
 from planner.engines.registry import ENGINES
-from planner.engines.servers.logged_pool import LOGGED, logged_tokens
+from planner.engines.servers.logged_pool import LOGGED, known_model, logged_tokens
 from planner.engines.settings import SETTINGS, read_setting
 from planner.errors import InputError
 
@@ -60,6 +57,7 @@ def settings_of(dialect: Dialect, stated: Flags, given: Mapping[str, Any]) -> Re
     warnings += _pool(label, found, given, logged)
     if others := [flag(name) for name, text in flags.items() if _matters(dialect, name, text)]:
         warnings.append(f"{label} was started with {listed(others)} not modelled, and left out.")
+    found = {name: value for name, value in found.items() if value is not None}
     return Reading(found, tuple(warnings), max(1, nodes))
 
 
@@ -101,24 +99,15 @@ def _precision_and_graphs(label: str, flags: Flags) -> list[str]:
     return warnings
 
 
-def _model(found: Mapping[str, Any], given: Mapping[str, Any]) -> Model | None:
-    """None if it cannot be looked up: a measured profile may stand in for it."""
-    name = given.get("model", found.get("model"))
-    try:
-        return find_model(name) if isinstance(name, str) else name
-    except InputError:
-        return None
-
-
 def _allow_length(found: dict[str, Any], given: Mapping[str, Any]) -> None:
     """A variable lets the length pass the model's own, as this override does."""
-    model, length = _model(found, given), found.get("max_model_len", 0)
+    model, length = known_model({**found, **given}), found.get("max_model_len", 0)
     if model and length > model.max_positions:
         found.setdefault("hf_overrides", json.dumps({"max_position_embeddings": length}))
 
 
 def _data_parallel(found: dict[str, Any], given: Mapping[str, Any], ranks: int) -> list[str]:
-    model = _model(found, given)
+    model = known_model({**found, **given})
     if not (model.experts if model else found.get("enable_expert_parallel")):
         found["replicas"] = ranks
         return []
@@ -149,8 +138,6 @@ def _pool(
         return [
             f"The KV cache size in {label}'s log does not hold with another {flag(resized[0])}."
         ]
-    if label == "vLLM" and (model := _model(found, given)):
-        model = with_precision(model, None, found.get("kv_cache_dtype"))
-        if tokens := logged_tokens(model, found, logged):
-            found["kv_cache_tokens"] = tokens
+    if label == "vLLM" and (model := known_model({**found, **given})):
+        found["kv_cache_tokens"] = logged_tokens(model, found, logged)
     return []

@@ -65,6 +65,7 @@ _STATEMENTS = {
     "logged_concurrency": rf"Maximum concurrency for [\d,]+ tokens per request: {_NUMBER}x",
     "max_model_len": rf"Maximum concurrency for {_NUMBER} tokens",
 }
+_LACKS_ARGUMENTS = "log_lacks_arguments"
 _NGRAM = ("ngram", "[ngram]", "ngram_gpu")
 
 
@@ -82,17 +83,26 @@ def _after(line: str, stated: Flags) -> Flags:
         members = {name: text for name, text in members.items() if text not in ("None", "{}")}
         if not members.get("speculative_config", "{").startswith('{"'):
             members.pop("speculative_config", None)  # a Python object, which is read below
-        stated = stated | members if "LLM engine" in start[0] else members
+        if "LLM engine" in start[0]:
+            stated = stated | members
+        else:
+            closing = "}" if "{" in start[0] else ")"
+            stated = members | {_LACKS_ARGUMENTS: str(closing not in line[start.end() :])}
     for name, pattern in _STATEMENTS.items():
         if match := re.search(pattern, line):
             text = match[1].replace(",", "")
             if name == "logged_gib":  # each GPU states its own
                 text = min(text, stated.get(name, text), key=float)
             stated[name] = text
-    return stated
+    return {_LACKS_ARGUMENTS: "True"} | stated if stated else {}
 
 
 def _interpret(flags: Flags) -> Iterator[str]:
+    if flags.pop(_LACKS_ARGUMENTS, "") == "True":
+        yield (
+            "The log lacks vLLM's whole line of 'non-default args', so --max-num-seqs and others "
+            "are taken at their defaults. Give the log from its beginning, with no line cut."
+        )
     if flags.get("max_model_len") in ("-1", "auto"):
         del flags["max_model_len"]
     if flags.pop("device_config", "") == "cpu":
