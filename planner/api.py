@@ -13,8 +13,8 @@ import pandas as pd
 from planner.cost.select import Costs
 from planner.deployment.slo import METRICS, parse_slo
 from planner.engines import deploy
+from planner.engines.current import spelled_out
 from planner.engines.servers import read_server
-from planner.engines.servers.current import spelled_out
 from planner.engines.settings import ACCEPTED, canonical
 from planner.errors import InputError, unknown
 from planner.metrics.results import ReplaySummary, latencies

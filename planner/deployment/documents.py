@@ -1,7 +1,5 @@
 """YAML that people write by hand: scenarios, manifests and servers' own config files."""
 
-import json
-import re
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,6 @@ from planner.errors import InputError
 from planner.files import decode
 
 MOST_VALUES = 500_000  # with every alias written out
-_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?")
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -68,16 +65,3 @@ def read_yaml(text: str) -> list[Any]:
         raise InputError(f"Not valid YAML: {' '.join(str(error).split())}.") from None
     except (ValueError, LookupError, AttributeError):  # how PyYAML fails on `!!bool maybe`
         raise InputError("Not valid YAML: a value does not suit its !! tag. Remove it.") from None
-
-
-def as_json(members: dict[Any, Any]) -> str:
-    """With the numbers and switches that were kept as text."""
-
-    def typed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(key): typed(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return list(map(typed, value))
-        return json.loads(value) if isinstance(value, str) and _LITERAL.fullmatch(value) else value
-
-    return json.dumps(typed(members), default=str)

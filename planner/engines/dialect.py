@@ -6,10 +6,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from planner.deployment import flag
-from planner.deployment.documents import as_json
+from planner.deployment.json_flags import as_json, json_object
 from planner.errors import InputError
 
 Flags = dict[str, str]  # as text; under our name if it is used, and otherwise under the engine's
@@ -150,16 +149,6 @@ def unresolved(text: str, what: str, remedy: str = "") -> InputError:
         f"{what} is '${name or '(…)'}', whose value is not known without running something. "
         f"Write the value out{remedy}."
     )
-
-
-def json_object(text: str, what: str) -> dict[str, Any]:
-    try:
-        members = json.loads(text)
-    except (ValueError, RecursionError):
-        members = None
-    if not isinstance(members, dict):
-        raise InputError(f"{what} is not a JSON object. Write it out, in single quotes.")
-    return members
 
 
 def logged_members(text: str) -> Flags:

@@ -6,7 +6,7 @@ from typing import Any
 
 from planner.catalog.model import Model
 from planner.deployment import parse_value
-from planner.engines.dialect import json_object
+from planner.deployment.json_flags import json_object
 from planner.errors import check_range
 
 _ROPE = ("rope_parameters", "rope_scaling")

@@ -4,6 +4,7 @@ import shlex
 from typing import Any
 
 from planner.deployment import Pool
+from planner.deployment.json_flags import as_json
 from planner.engines.engine import Engine, Launch, Settings
 
 _SET = "--set"  # only its prototypes take this flag, so `_write` gathers these into a file
@@ -27,8 +28,6 @@ def _amend(pool: Pool, stated: Settings) -> Settings:
 
 def _write(words: list[str]) -> str:
     """The file is YAML, of which JSON is a form, and the shell supplies it."""
-    from planner.deployment.documents import as_json
-
     options: dict[str, Any] = {}
     while _SET in words[2:]:
         place = words.index(_SET, 2)

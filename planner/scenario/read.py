@@ -14,7 +14,8 @@ from typing import Any
 
 from planner.cost.profile import Cost
 from planner.deployment import NAMED, Deployment, flag, parse_value
-from planner.deployment.documents import as_json, read_text, read_yaml
+from planner.deployment.documents import read_text, read_yaml
+from planner.deployment.json_flags import as_json
 from planner.deployment.slo import Objective, parse_slo
 from planner.engines import deploy
 from planner.engines.aliases import translate

@@ -11,7 +11,7 @@ from planner.deployment import MAX_REPLICAS, flag, parse_value, plain_kind
 from planner.deployment.slo import Objective, parse_slo
 from planner.engines import ENGINES
 from planner.engines.aliases import translate
-from planner.engines.servers.current import parts_of
+from planner.engines.current import parts_of
 from planner.engines.settings import ACCEPTED, canonical, read_setting
 from planner.engines.settings import SETTINGS as SETTINGS
 from planner.errors import InputError, check_range, unknown

@@ -16,7 +16,8 @@ from planner.engines.aliases import translate
 from planner.engines.dialect import UNSET, Dialect, Flags, unresolved
 from planner.engines.servers import logs
 from planner.engines.servers.commands import Files, Server, in_script, mentions_server
-from planner.engines.servers.manifests import as_words, in_documents
+from planner.engines.servers.containers import as_words
+from planner.engines.servers.manifests import in_documents
 from planner.engines.servers.settings import listed, settings_of
 from planner.engines.servers.shell import MOST_CHARACTERS, unset
 from planner.errors import InputError, unknown

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 
 from planner.deployment import flag
-from planner.engines.dialect import Dialect, Flags, json_object, logged_members
+from planner.deployment.json_flags import json_object
+from planner.engines.dialect import Dialect, Flags, logged_members
 
 _SAME = (
     *("model", "quantization", "kv_cache_dtype", "max_model_len", "hf_overrides"),

@@ -2,7 +2,6 @@
 
 import re
 
-from planner.engines.servers.read import is_source, read_server
 from planner.engines.settings import SETTINGS, canonical, read_setting
 
 
@@ -15,6 +14,8 @@ def parts_of(listed: str) -> list[str]:
 
 def spelled_out(listed: str, model: str | None) -> tuple[str, tuple[str, ...]]:
     """Turn `replicas=6,server.log` into settings alone, which are safe to save; and warnings."""
+    from planner.engines.servers import is_source, read_server
+
     parts, given = parts_of(listed), {"model": model}
     for index, part in enumerate(parts):
         key, _, text = part.partition("=")
