@@ -19,6 +19,7 @@ MODEL = "model"
 _OPTION = re.compile(
     r"(?:--([a-zA-Z][\w-]*)|-([a-zA-Z]{1,3}\d?))(?:\.([\w.+-]+))?(?:[=\s]\s*(.*))?", re.S | re.A
 )
+_SEVERAL = re.compile(r"""[^{'"]*\s--[a-z]""")
 _PIECE = re.compile(r"""'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|\\.|[^'"\\,()\[\]{}]+|.""")
 _MEMBER = re.compile(r"""\s*['"]?(\w+)['"]?\s*[:=]\s*(.*)""", re.S)
 
@@ -97,7 +98,7 @@ class Dialect:
             if word:
                 flags |= self.named({word: text})
             for value in values[count:]:
-                if MODEL in flags or value.startswith(("-", "–", "—")):
+                if MODEL in flags or value.startswith("-"):
                     raise _stray(value, word)
                 flags[MODEL] = value
         return flags
@@ -106,13 +107,16 @@ class Dialect:
 def _options(words: Sequence[str]) -> list[tuple[str, str, list[str]]]:
     """Each flag, its dotted member and the words after it. The first has no flag."""
     options: list[tuple[str, str, list[str]]] = [("", "", [])]
-    for word in words:
+    # One item of a list may hold several flags.
+    for word in (part for w in words for part in (w.split() if _SEVERAL.match(w) else [w])):
         if option := _OPTION.fullmatch(word):
             long, short, member, value = option.groups()
             key = long.replace("-", "_") if long else re.sub(r"^O\d$", "optimization_level", short)
             options.append((key, member or "", [] if value is None else [value.strip()]))
         elif word.startswith("--") and UNSET in word:
             raise unresolved(word.partition("=")[0], "A flag's name")
+        elif word.startswith(("–", "—")):
+            raise InputError("A flag begins with a long dash. Write it with two hyphens.")
         elif word != "--":
             options[-1][2].append(word)
     return options

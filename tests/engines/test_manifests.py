@@ -81,6 +81,14 @@ services:
     command: [--config, /etc/vllm/a.yaml]
 """,
     "deployment": workload(f"{IMAGE}\nargs: {ARGS}"),
+    "several flags to an item": workload(
+        f"{IMAGE}\nargs: [--model Qwen/Qwen3-8B --tensor-parallel-size 2, --max-num-seqs 48]"
+    ),
+    "a command in one item": workload(
+        "command: [vllm serve Qwen/Qwen3-8B]\nargs: [-tp, '2', --max-num-seqs, '48']"
+    ),
+    "compose with continuations": f"services:\n a:\n  {IMAGE}\n  scale: 3\n  command: |\n"
+    "   Qwen/Qwen3-8B \\\n   -tp 2 \\\n   --max-num-seqs 48",
     "own image": workload(f"image: registry.example/llm:3\nargs: {ARGS}", "StatefulSet"),
     "two zones": "\n---\n".join(workload(f"{IMAGE}\nargs: {ARGS}", replicas=n) for n in (1, 2, 0)),
     "variables": workload(
@@ -231,6 +239,8 @@ def test_what_is_not_modelled_is_named(text, words, read):
         (workload(f"{IMAGE}\ncommand: [/absent.sh]"), "holds neither"),
         (workload(f"{IMAGE}\nargs: [m]", replicas="{{ .Values.n }}"), "Helm template"),
         ("services:\n  a:\n    command: vllm serve m --api-key sk-secret: x\n", "YAML: line 3"),
+        (workload("command: [sh, -c]\nargs: [vllm serve m, -tp, '2']"), "never gets them"),
+        ("modelSpec: [{repository: x, modelURL: a}, {repository: y, modelURL: b}]", "differ in"),
         ("services: {db: {image: postgres}}", "holds neither"),
         ("services: &a {b: *a}", "Not valid YAML"),
         (

@@ -107,7 +107,7 @@ def test_abbreviations(cases):
         (f"{SERVE} --max-num 4", "could be --max-num-seqs or"),
         (f"{SERVE} --max-num-seqs --port 1", "has no value"),
         (f"{SERVE} --port 1 sk-secret", "The word after --port is neither"),
-        (f"{SERVE} –tensor-parallel-size 2", "is neither a flag"),
+        (f"{SERVE} --served-model-name a –tensor-parallel-size 2", "long dash"),
         ("echo vllm serve", "holds neither"),
         ("vllm serve", "no arguments"),
         ("A=xxxxxxxx\n" + "A=$A$A\n" * 40 + SERVE, "expand to over 512 KiB"),

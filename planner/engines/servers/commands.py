@@ -1,6 +1,7 @@
 """The servers that a command line starts, through any `docker run` or `sh -c` around it."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
@@ -122,6 +123,13 @@ def in_command(
             assigned[match[1]] = match[2]
         elif re.search(r"\s", word) and mentions_server(word):
             script, passed = word, words[place + 2 :]
+            if place == 0:  # with no shell before it, the rest can only be its arguments
+                script = f"{word.strip()} {shlex.join(words[1:])}"
+            elif _has_flag(words[place + 1 :]) and not re.search(r"\$\{?[@*\d]", word):
+                raise InputError(
+                    "Flags follow the script that a shell is given, so the server never gets them. "
+                    "Move them into the script."
+                )
         elif word.endswith(".sh") and (place == 0 or names[place - 1] in (*_SHELLS, "-c", "exec")):
             script, passed = files(word), words[place + 1 :]
         elif not image and (place == 0 or "run" in words[:3]) and _is_image(word):
@@ -134,6 +142,10 @@ def in_command(
             return
     if image:
         yield from of_entry_point(image, words[after_image:], {**variables, **assigned}, files)
+
+
+def _has_flag(words: Sequence[str]) -> bool:
+    return any(re.match("--?[a-z]", word) for word in words)
 
 
 def _is_image(word: str) -> bool:

@@ -89,7 +89,7 @@ def words_of(value: Any) -> list[str]:
     if not isinstance(value, str):
         return [str(word) for word in as_list(value)]
     try:
-        return [word for word in shlex.split(value) if word.strip()]
+        return shlex.split(re.sub(r"\\\s+(?=-)|\\\n", " ", value))
     except ValueError:
         raise InputError("A container's command has an unclosed quote. Close it.") from None
 

@@ -26,6 +26,7 @@ from planner.engines.servers.containers import (
     with_variables,
     words_of,
 )
+from planner.engines.vllm.config import DIALECT as VLLM
 
 _ARGUMENTS = ("args", "extraArgs", "additionalArgs")
 _NAME_AN_ENGINE = ("runtime", "engine", "modelCommand", "modelFormat")
@@ -165,6 +166,8 @@ def _container(node: Document, context: _Context) -> list[Server]:
     if not (found or entry) and (words or context.keyed):  # a chart or operator writes the command
         engines = (str(at(node, key, "name") or node.get(key)) for key in _NAME_AN_ENGINE)
         dialect = next(filter(None, map(dialect_of_image, engines)), None)
+        if "modelURL" in node:  # vLLM's production stack, whatever the image
+            dialect = VLLM
         if not dialect and "repository" in named:
             dialect = dialect_of_flags(context.keyed, image)
         found = [Server(dialect, words, environment, image, files=context.files)] if dialect else []
