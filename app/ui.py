@@ -11,9 +11,10 @@ import altair
 import streamlit as st
 
 from planner.report.theme import chart_spec
-from planner.report.wording import Marked, verdict
+from planner.report.wording import Marked, count, verdict
 
 LINE = 100  # characters of a command that fit a laptop's screen
+WARNINGS_SHOWN = 3
 
 # Checking every chart against Vega-Lite's schema would take most of a redraw.
 altair.utils.schemapi.disable_debug_mode()
@@ -62,9 +63,18 @@ def notice(kind: Literal["info", "warning", "error"], body: str) -> None:
     _show(f'<p class="notice {kind}" role="{role}">{escape(body)}</p>')
 
 
-def warnings(found: Iterable[str]) -> None:
-    for warning in found:
+def caution(body: str) -> None:
+    _show(f'<p class="caution">{escape(body)}</p>')
+
+
+def warnings(found: Sequence[str]) -> None:
+    """They are ranked, so the lesser ones are folded away."""
+    for warning in found[:WARNINGS_SHOWN]:
         notice("warning", warning)
+    if rest := found[WARNINGS_SHOWN:]:
+        with st.expander(count(len(rest), "lesser warning")):
+            for warning in rest:
+                notice("warning", warning)
 
 
 def items(lines: Iterable[str]) -> None:

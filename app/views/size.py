@@ -43,8 +43,6 @@ def page() -> None:
         asked, found = visitor.sized
         if asked != inputs:
             ui.notice("warning", "The settings have changed since this search. Run it again.")
-        elif settings["trace"] == offered.SYNTHETIC:
-            ui.notice("info", "This sizes the synthetic demo trace. Buy only on your own log.")
         plan.show(found)
         _save(found)
     ui.command(origin.command("plan", question.words()))

@@ -6,7 +6,7 @@ from functools import partial
 
 import streamlit as st
 
-from app import controls, offered, session, ui
+from app import controls, session, ui
 from app.offered import Source
 from app.scenario import Traffic
 from app.settings import OF_THE_FILE, SHAPING
@@ -14,7 +14,7 @@ from planner.cli.trace import facts
 from planner.errors import InputError
 from planner.report import charts
 from planner.sizing.results import TrafficSummary
-from planner.trace.formats import parse_columns
+from planner.trace.fields import parse_columns
 from planner.trace.options import parse_duration
 
 FIELDS = {
@@ -42,14 +42,14 @@ def page() -> None:
     traffic = Traffic.of(settings)
     note = "As it was read, before any traffic multiple. What-if and Size use this trace."
     ui.title(traffic.source.label, note)
-    if settings["trace"] == offered.SYNTHETIC:
-        ui.notice("info", "This trace is synthetic: no real traffic went into it. Upload your own.")
     try:
         whole = Traffic.of({k: v for k, v in settings.items() if k not in STRETCH}).describe()
     except InputError as error:
         ui.notice("error", str(error))
         _columns(expanded=True)
     else:
+        if whole["synthetic"]:
+            ui.notice("info", "No real traffic went into this synthetic trace. Upload your own.")
         _window(whole["span_s"])
         _show(traffic.describe())
         _columns(expanded="columns" in settings)

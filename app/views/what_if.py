@@ -4,7 +4,7 @@ from typing import Any
 
 import streamlit as st
 
-from app import controls, offered, session, ui, verdict
+from app import controls, session, ui, verdict
 from app.scenario import WhatIf
 from app.settings import changes, pick
 from planner.deployment.slo import METRICS
@@ -59,8 +59,7 @@ def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
     """Returns the place for the verdict's figures."""
     visitor, traffic = session.current(), what_if.traffic.describe()
     outcome = "meets the SLO" if fleet["met"] else "misses the SLO"
-    name, rate = visitor.settings["trace"], traffic["requests_per_s"]["mean"]
-    trace = "Synthetic demo trace, not real traffic" if name == offered.SYNTHETIC else name
+    trace, rate = visitor.settings["trace"], traffic["requests_per_s"]["mean"]
     span = findings.duration(traffic["span_s"]) + (f", {rate:,.1f} a second" if rate else "")
     with st.container(horizontal=True, vertical_alignment="center"):
         ui.title(
@@ -75,6 +74,8 @@ def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
             on_click=setattr,
             args=(visitor, "baseline", None if visitor.baseline else visitor.settings),
         )
+    if guesses := fleet["predicted"]["guesses"]:
+        ui.caution(wording.rests_on(guesses))
     return st.empty()
 
 
@@ -122,9 +123,10 @@ def _latency(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None
 
 def _tail(causes: LabelledAttribution) -> None:
     ui.heading("Where the tail comes from", "Mean time of the median and the slowest requests.")
-    for metric, split in (("ttft", causes["ttft"]), ("e2e", causes["e2e"])):
-        name = replay_charts.NAMES[metric]
-        ui.chart(charts.attribution(split, causes["labels"], name), 160)
+    splits = {"ttft": causes["ttft"], "tpot": causes.get("tpot"), "e2e": causes["e2e"]}
+    for metric, split in splits.items():
+        if split:
+            ui.chart(charts.attribution(split, causes["labels"], replay_charts.NAMES[metric]), 160)
 
 
 @st.fragment

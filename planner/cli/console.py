@@ -12,6 +12,8 @@ from rich.console import Console
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
+WARNINGS_SHOWN = 5
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
 
 
@@ -22,6 +24,14 @@ def print_json(result: Any) -> None:
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         err.print(f"warning: {warning}", style="yellow")
+
+
+def warn_of_first(warnings: Sequence[str]) -> None:
+    """Of a result's warnings, which are ranked. A line that counts one would spare nothing."""
+    shown = warnings if len(warnings) <= WARNINGS_SHOWN + 1 else warnings[:WARNINGS_SHOWN]
+    warn(shown)
+    if rest := len(warnings) - len(shown):
+        err.print(f"{rest} lesser warnings are in --json.", style="yellow")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], text: int = 1) -> None:

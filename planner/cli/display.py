@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 
-from planner.cli.console import err, out, print_facts, print_table, warn
+from planner.cli.console import err, out, print_facts, print_table, warn_of_first
 from planner.deployment import Deployment
 from planner.metrics.attribution import PARTS
 from planner.metrics.results import Attribution, GroupSummary, ReplaySummary
@@ -25,6 +26,7 @@ def announce(trace: Trace) -> None:
 
 def show_replay(deployment: Deployment, summary: ReplaySummary) -> None:
     out.print(wording.fleet(deployment), style="bold")
+    _show_guesses(summary["guesses"])
     _section(*wording.latency_table(summary, "Latency"))
     _section(findings.SLO_HEADER, findings.slo_rows(summary["slo"]), text=4)
     _show_groups("Tenant", summary["tenants"])
@@ -80,15 +82,27 @@ def _show_attribution(found: Attribution) -> None:
 
 
 def warn_of_each(summaries: dict[str, ReplaySummary]) -> None:
-    """Each warning once, with the names of the configurations unless it is about them all."""
-    for text in dict.fromkeys(text for each in summaries.values() for text in each["warnings"]):
-        names = [name for name, each in summaries.items() if text in each["warnings"]]
-        warn([text if len(names) == len(summaries) else f"{', '.join(names)}: {text}"])
+    warn_of_first(_merged({name: each["warnings"] for name, each in summaries.items()}))
+
+
+def _merged(texts: dict[str, list[str]]) -> list[str]:
+    """Each text once, everyone's first before anyone's second, with names unless all have it."""
+    merged = []
+    for text in dict.fromkeys(filter(None, chain(*zip_longest(*texts.values())))):
+        names = [name for name, own in texts.items() if text in own]
+        merged.append(text if len(names) == len(texts) else f"{', '.join(names)}: {text}")
+    return merged
+
+
+def _show_guesses(guesses: Sequence[str]) -> None:
+    if guesses:
+        out.print(wording.rests_on(guesses), style="yellow")
 
 
 def show_comparison(description: str, summaries: dict[str, ReplaySummary]) -> None:
     if description:
         out.print(description, style="bold")
+    _show_guesses(_merged({name: each["guesses"] for name, each in summaries.items()}))
     names = list(summaries)
     width = math.ceil(len(names) / math.ceil(len(names) / COLUMNS_SHOWN))
     for start in range(0, len(names), width):

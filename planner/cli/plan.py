@@ -12,7 +12,7 @@ from planner.cli.outputs import check_outputs
 from planner.cli.plans import ReportOption, show_plan
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
-from planner.engines.vllm_config import spelled_out
+from planner.engines.servers.current import spelled_out
 from planner.errors import InputError
 from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.results import CapacityPlan
@@ -91,7 +91,7 @@ def plan(
                 trace, question, prices, origin=origin, cluster=cluster, progress=advance
             )
     except Unattainable as error:
-        console.warn(error.details["warnings"])
+        console.warn_of_first(error.details["warnings"])
         console.err.print(str(error), style="red")
         if report:
             console.warn(["No report was written. An earlier one is left as it was."])

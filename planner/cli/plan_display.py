@@ -10,7 +10,10 @@ from planner.sizing.results import CapacityPlan
 def print_plan(plan: CapacityPlan) -> None:
     fleet = plan["recommended"]
     predicted = fleet["predicted"]
-    out.print(f"Recommended: {findings.size(fleet)}, as {findings.layout(fleet)}", style="bold")
+    headline = f"{findings.size(fleet)}, as {findings.layout(fleet)}{findings.short_margin(plan)}"
+    out.print(f"Recommended: {headline}", style="bold")
+    if guesses := plan.get("guesses"):
+        out.print(wording.rests_on(guesses), style="yellow")
     out.print(f"{findings.margins(plan)}\nStart each replica, behind a {fleet['router']} router:")
     out.print(f"\n{textwrap.indent(fleet['launch_command'], '  ')}\n")
     print_facts([*findings.decision(plan), *findings.runners_up(plan)])

@@ -23,7 +23,7 @@ def show_plan(plan: CapacityPlan, reports: list[Path] | None, as_json: bool) -> 
     from planner.cli.plan_display import print_plan
     from planner.report.document import write_report
 
-    console.warn(plan["warnings"])
+    console.warn_of_first(plan["warnings"])
     try:
         (console.print_json if as_json else print_plan)(plan)  # first, in case a report fails
     finally:  # a closed pipe, as with `| head`, must not cost the report

@@ -73,7 +73,7 @@ def replay(
     if perfetto_out:
         perfetto.write_perfetto(result, window, perfetto_out)
     summary = summarize(result, objectives)
-    console.warn(summary["warnings"])
+    console.warn_of_first(summary["warnings"])
     if as_json:
         console.print_json(summary)
     else:

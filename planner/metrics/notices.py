@@ -2,35 +2,49 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 
-class Code(Enum):
-    """What a warning is about."""
+class Code(IntEnum):
+    """What a warning is about, from the most to the least likely to change a decision."""
 
-    TRACE = auto()  # from the reader of the log
-    MODEL_APPROXIMATED = auto()
-    STEP_COST = auto()  # from the profile
-    EXTRAPOLATED = auto()
-    REJECTED = auto()
-    TRUNCATED = auto()
+    # The fleet fails.
+    RECOMMENDED_MISSES = auto()
     WOULD_NOT_START = auto()
-    NO_EFFECT = auto()
-    VLLM_COSTS_STAND_IN = auto()
-    OUTPUT_LIMIT_UNKNOWN = auto()
-    HYBRID_CACHE_STANDS_IN = auto()
-    GROUPS_LEFT_OUT = auto()
+    REJECTED = auto()
     BACKLOG_GROWS = auto()
-    BURST = auto()
-    FEW_SAMPLES = auto()
+    # The answer rests on a guess.
+    LOG_DIFFERS = auto()  # from a replay of the fleet that served it
+    LOG_OUT_OF_REACH = auto()  # whatever the size of that fleet
+    REUSE_UNKNOWN = auto()
+    GPU_UNCHECKED = auto()
+    SYNTHETIC = auto()
+    # It has less margin, or covers less, than it seems to.
+    BAND_NOT_COVERED = auto()
+    TRUNCATED = auto()
+    MODEL_LEN_SHORTENED = auto()
+    TRACE = auto()  # from the reader of the log
     NO_SAMPLES = auto()
     NOT_SEARCHED = auto()
-    BAND_NOT_COVERED = auto()
-    RECOMMENDED_MISSES = auto()
+    # Something stands in for what is not known.
+    EXTRAPOLATED = auto()
+    MODEL_APPROXIMATED = auto()
+    STEP_COST = auto()  # from the profile
+    OUTPUT_LIMIT_UNKNOWN = auto()
+    HYBRID_CACHE_STANDS_IN = auto()
+    VLLM_COSTS_STAND_IN = auto()
     EXAMPLE_PRICES = auto()
-    MODEL_LEN_SHORTENED = auto()
-    GROWTH_OPTIMISTIC = auto()
+    # Advice.
     PREFIXES_MISSED = auto()
+    NO_EFFECT = auto()
+    BURST = auto()
+    FEW_SAMPLES = auto()
+    GROWTH_OPTIMISTIC = auto()
+    GROUPS_LEFT_OUT = auto()
+
+
+# A warning that is left out where another already says it.
+IMPLIED_BY = {Code.LOG_OUT_OF_REACH: Code.LOG_DIFFERS, Code.GROWTH_OPTIMISTIC: Code.BURST}
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,7 @@ class Notice:
     text: str
     remedy: str = ""
     subject: str = ""  # tells apart the warnings of one code, such as a flag or an objective
+    guess: str = ""  # a few words for the top of the result, if the answer rests on this
 
     def __str__(self) -> str:
         return f"{self.text} {self.remedy}" if self.remedy else self.text
@@ -50,8 +65,18 @@ def passed_on(code: Code, texts: Iterable[str]) -> list[Notice]:
 
 
 def sentences(notices: Iterable[Notice]) -> list[str]:
+    return [str(notice) for notice in _ranked(notices)]
+
+
+def guesses(notices: Iterable[Notice]) -> list[str]:
+    return [notice.guess for notice in _ranked(notices) if notice.guess]
+
+
+def _ranked(notices: Iterable[Notice]) -> list[Notice]:
     """A warning about two fleets differs only in its figures, so the first stands for both."""
     firsts: dict[tuple[Code, str], Notice] = {}
     for notice in notices:
         firsts.setdefault((notice.code, notice.subject), notice)
-    return [str(notice) for notice in firsts.values()]
+    codes = {code for code, _ in firsts}
+    kept = (notice for notice in firsts.values() if IMPLIED_BY.get(notice.code) not in codes)
+    return sorted(kept, key=lambda notice: notice.code)

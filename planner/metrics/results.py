@@ -40,7 +40,10 @@ class LatencyBreakdown(Bottleneck):
 
 
 class Attribution(Bottleneck):
+    """Its own bottleneck is that of the objective that is missed by most, if any is."""
+
     ttft: LatencyBreakdown
+    tpot: NotRequired[LatencyBreakdown]  # for each token, if any request has a second
     e2e: LatencyBreakdown
 
 
@@ -111,7 +114,8 @@ class ReplaySummary(TypedDict):
     slo: list[SloRow]
     launch_command: str
     profile: ProfileUsed
-    warnings: list[str]
+    guesses: NotRequired[list[str]]  # what the figures rest on, in a few words each
+    warnings: list[str]  # the decisive first
 
 
 class StepRow(TypedDict):

@@ -7,7 +7,7 @@ from planner.engines import launch_command
 from planner.metrics.attribution import attribution
 from planner.metrics.buckets import on_time
 from planner.metrics.groups import by_group, counts, statistics, waits_ms
-from planner.metrics.notices import Code, Notice, sentences
+from planner.metrics.notices import Code, Notice, guesses, sentences
 from planner.metrics.results import (
     GroupSummary,
     KvUse,
@@ -72,10 +72,11 @@ def summary_and_notices(
         "prefill_pool": _prefill_pool(replay, span_ns),
         "tenants": tenants,
         "priorities": priorities,
-        "attribution": attribution(replay) if settings.explain else None,
+        "attribution": attribution(replay, checks) if settings.explain else None,
         "slo": checks,
         "launch_command": launch_command(replay.deployment),
         "profile": _profile(replay),
+        "guesses": guesses(notices),
         "warnings": sentences(notices),
     }
     return summary, notices
@@ -97,7 +98,7 @@ def _groups(
     if not left_out:
         return found, []
     text = f"The {left_out:,} smallest {plural} have no figures of their own."
-    return found, [Notice(Code.GROUPS_LEFT_OUT, text, subject=plural)]
+    return found, [Notice(Code.GROUPS_LEFT_OUT, text, "--requests-out has every request.", plural)]
 
 
 def _profile(replay: Replay) -> ProfileUsed:

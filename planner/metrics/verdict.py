@@ -80,27 +80,27 @@ def judge(replay: Replay, objectives: Sequence[Objective]) -> tuple[list[SloRow]
     """A row for each objective, and one more if the backlog grows; and warnings about them."""
     if not objectives:
         return [], []
-    sent, rows, notices = as_sent(replay), [], []
-    for result in check(replay, objectives):
+    sent, results, rows = as_sent(replay), check(replay, objectives), []
+    for result in results:
         by_window = windowed(sent, result.objective)
         window = result if by_window == result.objective else check(replay, [by_window])[0]
         row = result.to_json()
         row["worst_window"] = window.to_json()
         rows.append(row)
-        notices += _too_few(result)
+    notices = _too_few(results)
     if growth := backlog.growth_per_s(replay):
         rows.append(backlog_row(growth))
         text = (
             f"The fleet does not keep up: its backlog grows by {growth:.3g} requests a second, "
             "and latency is bounded only because the trace ends. That counts as missing the SLO."
         )
-        notices.append(Notice(Code.BACKLOG_GROWS, text))
+        notices.append(Notice(Code.BACKLOG_GROWS, text, "Add replicas."))
     elif backlog.too_short(sent, replay.deployment, replay.cost.step):
         text = (
             "The trace is too short to show whether the fleet keeps up with its rate. It is "
-            "judged as a single burst."
+            "judged as a single burst, and figures for more traffic are optimistic."
         )
-        notices.append(Notice(Code.BURST, text))
+        notices.append(Notice(Code.BURST, text, "Use a longer trace."))
     return rows, notices
 
 
@@ -110,20 +110,31 @@ def backlog_row(growth_per_s: float) -> SloRow:
     )
 
 
-def _too_few(result: SloCheck) -> list[Notice]:
-    objective = result.objective
-    if not result.samples:
-        text = f"{objective} tests nothing: no request that it covers makes a second token."
-        return [Notice(Code.NO_SAMPLES, text, subject=str(objective))]
+def _too_few(results: Sequence[SloCheck]) -> list[Notice]:
+    found, short = [], []
+    for result in results:
+        objective = result.objective
+        if not result.samples:
+            text = f"{objective} tests nothing: no request that it covers makes a second token."
+            found.append(Notice(Code.NO_SAMPLES, text, "Limit TTFT instead.", str(objective)))
+        elif result.samples < _steady_samples(objective):
+            short.append(result)
+    if short:
+        by_window = any(result.objective.window_s for result in short)
+        where, longer = (
+            ("Its worst window", "--slo-window") if by_window else ("The trace", "trace")
+        )
+        each = "; ".join(
+            f"{result.objective}: {result.samples:,} of the {_steady_samples(result.objective):,}"
+            for result in short
+        )
+        text = f"{where} is too short for {each} samples that a steady figure needs."
+        found.append(
+            Notice(Code.FEW_SAMPLES, text, f"Use a longer {longer} or a lower percentile.")
+        )
+    return found
+
+
+def _steady_samples(objective: Objective) -> int:
     percentile = 50 if objective.percentile is None else objective.percentile
-    needed = 0 if percentile == 100 else math.ceil(round(TAIL_SAMPLES / (1 - percentile / 100), 3))
-    if result.samples >= needed:
-        return []
-    where = "Its worst window" if objective.window_s else "The trace"
-    longer = "--slo-window" if objective.window_s else "trace"
-    text = (
-        f"{where} is too short for {objective}: {result.samples:,} of the {needed:,} samples that "
-        "a steady figure needs."
-    )
-    remedy = f"Use a longer {longer} or a lower percentile."
-    return [Notice(Code.FEW_SAMPLES, text, remedy, str(objective))]
+    return 0 if percentile == 100 else math.ceil(round(TAIL_SAMPLES / (1 - percentile / 100), 3))

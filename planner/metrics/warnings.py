@@ -1,30 +1,51 @@
 """What a replay's figures rest on, or leave out."""
 
+from planner.cost.profile import Cost
 from planner.engines import engine_of
 from planner.engines.kv_plan import grows_by_chunk
+from planner.metrics import guesses
+from planner.metrics.logged import contradictions
 from planner.metrics.notices import Code, Notice, passed_on
 from planner.replay import Replay
 from planner.simulator import request as state
 from planner.simulator.jit import Array
+
+REMEDIES = {
+    state.OVER_MODEL_LEN: "Raise it, if the model allows.",
+    state.OVER_KV_CACHE: "A higher --tp or an fp8 KV cache makes room.",
+    state.OVER_TOKEN_BUDGET: "Raise --max-num-batched-tokens, or turn chunked prefill on.",
+    state.LIVELOCKED: "Give the KV cache more room.",
+    state.NO_REPLICA: "Add another.",
+}
 
 
 def warnings(replay: Replay) -> list[Notice]:
     """Everything that the figures rest on, or leave out, and that the user did not ask for."""
     model, engine = replay.deployment.model, engine_of(replay.deployment).label
     found = passed_on(Code.TRACE, replay.trace.warnings)
-    found += [*_unserved(replay), *_idle_flags(replay), *_assumed(replay)]
+    found += [*_unserved(replay), *_idle_flags(replay), *_assumed(replay), *contradictions(replay)]
+    found += [*guesses.unchecked_gpus(replay.cost), *guesses.synthetic(replay.trace)]
+    found += guesses.unknown_reuse(replay.trace, replay.deployment)
     for why in replay.capacity.refusals:
         text = f"{engine} would refuse to start: {why}."
-        found.append(Notice(Code.WOULD_NOT_START, text, subject=why))
+        found.append(Notice(Code.WOULD_NOT_START, text, "Change that setting.", why))
     if (share := replay.uncovered_share) > 0.01:
         text = (
             f"{share:.0%} of simulated time was in steps larger than any that the profile "
             "measured; their cost is extrapolated."
         )
-        found.append(Notice(Code.EXTRAPOLATED, text))
+        remedy = "Measure larger steps with `servecast calibrate`, or lower the scheduler's limits."
+        found.append(Notice(Code.EXTRAPOLATED, text, remedy))
     if model:
         found += passed_on(Code.MODEL_APPROXIMATED, model.approximations)
-    return found + passed_on(Code.STEP_COST, replay.cost.caveats)
+    return found + passed_on(Code.STEP_COST, _caveats(replay.cost))
+
+
+def _caveats(cost: Cost) -> list[str]:
+    """Less what a datasheet's profile says of itself, which `unchecked_gpus` has said."""
+    profiles = [each.profile for each in (cost, cost.prefill) if each]
+    said = {text for each in profiles if each.source == "datasheet" for text in each.caveats}
+    return [text for text in cost.caveats if text not in said]
 
 
 def _reserves(replay: Replay) -> bool:
@@ -39,14 +60,19 @@ def _idle_flags(replay: Replay) -> list[Notice]:
         idle.append("--max-tokens")
     if deployment.ignore_eos and not _reserves(replay):
         idle.append("--ignore-eos")
-    texts = {name: f"{name} has no effect with these settings." for name in idle}
+    texts = {}
+    if idle:
+        named, one = ", ".join(idle), len(idle) == 1
+        verb, them = ("has", "it") if one else ("have", "them")
+        texts[named] = f"{named} {verb} no effect with these settings. Leave {them} out."
     for policy, column, name in (
         ("priority", trace.priority, "priority"),
         ("fair-share", trace.tenant, "tenant"),
     ):
         if deployment.scheduling_policy == policy and column is None:
             texts[policy] = (
-                f"The trace has no {name} column, so the queue is first come first served."
+                f"The trace has no {name} column, so the queue is first come first served. "
+                f"Name one with --columns {name}=COLUMN."
             )
     cached = trace.prefixes and deployment.enable_prefix_caching
     if deployment.scheduling_policy == "lpm" and not cached:
@@ -69,7 +95,8 @@ def _assumed(replay: Replay) -> list[Notice]:
             f"The {name} scheduler follows {rules}. Step costs are the profile's and memory is "
             "sized as in vLLM, so only batching differs."
         )
-        found.append(Notice(Code.VLLM_COSTS_STAND_IN, text, subject=name))
+        remedy = "Measure that engine with `servecast calibrate endpoint`."
+        found.append(Notice(Code.VLLM_COSTS_STAND_IN, text, remedy, name))
     unknown_limits = replay.trace.max_tokens is None and not deployment.max_tokens
     if (
         _reserves(replay)
@@ -91,7 +118,8 @@ def _assumed(replay: Replay) -> list[Notice]:
             "request holds its windows and state throughout, and a cache hit needs only the "
             "full-attention layers, so prefix reuse is overstated."
         )
-        found.append(Notice(Code.HYBRID_CACHE_STANDS_IN, text))
+        remedy = "--no-enable-prefix-caching gives the other extreme."
+        found.append(Notice(Code.HYBRID_CACHE_STANDS_IN, text, remedy))
     return found
 
 
@@ -114,11 +142,12 @@ def _unserved(replay: Replay) -> list[Notice]:
     for code, cause in causes.items():
         if (rejected := status == code).any():
             text = f"{_named(replay, rejected)} rejected, and counted as missing the SLO: {cause}."
-            found.append(Notice(Code.REJECTED, text, subject=str(code)))
+            remedy = REMEDIES.get(code, "Raise that limit, or add replicas.")
+            found.append(Notice(Code.REJECTED, text, remedy, str(code)))
     cut = replay.completed & (replay.generated < replay.trace.output_tokens)
     if cut.any():
         text = f"{_named(replay, cut)} stopped early at {too_long}, as vLLM would stop them."
-        found.append(Notice(Code.TRUNCATED, text))
+        found.append(Notice(Code.TRUNCATED, text, REMEDIES[state.OVER_MODEL_LEN]))
     return found
 
 

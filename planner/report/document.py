@@ -52,6 +52,8 @@ def _markdown(block: "Block") -> str:
     match block.kind:
         case "text":
             return _text(body)
+        case "caution":
+            return f"**{_text(body)}**"
         case "code":
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
             return f"{fence}sh\n{body}\n{fence}"

@@ -124,6 +124,28 @@ def margins(plan: CapacityPlan) -> str:
     return f"Meets the SLO with {held}." if held else "Meets the SLO, with no margin for error."
 
 
+def short_margin(plan: CapacityPlan) -> str:
+    """For the headline, since a looser SLO could be given the whole margin, and so more GPUs."""
+    covered, band = plan["margins"]["slowdown"], plan["margins"]["band"]
+    if math.isclose(covered, band, abs_tol=1e-9):
+        return ""
+    if covered:
+        return f", with no margin for steps over {covered:.0%} slower"
+    return ", with no margin for error"
+
+
+def range_basis(plan: CapacityPlan) -> str:
+    band = plan["minimum"]["predicted"]["profile"]["band"]
+    covered = plan.get("range_slowdown", band)
+    if math.isclose(covered, band, abs_tol=1e-6):
+        return f"over the ±{band:.0%} error of step costs"
+    return f"from steps {band:.0%} faster to {covered:.0%} slower; none holds {band:.0%} slower"
+
+
+def cost_basis(fleet: PredictedFleet) -> str:
+    return "in and out over the whole log" if fleet.get("cost_is_of_whole_log") else "in and out"
+
+
 def gpus_range(plan: CapacityPlan) -> str:
     low, high = plan["gpus_range"]
     return f"{low:,}" if low == high else f"{low:,} to {high:,}"
@@ -149,14 +171,14 @@ def decision(plan: CapacityPlan) -> list[Fact]:
     """What stands beside the recommendation: the least that would do, the doubt and the cost."""
     fleet, least = plan["recommended"], plan["minimum"]
     band = least["predicted"]["profile"]["band"]
-    spread = f"{gpus_range(plan)} × {least['gpu_label']} over the ±{band:.0%} error of step costs"
+    spread = f"{gpus_range(plan)} × {least['gpu_label']} {range_basis(plan)}"
     if least["predicted"]["profile"]["time_outside_range"] > 0.01:
         spread += ", widened for steps larger than any measured"
     cost = price(fleet)
     if fleet["cost_per_month"]:
         cost = (
             f"{money(fleet['cost_per_month'])} a month, {money(fleet['cost_per_million_tokens'])} "
-            f"per million tokens in and out, at {cost}"
+            f"per million tokens {cost_basis(fleet)}, at {cost}"
         )
     return [
         minimum(plan),

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from planner.metrics.results import BACKLOG
 from planner.report import charts, findings
 from planner.report.findings import Fact, duration, money
-from planner.report.wording import count, latency_table, ms
+from planner.report.wording import count, latency_table, ms, rests_on
 from planner.sizing.results import CapacityPlan
 
 MAX_PANELS = 6
@@ -17,7 +17,7 @@ MAX_ROWS = 48
 
 @dataclass(frozen=True)
 class Block:
-    kind: Literal["text", "code", "tiles", "facts", "items", "table", "charts"]
+    kind: Literal["text", "caution", "code", "tiles", "facts", "items", "table", "charts"]
     body: Any
     header: Sequence[str] = ()
 
@@ -31,7 +31,8 @@ class Section:
 
 def title(plan: CapacityPlan) -> str:
     fleet = plan["recommended"]
-    return findings.size(fleet) + (f" for {fleet['model']}" if fleet["model"] else "")
+    model = f" for {fleet['model']}" if fleet["model"] else ""
+    return findings.size(fleet) + model + findings.short_margin(plan)
 
 
 def byline(plan: CapacityPlan) -> str:
@@ -62,14 +63,16 @@ def outline(plan: CapacityPlan) -> list[Section]:
 def _decision(plan: CapacityPlan) -> Iterator[Block]:
     fleet, least = plan["recommended"], plan["minimum"]
     band = least["predicted"]["profile"]["band"]
+    if guesses := plan.get("guesses"):
+        yield Block("caution", f"{rests_on(guesses)} The warnings below say what to do.")
     yield Block(
         "text",
         f"Run {findings.layout(fleet)} behind a {fleet['router']} router. {findings.margins(plan)} "
         "Every latency here is predicted by replaying the trace in a simulator.",
     )
-    doubt = f"over the ±{band:.0%} error of step costs" if band else findings.UNKNOWN_ERROR
-    output = f"in and out; {money(fleet['cost_per_million_output_tokens'])} per million output"
-    output = output if fleet["cost_per_month"] else "no price"
+    doubt = findings.range_basis(plan) if band else findings.UNKNOWN_ERROR
+    output = f"{money(fleet['cost_per_million_output_tokens'])} per million output"
+    output = f"{findings.cost_basis(fleet)}; {output}" if fleet["cost_per_month"] else "no price"
     yield Block(
         "tiles",
         [
@@ -244,8 +247,9 @@ def _assumptions(plan: CapacityPlan) -> Iterator[Block]:
     else:
         found.append("The trace does not say which prompts start alike, so none share a prefix.")
     if fleet["cost_per_month"]:
+        whose = "whole log's" if fleet.get("cost_is_of_whole_log") else "trace's"
         found.append(
-            f"A month is 730 hours at {findings.price(fleet)}. Cost per token assumes the trace's "
+            f"A month is 730 hours at {findings.price(fleet)}. Cost per token assumes the {whose} "
             "mean rate around the clock."
         )
     if drafts := fleet["settings"].get("num_speculative_tokens"):

@@ -1,5 +1,6 @@
 """Figures as short phrases, the same in every place that shows them."""
 
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from planner.deployment import Deployment
@@ -37,6 +38,11 @@ def ms(value: float | None, absent: str = "–") -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def rests_on(guesses: Sequence[str]) -> str:
+    """For the top of a result. The warnings say more, with remedies."""
+    return f"Rests on {'a guess' if len(guesses) == 1 else 'guesses'}: {'; '.join(guesses)}."
 
 
 def verdict(met: bool) -> Marked:

@@ -75,7 +75,10 @@ class FleetDescriber:
         predicted, notices = summary_and_notices(result, question.objectives())
         flags = fleet["settings"] | {"slo": question.slo, "slo_window": question.slo_window}
         output = int(result.generated[result.completed].sum()) * deployment.parallel_samples
-        tokens = output + int(self.trace.prompt_tokens[result.completed].sum())
+        prompt = int(self.trace.prompt_tokens[result.completed].sum())
+        # A fleet that is sized for the busiest stretch is paid for in the quiet ones too.
+        prompt_rate, output_rate = self.trace.whole_log_rates or (1, 1)
+        tokens = prompt * prompt_rate + output * output_rate
         # The fleet is paid for while traffic arrives; it does not stop to drain between traces.
         hours = (self.trace.span_s or predicted["duration_s"]) / 3600
         spent = (trial.hourly or 0) * hours * 1e6
@@ -86,7 +89,10 @@ class FleetDescriber:
             "price_per_gpu_hour": trial.hourly / trial.gpus if trial.hourly else None,
             "price_is_example": any(question.price_of(g)[1] for g in pool_gpus(deployment)),
             "cost_per_million_tokens": spent / tokens if spent and tokens else None,
-            "cost_per_million_output_tokens": spent / output if spent and output else None,
+            "cost_per_million_output_tokens": spent / output / output_rate
+            if spent and output
+            else None,
+            "cost_is_of_whole_log": self.trace.whole_log_rates is not None,
             "launch_command": launch_command(deployment),
             "replay_command": self.origin.command("replay", as_flags(flags)),
             "predicted": predicted,

@@ -11,10 +11,12 @@ from planner.catalog.gpus import GPUS
 from planner.cost.select import Costs
 from planner.errors import InputError, unknown
 from planner.metrics.buckets import check_scope
-from planner.metrics.notices import sentences
+from planner.metrics.guesses import reuse_could_matter
+from planner.metrics.notices import guesses, sentences
 from planner.sizing import FORMAT, evidence, stress
 from planner.sizing.current import assess_current
 from planner.sizing.fleets import FleetDescriber, judged_fleet
+from planner.sizing.promises import broken_promise, each_and_all, with_spares
 from planner.sizing.question import Origin, Question
 from planner.sizing.results import (
     CapacityPlan,
@@ -25,12 +27,11 @@ from planner.sizing.search import Search
 from planner.sizing.space import Space, build_space, design_of
 from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.sizing.unattainable import Unattainable
-from planner.sizing.warnings import plan_notices
+from planner.sizing.warnings import fleet_notices, missed, plan_notices, reuse_decides
 from planner.sizing.workers import workers
 from planner.trace.trace import Trace
 
 SLOW_SIDES = (1.0, 0.5, 0.0)  # how much of the band to cover, if no fleet covers it all
-MAX_RETRIES = 8
 
 
 class _Progress:
@@ -85,11 +86,20 @@ def make_plan(
         band = minimum.design.cost.band
         widened = describer.describe(minimum)["predicted"]["profile"]["band"]
         band_scale = widened / band if band > 1e-9 else 1.0
-        span = _gpus_range(search, minimum, band_scale)
-        robust = _robust(search, minimum, question.load(), band_scale)
+        fast, slow = _range(search, minimum, band_scale)
+        robust = _robust(
+            replace(search, spare=question.spare), minimum, question.load(), band_scale
+        )
         if not robust:
             raise Unattainable.of(search, Conditions(question.load()), describer, space.left_out)
-        recommended = _with_spares(search, robust, question.spare)
+        promised = each_and_all(robust.conditions)
+        recommended = with_spares(search, robust, question.spare, promised) or Trial(
+            robust.design, robust.replicas + question.spare
+        )
+        notices = [
+            *missed(broken_promise(search, recommended, question.spare, promised)),
+            *reuse_decides(minimum, _with_most_reuse(search, minimum)),
+        ]
         bar.stage(1.0)
         free = replace(search, replicas=None)
         candidates = evidence.candidates(search, minimum, recommended)
@@ -102,7 +112,8 @@ def make_plan(
         **PlanHeader(format=FORMAT, servecast=__version__, created=created),
         "minimum": describer.describe(minimum),
         "recommended": describer.describe(recommended),
-        "gpus_range": span,
+        "gpus_range": [min(fast.gpus, minimum.gpus), slow.gpus],
+        "range_slowdown": slow.conditions.slowdown(minimum.design) - 1,
         "margins": {
             "slowdown": robust.conditions.slowdown(robust.design) - 1,
             "band": robust.design.cost.band * band_scale,
@@ -120,10 +131,12 @@ def make_plan(
         },
         "candidates": candidates,
         **evidence.of_inputs(describer, recommended),
+        "guesses": [],
         "warnings": [],
     }
-    notices = describer.notices(recommended) + describer.notices(minimum)
-    plan["warnings"] = sentences(notices + plan_notices(plan, question, space, trace, recommended))
+    notices += fleet_notices(describer, recommended, minimum, current)
+    notices += plan_notices(plan, question, space, trace, recommended)
+    plan["guesses"], plan["warnings"] = guesses(notices), sentences(notices)
     bar.stage(1.0)
     return plan
 
@@ -151,27 +164,27 @@ def _by_cost(question: Question, space: Space) -> bool:
     return by_cost
 
 
-def _gpus_range(search: Search, minimum: Trial, band_scale: float) -> list[int]:
-    """The fewest GPUs of the minimum's type at each end of the error band."""
+def _range(search: Search, minimum: Trial, band_scale: float) -> tuple[Trial, Trial]:
+    """The fewest GPUs of the minimum's type at the fast and the slow end of the error band."""
     if not any(design.cost.band for design in search.designs):
-        return [minimum.gpus, minimum.gpus]
+        return minimum, minimum
     gpu = minimum.design.deployment.gpu
     search = replace(search, designs=[d for d in search.designs if d.deployment.gpu == gpu])
     fast = (
         replace(search, lookback=1).cheapest(Conditions(band_position=-band_scale), minimum)
         or minimum
     )
-    slow = _slowest(search, minimum, 1.0, band_scale) or minimum
-    return [min(fast.gpus, minimum.gpus), slow.gpus]
+    return fast, _slowest(search, minimum, 1.0, band_scale) or minimum
 
 
 def _slowest(search: Search, minimum: Trial, load: float, band_scale: float) -> Trial | None:
     """The cheapest fleet at the slowest step cost at which any can pass."""
-    search = replace(search, at_least=search.expense(minimum))
+    search = replace(search, at_least=replace(search, spare=0).expense(minimum))
     for band_position in (
         SLOW_SIDES if any(design.cost.band for design in search.designs) else (0.0,)
     ):
-        if (conditions := Conditions(load, band_position * band_scale)) == minimum.conditions:
+        conditions = Conditions(load, band_position * band_scale)
+        if conditions == minimum.conditions and not search.spare:
             return minimum
         if found := search.cheapest(conditions, minimum):
             return found
@@ -185,15 +198,13 @@ def _robust(search: Search, minimum: Trial, load: float, band_scale: float) -> T
     return found
 
 
-def _with_spares(search: Search, robust: Trial, spare: int) -> Trial:
-    """The fleet that is bought must itself pass, both at its margins and as things are expected."""
-    first = robust.replicas + spare
-    for replicas in range(first, first + (1 if search.replicas else MAX_RETRIES)):
-        fleet = Trial(robust.design, replicas)
-        outcomes = search.run((fleet, replace(robust, replicas=replicas)))
-        if all(outcome.met for outcome in outcomes.values()):
-            return fleet
-    return Trial(robust.design, first)
+def _with_most_reuse(search: Search, minimum: Trial) -> Trial | None:
+    """About the least that would do if prompts shared all that their lengths make plausible."""
+    if not reuse_could_matter(search.evaluator.trace, minimum.deployment):
+        return None
+    likely = [d for d in search.likely_designs() if d.deployment.gpu == minimum.deployment.gpu]
+    search = replace(search, designs=[minimum.design, *likely], lookback=1)
+    return search.cheapest(Conditions(most_reuse=True), minimum)
 
 
 def _one_fewer(search: Search, minimum: Trial) -> JudgedFleet | None:

@@ -40,6 +40,7 @@ class PredictedFleet(FleetSpec):
     price_is_example: bool
     cost_per_million_tokens: float | None
     cost_per_million_output_tokens: float | None
+    cost_is_of_whole_log: NotRequired[bool]  # of which only the busiest stretch was replayed
     launch_command: str
     replay_command: str
     predicted: ReplaySummary  # what `replay_command` prints with --json
@@ -195,11 +196,13 @@ class CapacityPlan(PlanHeader, StressResults, Evidence):
     minimum: PredictedFleet
     recommended: PredictedFleet
     gpus_range: list[int]
+    range_slowdown: NotRequired[float]  # at its high end: under the band if no fleet covers that
     margins: Margins
     one_fewer: JudgedFleet | None
     current: CurrentFleet | None
     search: SearchSummary
     candidates: list[Candidate]
+    guesses: NotRequired[list[str]]  # as in a replay's summary
     warnings: list[str]
 
 

@@ -31,7 +31,8 @@ class Search:
     workers: Workers
     by_cost: bool = False
     replicas: int | None = None  # held fixed
-    at_least: float = 0  # smaller expenses are known to fail
+    at_least: float = 0  # smaller expenses, without spares, are known to fail
+    spare: int = 0  # replicas that are paid for beside those that are replayed
     lookback: int = LOOKBACK  # how many sizes below the best each design is tried at
     tick: Callable[[], None] = lambda: None
     tried: dict[Trial, Outcome] = field(default_factory=dict)
@@ -65,7 +66,8 @@ class Search:
 
     def expense(self, trial: Trial) -> float:
         """The figure being minimized."""
-        return (trial.hourly or 0) if self.by_cost else trial.gpus
+        design, bought = trial.design, trial.replicas + self.spare
+        return (design.hourly(bought) or 0) if self.by_cost else design.gpus(bought)
 
     def affords(self, design: Design, budget: float) -> int:
         """The most replicas within a budget, which also pays for any prefill pool."""
@@ -83,11 +85,11 @@ class Search:
                 trace, self.evaluator.objectives
             )
             self._max_useful[key] = bounds.max_useful_replicas(trace, design)
-        pace = 0.0 if conditions.period_s else self._min_prefill_rate[load]
+        other_traffic = conditions.period_s or conditions.most_reuse
+        pace = 0.0 if other_traffic else self._min_prefill_rate[load]
         fewest = bounds.fewest_replicas(design, pace, conditions.slowdown(design))
-        fewest = max(
-            min(fewest, self._max_useful[key]), self.affords(design, self.at_least - EPSILON) + 1
-        )
+        failing = self.affords(design, self.at_least - EPSILON) + self.spare
+        fewest = max(min(fewest, self._max_useful[key]), failing + 1)
         return range(fewest, max(fewest, self._max_useful[key]) + 1)
 
     def fewest(self, start: Trial) -> Trial | None:

@@ -156,10 +156,13 @@ def _combinations(choices: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 def _families(
     trace: Trace, choices: Mapping[str, Any], model: Any, costs: Costs
 ) -> Iterator[dict[str, Any]]:
-    if choices.get(SPLIT) != []:
-        yield from _combinations(choices)
-        return
-    for settings in _combinations({**choices, SPLIT: [None]}):
+    split = choices.get(SPLIT) == []
+    for settings in _combinations({**choices, SPLIT: [None]} if split else choices):
+        if settings.get("num_speculative_tokens") == 0:
+            settings["acceptance_length"] = None  # it is that of the designs with drafts
+        if not split:
+            yield settings
+            continue
         for pool in (None, *_prefill_pools(trace, settings | {"model": model}, costs)):
             yield settings | {SPLIT: pool}
 

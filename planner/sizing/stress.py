@@ -1,16 +1,17 @@
 """What would break the recommended fleet, and what other traffic would need."""
 
 import math
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from planner.metrics.attribution import attribution, bottleneck
+from planner.metrics.attribution import attribution
 from planner.metrics.buckets import usual_window_s
 from planner.metrics.results import BACKLOG
 from planner.sizing.fleets import FleetDescriber
+from planner.sizing.promises import with_spares
 from planner.sizing.results import (
     BreakingPoint,
     GrowthRow,
@@ -38,34 +39,34 @@ def stress_test(
     """`robust` is `fleet` without its spares, under the conditions that it was sized for."""
     periods = _periods(search)
     busiest = max((count for _, _, count in periods), default=1)
-    needed = partial(_needed, search, robust, describer.question.spare)
+    spare = describer.question.spare
     # Each job is a chain of replays. These threads only wait for the workers.
     pool = ThreadPoolExecutor(QUESTIONS_AT_ONCE)
     try:
         sweep = pool.submit(_load_sweep, search, fleet, describer)
-        grown = [pool.submit(needed, load, None, load) for load in GROWTH]
-        hourly = [pool.submit(needed, 1.0, (start, end), n / busiest) for start, end, n in periods]
+        grown = [pool.submit(_needed, search, robust, load, None, load) for load in GROWTH]
+        hourly = [
+            pool.submit(_for_period, search, robust, spare, (start, end), n / busiest)
+            for start, end, n in periods
+        ]
         least = 0 if "replicas" in describer.question.given() else fleet.replicas
         return {
             **sweep.result(),
             "replica_loss": _loss(fleet, describer),
-            "growth": _growth([job.result() for job in grown], least),
+            "growth": _growth([*_grown(search, [job.result() for job in grown], spare, least)]),
             "schedule": _schedule(search, fleet, periods, [job.result() for job in hourly]),
         }
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _growth(needed: list[Trial | None], least: int) -> list[GrowthRow]:
-    rows: list[GrowthRow] = []
-    for load, found in zip(GROWTH, needed, strict=True):
-        if found:
-            # Played fast enough, a short trace is a burst that fewer replicas survive.
-            least = max(least, found.replicas)
-            rows.append({"load": load, "replicas": least, "gpus": found.design.gpus(least)})
-        else:
-            rows.append({"load": load, "replicas": None, "gpus": None})
-    return rows
+def _growth(needed: list[Trial | None]) -> list[GrowthRow]:
+    return [
+        {"load": load, "replicas": found.replicas, "gpus": found.gpus}
+        if found
+        else {"load": load, "replicas": None, "gpus": None}
+        for load, found in zip(GROWTH, needed, strict=True)
+    ]
 
 
 def _loss(fleet: Trial, describer: FleetDescriber) -> ReplicaLoss:
@@ -104,34 +105,45 @@ def _load_sweep(search: Search, fleet: Trial, describer: FleetDescriber) -> Load
 
 def _breaking_point(broken: Trial, outcome: Outcome, describer: FleetDescriber) -> BreakingPoint:
     worst = max(outcome.checks, key=lambda check: check.use)
-    missed = None if worst.met else worst.objective  # or else the backlog grows
-    causes = attribution(describer.replay(broken, explain=True))
-    cause = bottleneck(causes, missed) if causes else None
+    cause = attribution(describer.replay(broken, explain=True), [worst.to_json()])
     return {
         "load": broken.conditions.load,
-        "first": str(missed) if missed else BACKLOG,
+        "first": BACKLOG if worst.met else str(worst.objective),
         "binding": cause["binding"] if cause else None,
         "sentence": cause["sentence"] if cause else None,
     }
 
 
 def _needed(
-    search: Search,
-    robust: Trial,
-    spare: int,
-    load: float,
-    period_s: tuple[float, float] | None,
-    share: float,
+    search: Search, robust: Trial, load: float, period_s: tuple[float, float] | None, share: float
 ) -> Trial | None:
-    """The fleet for other traffic, about `share` of the trace's, with the same margins."""
-    if not share:
-        return Trial(robust.design, 1 + spare)
+    """The fewest replicas for other traffic, about `share` of the trace's, at the same margins."""
     design = robust.design
     if load > 1 and (pool := design.deployment.prefill_replicas):
         design = design.changed(prefill_replicas=math.ceil(pool * load))
     conditions = replace(robust.conditions, load=robust.conditions.load * load, period_s=period_s)
-    found = search.fewest(Trial(design, math.ceil((robust.replicas - 0.5) * share), conditions))
-    return Trial(design, found.replicas + spare) if found else None
+    return search.fewest(Trial(design, math.ceil((robust.replicas - 0.5) * share), conditions))
+
+
+def _grown(
+    search: Search, needed: list[Trial | None], spare: int, least: int
+) -> Iterator[Trial | None]:
+    for found in needed:
+        if found:
+            # Played fast enough, a short trace is a burst that fewer replicas survive.
+            enough = replace(found, replicas=max(found.replicas, least - spare))
+            found = with_spares(search, enough, spare, [found.conditions])
+        least = found.replicas if found else least
+        yield found
+
+
+def _for_period(
+    search: Search, robust: Trial, spare: int, period_s: tuple[float, float], share: float
+) -> Trial | None:
+    if not share:
+        return Trial(robust.design, 1 + spare)
+    found = _needed(search, robust, 1.0, period_s, share)
+    return with_spares(search, found, spare, [found.conditions]) if found else None
 
 
 def _periods(search: Search) -> list[tuple[float, float, int]]:

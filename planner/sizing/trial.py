@@ -15,6 +15,7 @@ from planner.replay import replay
 from planner.simulator.jit import Array
 from planner.sizing.bounds import ErrorBudget
 from planner.sizing.space import Design
+from planner.trace.reuse import with_most_reuse
 from planner.trace.shape import scale_rate, window
 from planner.trace.trace import Trace
 
@@ -27,12 +28,14 @@ class Conditions:
     load: float = 1.0  # the multiple of the trace's arrival rate
     band_position: float = 0.0  # in the step cost's error band: -1 is the fast end, 1 the slow
     period_s: tuple[float, float] | None = None  # a stretch of the trace, replayed alone
+    most_reuse: bool = False  # with as many cache hits as the prompts' lengths make plausible
 
     def slowdown(self, design: Design) -> float:
         return max(1 + self.band_position * design.cost.band, FASTEST)
 
     def traffic(self, trace: Trace) -> Trace:
-        return scale_rate(window(trace, *self.period_s) if self.period_s else trace, self.load)
+        trace = scale_rate(window(trace, *self.period_s) if self.period_s else trace, self.load)
+        return with_most_reuse(trace) if self.most_reuse else trace
 
 
 @dataclass(frozen=True)

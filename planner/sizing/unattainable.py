@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from planner.deployment import NO_BUDGET, flag
-from planner.metrics.notices import sentences
+from planner.metrics.notices import Code, sentences
 from planner.metrics.verdict import SloCheck
 from planner.metrics.warnings import warnings
 from planner.sizing.fleets import FleetDescriber, fleet_spec, judged_fleet
@@ -54,6 +54,8 @@ class Unattainable(Exception):
                 "Each objective can be met alone, but no settings meet them together. The closest "
                 f"give {', '.join(f'{_value(check)} for {check.objective}' for check in short)}."
             ]
+        # Some other fleet served the log, so its distribution says nothing of this one's.
+        doubts = [notice for notice in warnings(nearest) if notice.code != Code.LOG_DIFFERS]
         size = ""
         if search.replicas:
             size = f" of {search.replicas:,} {'replica' if search.replicas == 1 else 'replicas'}"
@@ -68,7 +70,7 @@ class Unattainable(Exception):
                     {**check.to_json(), "fleet": fleet_spec(t)} for t, check in best
                 ],
                 "closest": judged_fleet(closest, outcomes[closest]),
-                "warnings": [*sentences(warnings(nearest)), *left_out],
+                "warnings": [*sentences(doubts), *left_out],
             }
         )
 

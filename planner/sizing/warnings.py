@@ -4,15 +4,61 @@ import math
 from collections.abc import Iterator
 
 from planner.metrics import backlog
+from planner.metrics.guesses import STATE_REUSE
 from planner.metrics.notices import Code, Notice
+from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Question
 from planner.sizing.results import CapacityPlan, parallelism
-from planner.sizing.space import Space
+from planner.sizing.space import Design, Space
 from planner.sizing.stress import GROWTH
 from planner.sizing.trial import Trial
 from planner.trace.trace import Trace
 
 NOTABLE_REUSE = 0.15  # of prompt tokens
+DECISIVE_SAVING = 0.2  # of the minimum's GPUs; less is within the error of step costs
+
+
+def fleet_notices(
+    describer: FleetDescriber, recommended: Trial, minimum: Trial, current: Design | None
+) -> list[Notice]:
+    """Those of the replays, but for the two matters on which a plan knows better.
+
+    It has searched what prefix reuse could change, and only today's fleet can have served the log.
+    """
+    found = describer.notices(recommended) + describer.notices(minimum)
+    settled = {Code.REUSE_UNKNOWN, Code.LOG_DIFFERS}
+    if not current:
+        return [notice for notice in found if notice.code not in settled]
+    today = describer.notices(Trial(current, current.deployment.replicas))
+    settled.add(Code.LOG_OUT_OF_REACH)
+    kept = [notice for notice in found if notice.code not in settled]
+    return kept + [n for n in today if n.guess and n.code != Code.REUSE_UNKNOWN]
+
+
+def missed(case: Trial | None) -> Iterator[Notice]:
+    """`case` is one in which the recommended fleet fails, although it passes at all its margins."""
+    if case:
+        slower = case.conditions.slowdown(case.design) - 1
+        steps = f"steps {slower:.0%} slower" if slower else "the central step cost"
+        yield Notice(
+            Code.RECOMMENDED_MISSES,
+            f"The recommended fleet misses the SLO at {steps}, with {case.replicas:,} in service "
+            f"and {case.conditions.load:g}× the traffic.",
+            "Leave --replicas to the search, or add --search router.",
+        )
+
+
+def reuse_decides(minimum: Trial, with_reuse: Trial | None) -> Iterator[Notice]:
+    if with_reuse and with_reuse.gpus <= (1 - DECISIVE_SAVING) * minimum.gpus:
+        yield Notice(
+            Code.REUSE_UNKNOWN,
+            "The trace does not say which prompts start alike, so none is a cache hit. With the "
+            "prefix reuse that their lengths allow, as in an agent's or a chat's history, the "
+            f"minimum could fall from {minimum.gpus:,} GPUs to {with_reuse.gpus:,}.",
+            STATE_REUSE,
+            guess=f"unknown prefix reuse, which could cut the minimum from {minimum.gpus:,} GPUs "
+            f"to {with_reuse.gpus:,}",
+        )
 
 
 def plan_notices(
@@ -34,13 +80,10 @@ def _uncovered(plan: CapacityPlan) -> Iterator[Notice]:
         yield Notice(
             Code.BAND_NOT_COVERED,
             f"No candidate meets the SLO if steps are {margins['band']:.0%} slower, the slow end "
-            "of the error band. The recommendation and the range cover only "
+            "of the error band. The recommendation covers only "
             f"{margins['slowdown']:.0%}.",
             "Loosen the SLO, or narrow the band with `servecast calibrate`.",
         )
-    if not plan["recommended"]["met"]:
-        text = "The recommended fleet misses the SLO at the central step cost."
-        yield Notice(Code.RECOMMENDED_MISSES, text)
 
 
 def _example_prices(question: Question, space: Space) -> Iterator[Notice]:
@@ -62,7 +105,8 @@ def _shortened(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
                 Code.MODEL_LEN_SHORTENED,
                 f"At {layout} the KV cache cannot hold the model's full length, so the "
                 f"plan sets --max-model-len {length}. Longer requests will be refused.",
-                subject=f"{layout} {length}",
+                "If clients may send them, give a higher --tp.",
+                f"{layout} {length}",
             )
 
 

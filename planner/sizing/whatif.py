@@ -1,18 +1,13 @@
 """One given fleet, examined: its verdict, how far that holds, and what its replay looked like."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import zip_longest
 
 import numpy as np
 
 from planner.cost.select import Costs
-from planner.deployment.slo import METRICS, Objective
-from planner.metrics.attribution import bottleneck, labelled_attribution
-from planner.metrics.results import (
-    Attribution,
-    SloRow,
-)
+from planner.deployment.slo import METRICS
+from planner.metrics.attribution import labelled_attribution
 from planner.metrics.samples import Samples, samples
 from planner.metrics.series import series
 from planner.replay import Replay
@@ -41,13 +36,12 @@ def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> E
     """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size."""
     trial, describer = _trial(question, costs), FleetDescriber(trace, question, origin)
     result = describer.replay(trial, explain=True)
-    totals, causes = result.measured.totals, labelled_attribution(result)
     fleet, _ = describer.describe_replay(trial, result)
-    rows = fleet["predicted"]["slo"]
+    totals, causes = result.measured.totals, labelled_attribution(result, fleet["predicted"]["slo"])
     return {
         **fleet,
         "attribution": causes,
-        "bottleneck": _bottleneck(causes, rows, question.objectives()) if causes else None,
+        "bottleneck": causes["sentence"] if causes else None,
         "series": series(result, POINTS),
         "distributions": {m: _distribution(samples(result, m).served()) for m in METRICS},
         "slowest": _slowest(result),
@@ -59,13 +53,6 @@ def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> E
             // max(1, result.kv.full_groups),
         },
     }
-
-
-def _bottleneck(causes: Attribution, rows: list[SloRow], objectives: Sequence[Objective]) -> str:
-    for row, objective in zip_longest(rows, objectives):  # the backlog's row is last, and has none
-        if not row["met"]:
-            return bottleneck(causes, objective)["sentence"]
-    return causes["sentence"]
 
 
 def headroom(trace: Trace, question: Question, costs: Costs, tick: Callable[[], None]) -> Headroom:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from planner.trace.arrays import Text
 from planner.trace.blis import with_prefix_groups
 from planner.trace.fields import ALIASES
-from planner.trace.fields import parse_columns as parse_columns
 from planner.trace.table import key
 
 # Given a log's fields and their decimal marks, the fields that follow from them.

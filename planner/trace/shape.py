@@ -22,6 +22,7 @@ from planner.trace.trace import (
 )
 
 MAX_SHIFT_NS = 60 * NS
+SAMPLE_ROWS = 2000
 
 
 def reshape(trace: Trace, shape: Shape) -> Trace:
@@ -58,6 +59,8 @@ def reshape(trace: Trace, shape: Shape) -> Trace:
         return share_prefix(trace, shape.shared_prefix)
     if shape.prefix_hit_rate:
         return assume_hit_rate(trace, shape.prefix_hit_rate, shape.seed)
+    if 0 in (shape.shared_prefix, shape.prefix_hit_rate) and not trace.prefixes:
+        return replace(trace, prefix_source="assumed")
     return trace
 
 
@@ -99,7 +102,16 @@ def busiest(trace: Trace, seconds: float) -> Trace:
     """The stretch of that length with the most requests, moved to start at zero."""
     check_range("--busiest in seconds", seconds, 1e-9, 10**9)
     first, count = fullest(trace.arrival_ns, round(seconds * NS))
-    return _cut(trace, first, first + count)
+    part = _cut(trace, first, first + count)
+    if count == len(trace) or not part.span_s:
+        return part
+    prompt, output = (_token_rates(trace) / _token_rates(part)).tolist()
+    return replace(part, whole_log_rates=(prompt, output))
+
+
+def _token_rates(trace: Trace) -> NDArray[np.float64]:
+    tokens = [column.sum(dtype=np.int64) for column in (trace.prompt_tokens, trace.output_tokens)]
+    return np.asarray(np.array(tokens) / trace.span_s)
 
 
 def fullest(arrival: Ints, width_ns: int) -> tuple[int, int]:
@@ -117,8 +129,16 @@ def _cut(trace: Trace, first: int, last: int) -> Trace:
 
 
 def _unmeasured(trace: Trace) -> Trace:
-    """Latencies measured under one load say nothing of another."""
-    return replace(trace, ttft_ms=None, e2e_ms=None)
+    """Latencies measured under one load say nothing of another, only of the hardware."""
+    if trace.ttft_ms is None and trace.e2e_ms is None:
+        return trace
+    timed = replace(trace, prefixes=None).take(sample_rows(trace))
+    return replace(trace, ttft_ms=None, e2e_ms=None, timed=timed)
+
+
+def sample_rows(trace: Trace) -> Ints:
+    """Positions spread evenly from the first request to the last."""
+    return np.linspace(0, len(trace) - 1, min(len(trace), SAMPLE_ROWS)).astype(np.int64)
 
 
 def scale_rate(trace: Trace, k: float) -> Trace:
@@ -198,13 +218,18 @@ def share_prefix(trace: Trace, tokens: int) -> Trace:
 
 def assume_hit_rate(trace: Trace, rate: float, seed: int = 0) -> Trace:
     """Make that share of each prompt the start of one common text."""
-    shared, span = trace.prompt_tokens * rate, 16
-    while shared.sum() / span > 20_000_000:  # coarser blocks keep a long trace in memory
-        span *= 2
-    rounded = shared / span + np.random.RandomState(seed).random_sample(len(trace))
-    counts = np.minimum(rounded.astype(np.int64), blocks_in(trace.prompt_tokens, span))
-    prefixes = Prefixes(offsets_of(counts), ranges(0, counts), span)
+    prefixes = common_text(trace, trace.prompt_tokens * rate, seed)
     return replace(trace, prefixes=prefixes, prefix_source="assumed").warn(
         f"{rate:.0%} of each prompt is assumed to be one common prefix. Hits on many different "
         "prefixes need more KV memory than that."
     )
+
+
+def common_text(trace: Trace, shared: NDArray[np.number], seed: int = 0) -> Prefixes:
+    """Prefixes that start each prompt with its `shared` tokens of one text."""
+    span = 16
+    while shared.sum() / span > 20_000_000:  # coarser blocks keep a long trace in memory
+        span *= 2
+    rounded = shared / span + np.random.RandomState(seed).random_sample(len(trace))
+    counts = np.minimum(rounded.astype(np.int64), blocks_in(trace.prompt_tokens, span))
+    return Prefixes(offsets_of(counts), ranges(0, counts), span)

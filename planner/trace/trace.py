@@ -93,7 +93,10 @@ class Trace:
     skipped: dict[str, int] = field(default_factory=dict)  # rows left out, by reason
     warnings: tuple[str, ...] = ()
     synthetic: bool = False  # whether any of it was generated, rather than logged
-    prefix_source: PrefixSource = "known"  # says nothing without `prefixes`; ask `prefix_reuse`
+    prefix_source: PrefixSource = "known"  # ask `prefix_reuse`, which can also be "unknown"
+    timed: "Trace | None" = None  # a sample with its latencies, once scaling has dropped them
+    # After --busiest: the whole log's prompt and output tokens a second, over this stretch's.
+    whole_log_rates: tuple[float, float] | None = None
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
@@ -104,7 +107,8 @@ class Trace:
 
     @property
     def prefix_reuse(self) -> PrefixSource | Literal["unknown"]:
-        return self.prefix_source if self.prefixes else "unknown"
+        stated = self.prefixes or self.prefix_source == "assumed"  # which may be to have none
+        return self.prefix_source if stated else "unknown"
 
     def ids(self) -> NDArray[Any]:
         return np.arange(len(self)) if self.request_id is None else self.request_id

@@ -1,0 +1,56 @@
+"""Inputs that nothing has confirmed, and that could change the answer by more than its band."""
+
+from collections.abc import Iterator
+
+from planner.cost.profile import Cost
+from planner.deployment import Deployment
+from planner.metrics.notices import Code, Notice
+from planner.trace.reuse import TURN_TOKENS, reusable_share
+from planner.trace.trace import Trace
+
+CHECKED_GPUS = ("h100", "h200")  # those of the served runs in docs/accuracy.md
+DECISIVE_REUSE = 0.4  # of all tokens, in and out
+
+STATE_REUSE = (
+    "Log cached tokens or prefix hashes, or give your servers' --prefix-hit-rate (0 for none)."
+)
+
+
+def unchecked_gpus(cost: Cost) -> Iterator[Notice]:
+    for profile in (each.profile for each in (cost, cost.prefill) if each):
+        composed = profile.source == "composed" and profile.gpu not in CHECKED_GPUS
+        if composed or profile.source == "datasheet":
+            basis = "sums of kernel times" if composed else "estimates from the datasheet"
+            yield Notice(
+                Code.GPU_UNCHECKED,
+                f"Step costs for {profile.gpu} are {basis}, and were never checked against a real "
+                "server, so even their error band is a guess.",
+                "Before you buy, rent one and run `servecast calibrate endpoint` on it.",
+                profile.gpu,
+                f"step costs for {profile.gpu} that were never checked against a real server",
+            )
+
+
+def synthetic(trace: Trace) -> Iterator[Notice]:
+    if trace.synthetic:
+        text = "The traffic is synthetic: its lengths, bursts and shared prefixes are made up."
+        remedy = "Buy only on a log of your own requests."
+        yield Notice(Code.SYNTHETIC, text, remedy, guess="synthetic traffic")
+
+
+def reuse_could_matter(trace: Trace, deployment: Deployment) -> bool:
+    """Whether the trace is silent on shared prefixes, and its prompts have room for long ones."""
+    unknown = trace.prefix_reuse == "unknown" and deployment.enable_prefix_caching
+    return unknown and reusable_share(trace) >= DECISIVE_REUSE
+
+
+def unknown_reuse(trace: Trace, deployment: Deployment) -> Iterator[Notice]:
+    if reuse_could_matter(trace, deployment):
+        yield Notice(
+            Code.REUSE_UNKNOWN,
+            "The trace does not say which prompts start alike, so none is a cache hit. If they "
+            f"resend a history and add up to {TURN_TOKENS:,} new tokens, prefix caching spares "
+            f"{reusable_share(trace):.0%} of all tokens, and far fewer GPUs may do.",
+            STATE_REUSE,
+            guess="unknown prefix reuse",
+        )

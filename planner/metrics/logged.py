@@ -1,0 +1,111 @@
+"""Whether the latencies that a log measured contradict a replay."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from planner.metrics.attribution import LATENCIES
+from planner.metrics.notices import Code, Notice
+from planner.replay import Replay, replay
+from planner.simulator.jit import Array
+from planner.trace.shape import sample_rows
+from planner.trace.trace import NS, Trace
+
+CONTRADICTS = 1.5  # times the prediction, either way; several times its error on served runs
+BEYOND_LOAD = 1.3  # times what the replayed fleet's own load adds to an idle replica's time
+FEWEST = 20  # measured requests
+FEWEST_FOR_P99 = 500
+FASTEST = 0.5  # the percentile of the requests that met the least traffic
+APART_NS = 86_400 * NS
+CALIBRATE = "`servecast calibrate refine LOG`, with that fleet's flags, fits step costs to the log."
+
+
+def contradictions(result: Replay) -> Iterator[Notice]:
+    yield from _differs(result)
+    yield from _out_of_reach(result)
+
+
+def _differs(result: Replay) -> Iterator[Notice]:
+    """The two distributions, which must agree if the replay is of the fleet that served the log."""
+    found = []
+    for metric, logged in _logged_ms(result.trace).items():
+        predicted = result.latency_ms(metric)
+        both = _usable(logged, predicted)
+        for percentile, fewest in ((50, FEWEST), (99, FEWEST_FOR_P99)):
+            if both.sum() >= fewest:
+                was, would = (np.percentile(ms[both], percentile) for ms in (logged, predicted))
+                if max(was / would, would / was) >= CONTRADICTS:
+                    name = f"p{percentile} {LATENCIES[metric]}"
+                    found.append(f"{name} was {was:,.1f} ms, not {would:,.1f} ms")
+                    break
+    if found:
+        yield Notice(
+            Code.LOG_DIFFERS,
+            f"The log's own measured latencies contradict the prediction: {'; '.join(found)}. If "
+            "this is the fleet that served it, do not trust these figures.",
+            CALIBRATE,
+            guess="step costs that the log's own latencies contradict, if this fleet served it",
+        )
+
+
+def _out_of_reach(result: Replay) -> Iterator[Notice]:
+    """What holds for a log from a fleet of any size.
+
+    Load only slows a request, and barely slows the luckiest. So the fastest requests should take
+    little more than on an idle replica, and the typical one cannot take much less.
+    """
+    timed = result.trace.timed or result.trace
+    if timed.ttft_ms is None and timed.e2e_ms is None:
+        return
+    timed, rows = timed.take(sample_rows(timed)), sample_rows(result.trace)
+    idle, also_idle = (_alone(trace, result) for trace in (timed, result.trace.take(rows)))
+    slower, faster = [], []
+    for metric, logged in _logged_ms(timed).items():
+        was = _over_idle(logged, idle.latency_ms(metric))
+        would = _over_idle(result.latency_ms(metric)[rows], also_idle.latency_ms(metric))
+        if min(len(was), len(would)) < FEWEST:
+            continue
+        fastest, typical = np.percentile(was, (FASTEST, 50))
+        if fastest >= max(CONTRADICTS, BEYOND_LOAD * np.percentile(would, FASTEST)):
+            slower.append(f"{fastest:.1f}× the {LATENCIES[metric]}")
+        elif typical * CONTRADICTS <= min(1, np.median(would)):  # cache hits can put that under 1
+            faster.append(f"{typical:.2f}× the {LATENCIES[metric]}")
+    if slower:
+        text = f"even its fastest requests took {' and '.join(slower)}"
+        unless = "Unless slower hardware or an always busier fleet served it, more GPUs are needed."
+    elif faster:
+        text = f"its typical request took only {' and '.join(faster)}"
+        unless = "Unless faster hardware served it, step costs are too high or cache hits unlogged."
+    else:
+        return
+    yield Notice(
+        Code.LOG_OUT_OF_REACH,
+        f"The log's own measured latencies contradict the prediction: {text} predicted for an "
+        f"idle replica. {unless}",
+        f"Replay the fleet that served it to tell. {CALIBRATE}",
+        guess="step costs that the log's own latencies contradict",
+    )
+
+
+def _logged_ms(trace: Trace) -> dict[str, Array]:
+    ttft, e2e = trace.ttft_ms, trace.e2e_ms
+    if ttft is not None and e2e is not None:
+        gaps = np.where(trace.output_tokens > 1, trace.output_tokens - 1, np.nan)
+        return {"ttft": ttft, "tpot": (e2e - ttft) / gaps, "e2e": e2e}
+    return {metric: ms for metric, ms in (("ttft", ttft), ("e2e", e2e)) if ms is not None}
+
+
+def _alone(trace: Trace, like: Replay) -> Replay:
+    """Each request by itself, with no cache hit."""
+    apart = replace(trace, arrival_ns=np.arange(len(trace)) * APART_NS, prefixes=None)
+    return replay(apart, replace(like.deployment, replicas=1, fail_replica_at_s=None), like.cost)
+
+
+def _over_idle(ms: Array, idle_ms: Array) -> Array:
+    both = _usable(ms, idle_ms)
+    return ms[both] / idle_ms[both]
+
+
+def _usable(first: Array, second: Array) -> Array:
+    return np.isfinite(first + second) & (first > 0) & (second > 0)

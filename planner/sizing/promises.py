@@ -1,0 +1,48 @@
+"""A fleet is promised only what it was replayed with.
+
+Passing is not monotone. Round-robin deals a trace of alternating long and short prompts worse to
+six replicas than to five, and a batch that waits to fill is slower under less traffic.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from planner.deployment import MAX_REPLICAS
+from planner.sizing.search import Search
+from planner.sizing.trial import Conditions, Trial
+
+MOST_LOST = 8  # every number of lost replicas up to this is replayed, and then all the spares
+CONSECUTIVE = 64  # sizes that are tried one by one, before each is a tenth larger than the last
+
+
+def each_and_all(margins: Conditions) -> list[Conditions]:
+    """Headroom and slower steps together, each alone, and neither."""
+    alone = replace(margins, load=1.0), replace(margins, band_position=0.0)
+    return list(dict.fromkeys([margins, *alone, Conditions()]))
+
+
+def broken_promise(
+    search: Search, fleet: Trial, spare: int, promised: Sequence[Conditions]
+) -> Trial | None:
+    """A case in which the fleet misses, with or without its spares."""
+    losses = dict.fromkeys([spare, *range(min(spare, MOST_LOST) + 1)])
+    for conditions in promised:
+        cases = (Trial(fleet.design, fleet.replicas - lost, conditions) for lost in losses)
+        for case, outcome in search.run(cases).items():
+            if not outcome.met:
+                return case
+    return None
+
+
+def with_spares(
+    search: Search, sized: Trial, spare: int, promised: Sequence[Conditions]
+) -> Trial | None:
+    """The smallest fleet, from `sized` and its spares on, that keeps every promise."""
+    most = max(sized.replicas, search.sizes(sized.design, sized.conditions)[-1])
+    replicas = sized.replicas
+    while replicas <= min(most, MAX_REPLICAS - spare):
+        fleet = Trial(sized.design, replicas + spare)
+        if not broken_promise(search, fleet, spare, promised):
+            return fleet
+        replicas += 1 if replicas < sized.replicas + CONSECUTIVE else replicas // 10
+    return None
