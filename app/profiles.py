@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 from app import session
 from app.offered import file_name
 from app.settings import Settings, pick
+from app.uploads import Fitted, shown_name
 from planner.cost.select import Costs
 from planner.errors import InputError
 from planner.sizing.question import as_flags
@@ -18,20 +18,6 @@ from planner.store.store import Store, open_store
 
 if TYPE_CHECKING:
     from calibration.steps.profile import Calibration
-
-
-@dataclass(frozen=True)
-class Fitted:
-    """A harness file and its fit, which no other visitor sees until it is saved."""
-
-    file: str
-    content: bytes
-    calibration: "Calibration"
-
-    @property
-    def export(self) -> str:
-        """The file that commands name it by."""
-        return f"{Path(self.file).stem}.profile.json"
 
 
 def names() -> list[str]:
@@ -56,13 +42,13 @@ def words(settings: Settings) -> list[str]:
 
 def fit_upload(name: str, content: bytes) -> Fitted:
     with TemporaryDirectory() as folder, open_store(f"{folder}/private.db") as store:
-        return Fitted(file_name(name), content, _fit(store, file_name(name), content))
+        return Fitted(shown_name(name), content, _fit(store, file_name(name), content))
 
 
 def save(fitted: Fitted) -> str:
     """As `calibrate import` and `calibrate fit` would. Returns the profile's name."""
     with open_store() as store:
-        calibration = _fit(store, fitted.file, fitted.content)
+        calibration = _fit(store, file_name(fitted.file), fitted.content)
         store.save_profile(calibration.profile, calibration.run)
     return calibration.profile.name
 

@@ -22,6 +22,7 @@ from planner.deployment import Deployment
 from planner.engines import deploy
 from planner.metrics.results import StepTimeline
 from planner.metrics.steps import steps_between
+from planner.report.escape import as_argument
 from planner.sizing import evidence, whatif
 from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.results import ExaminedFleet, Headroom, TrafficSummary
@@ -49,7 +50,9 @@ class Traffic:
         reading, shape = (pick(settings, (f.name for f in fields(k))) for k in (ReadOptions, Shape))
         source, flags = session.current().source(settings), pick(settings, OF_THE_FILE + SHAPING)
         words = as_flags({k: v for k, v in flags.items() if (k, v) != ("rate_scale", 1)})
-        return cls(source, ReadOptions(**reading), Shape(**shape), [source.path, *words])
+        return cls(
+            source, ReadOptions(**reading), Shape(**shape), [as_argument(source.path), *words]
+        )
 
     def load(self) -> Trace:
         key = repr((self.source.version, self.source.path, self.reading))

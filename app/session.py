@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlencode
 
 import streamlit as st
@@ -10,12 +10,10 @@ import streamlit as st
 from app import offered
 from app.offered import Source
 from app.settings import ALL, NONE, OF_THE_FILE, Settings, as_text, from_query, pick, to_query
+from app.uploads import Fitted
+from planner.engines.settings import SETTINGS
 from planner.errors import InputError
-from planner.sizing.question import SETTINGS
 from planner.sizing.results import CapacityPlan
-
-if TYPE_CHECKING:
-    from app.profiles import Fitted
 
 MAX_UPLOADS = 3  # of each kind
 BASELINE = "baseline"
@@ -32,7 +30,7 @@ class Session:
     added: set[str] = field(default_factory=set)  # further settings on show
     uploads: dict[str, Source] = field(default_factory=dict)
     readings: dict[str, Settings] = field(default_factory=dict)  # of traces that are not chosen
-    fitted: dict[str, "Fitted"] = field(default_factory=dict)
+    fitted: dict[str, Fitted] = field(default_factory=dict)
     sized: tuple[str, CapacityPlan] | None = None  # the last search: its inputs, and its plan
     url: Query | None = None  # as last written
     page: str = ""

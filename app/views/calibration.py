@@ -17,6 +17,7 @@ from planner.cost.bundled import bundled_profile, serving
 from planner.cost.profile import Profile
 from planner.errors import InputError
 from planner.report import findings, wording
+from planner.report.escape import as_argument
 from planner.store.costs import BUNDLED
 from planner.store.store import open_store
 from planner.store.tables import Run
@@ -190,7 +191,7 @@ def _validation() -> None:
 def _commands(kind: str, name: str) -> None:
     if kind == UPLOADED:
         file = session.current().fitted[name].file
-        lines = [["calibrate", "import", file], ["calibrate", "fit", "--out", name]]
+        lines = [["calibrate", "import", as_argument(file)], ["calibrate", "fit", "--out", name]]
     else:
         lines = [["calibrate", "show", name] if kind == SAVED else ["calibrate", "list"]]
     lines.append(["validate", "RUNS.csv", "--profile", BUNDLED if kind == BUNDLED else name])

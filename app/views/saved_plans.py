@@ -47,8 +47,9 @@ def page() -> None:
     ui.command(_command(("list", "show", "compare")[min(len(chosen), 2)], *chosen))
 
 
-def _command(*words: str) -> str:
-    return shlex.join(["servecast", "plans", *words])
+def _command(verb: str, *names: str) -> str:
+    end_of_flags = ["--"] if any(name.startswith("-") for name in names) else []
+    return shlex.join(["servecast", "plans", verb, *end_of_flags, *names])
 
 
 page()

@@ -6,8 +6,7 @@ from functools import partial
 
 import streamlit as st
 
-from app import controls, session, ui
-from app.offered import Source
+from app import controls, session, ui, uploads
 from app.scenario import Traffic
 from app.settings import OF_THE_FILE, SHAPING
 from planner.cli.trace import facts
@@ -63,7 +62,7 @@ def _uploader() -> str:
 
 def _take_upload() -> None:
     if file := st.session_state[_uploader()]:
-        session.current().upload(Source.of_upload(file.name, file.getvalue()))
+        session.current().upload(uploads.request_log(file.name, file.getvalue()))
         # A new key empties the widget, which is then ready for the next file.
         st.session_state.logs = st.session_state.get("logs", 0) + 1
 

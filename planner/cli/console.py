@@ -7,10 +7,20 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
-# Markup is off so that text from users' files stays text.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+from planner.report.escape import one_line, printable
+
+
+class _PlainConsole(Console):
+    """Text from users' files stays text: it is neither markup nor terminal codes."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
+out = _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 WARNINGS_SHOWN = 5
 
@@ -23,7 +33,7 @@ def print_json(result: Any) -> None:
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        err.print(f"warning: {warning}", style="yellow")
+        err.print(f"warning: {one_line(warning)}", style="yellow")
 
 
 def warn_of_first(warnings: Sequence[str]) -> None:
@@ -40,9 +50,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], text: int 
 
     table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(header))
     for index, title in enumerate(header):
-        table.add_column(title, justify="left" if index < text else "right", overflow="fold")
+        table.add_column(
+            one_line(title), justify="left" if index < text else "right", overflow="fold"
+        )
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(one_line, row))
     out.print(table, soft_wrap=False)
 
 
@@ -56,8 +68,9 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
     if not err.is_terminal:
         yield lambda _: None
         return
-    from rich.progress import Progress
+    from rich.progress import Progress, TextColumn
 
-    with Progress(console=err, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=1.0)
+    columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
+    with Progress(*columns, console=err, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(one_line(label), total=1.0)
         yield lambda done: bar.update(task, completed=done)

@@ -14,6 +14,7 @@ from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
 from planner.engines.servers.current import spelled_out
 from planner.errors import InputError
+from planner.report.escape import as_argument
 from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.results import CapacityPlan
 
@@ -105,7 +106,7 @@ def plan(
 
 def _origin(source: TraceOptions, costs: CostOptions) -> Origin:
     """Leaves out --db, which may hold a password, and --seed, which the settings repeat."""
-    paths = [str(path) for path in source.paths]
+    paths = [as_argument(path) for path in source.paths]
     options = {
         item.name: value
         for group in (source, costs)

@@ -21,15 +21,28 @@ ReportOption = Annotated[
 
 def show_plan(plan: CapacityPlan, reports: list[Path] | None, as_json: bool) -> None:
     from planner.cli.plan_display import print_plan
-    from planner.report.document import write_report
 
     console.warn_of_first(plan["warnings"])
     try:
         (console.print_json if as_json else print_plan)(plan)  # first, in case a report fails
     finally:  # a closed pipe, as with `| head`, must not cost the report
-        for path in reports or ():
+        _write_reports(plan, reports or [])
+
+
+def _write_reports(plan: CapacityPlan, paths: list[Path]) -> None:
+    """One that fails does not cost the others."""
+    from planner.report.document import write_report
+
+    failures = []
+    for path in paths:
+        try:
             write_report(plan, path)
+        except InputError as error:
+            failures.append(str(error))
+        else:
             console.err.print(f"Wrote {path}.", style="dim")
+    if failures:
+        raise InputError(" ".join(failures))
 
 
 @app.command("list")

@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from planner.errors import InputError
 from planner.files import replacing
+from planner.report.escape import printable
+from planner.report.render import render
 from planner.report.theme import chart_spec
 from planner.sizing.results import (
     CapacityPlan,
@@ -26,13 +28,13 @@ def as_html(plan: CapacityPlan) -> str:
 
     jinja = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     template = jinja.from_string(TEMPLATE.read_text(encoding="utf-8"))
-    return template.render(title=title(plan), byline=byline(plan), sections=outline(plan), svg=_svg)
-
-
-def _svg(draw: Callable[[], Any]) -> str:
-    import vl_convert
-
-    return vl_convert.vegalite_to_svg(chart_spec(draw()) | {"background": "transparent"})
+    sections = outline(plan)
+    blocks = (block for section in sections for block in section.blocks)
+    charts = [draw for block in blocks if block.kind == "charts" for draw in block.body[0]]
+    specs = [chart_spec(draw()) | {"background": "transparent"} for draw in charts]
+    svgs = {draw: svg.decode() for draw, svg in zip(charts, render(specs, "svg"), strict=True)}
+    page = template.render(title=title(plan), byline=byline(plan), sections=sections, svgs=svgs)
+    return printable(page)
 
 
 def as_markdown(plan: CapacityPlan) -> str:
@@ -44,7 +46,7 @@ def as_markdown(plan: CapacityPlan) -> str:
         if section.heading:
             parts.append(f"## {section.heading}")
         parts += map(_markdown, section.blocks)
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return printable("\n\n".join(filter(None, parts))) + "\n"
 
 
 def _markdown(block: "Block") -> str:
@@ -95,6 +97,9 @@ def check_path(path: Path) -> None:
 
 def write_report(plan: CapacityPlan, path: Path) -> None:
     check_path(path)
-    text = FORMATS[path.suffix.lower()](plan)
+    try:
+        text = FORMATS[path.suffix.lower()](plan)
+    except InputError as error:
+        raise InputError(f"Cannot write {path}. {error}") from error
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.write_text(text, encoding="utf-8")

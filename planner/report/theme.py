@@ -5,6 +5,7 @@ from typing import Any
 
 from planner.errors import InputError
 from planner.files import replacing
+from planner.report.render import render
 
 # Okabe and Ito's palette: distinct to colour-blind readers, on light and dark pages.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#999999", "#B8A900")
@@ -33,17 +34,8 @@ def chart_spec(chart: Any) -> dict[str, Any]:
 
 def save_chart(chart: Any, path: Path) -> None:
     """Write an Altair chart as SVG, PNG, or HTML that opens offline."""
-    import vl_convert
-
-    spec = chart_spec(chart)
-    match path.suffix.lower():
-        case ".png":
-            content = vl_convert.vegalite_to_png(spec, scale=2)
-        case ".svg":
-            content = vl_convert.vegalite_to_svg(spec).encode()
-        case ".html":
-            content = vl_convert.vegalite_to_html(spec, bundle=True).encode()
-        case _:
-            raise InputError(f"Cannot draw a chart as {path.name}. Use .svg, .png or .html.")
+    if (kind := path.suffix.lower()[1:]) not in ("png", "svg", "html"):
+        raise InputError(f"Cannot draw a chart as {path.name}. Use .svg, .png or .html.")
+    [content] = render([chart_spec(chart)], kind)
     with replacing(path) as draft:
         draft.write_bytes(content)

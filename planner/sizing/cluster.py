@@ -11,8 +11,7 @@ from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
 from planner import __version__
 from planner.errors import InputError
-from planner.sizing.trial import Evaluator, Outcome, Trial
-from planner.sizing.workers import Workers
+from planner.sizing.trial import Evaluator, Outcome, Trial, Workers
 
 CONNECT_TIMEOUT_S = 10
 NO_WORKERS_TIMEOUT_S = 60

@@ -12,8 +12,7 @@ from dataclasses import dataclass, field, replace
 from planner.engines import engine_of
 from planner.sizing import bounds
 from planner.sizing.space import Design
-from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial
-from planner.sizing.workers import Workers
+from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial, Workers
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3

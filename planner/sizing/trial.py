@@ -1,7 +1,7 @@
 """One replay of one fleet, judged against the SLO and stopped as soon as it cannot pass."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -77,6 +77,9 @@ class Outcome:
     @property
     def met(self) -> bool:
         return self.use <= 1 and not self.growth_per_s
+
+
+Workers = Callable[[Sequence[Trial]], Iterable[Outcome]]
 
 
 class _StoppedEarly(Exception):

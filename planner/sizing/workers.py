@@ -1,14 +1,12 @@
 """Where trials run: on this machine's cores, or on a Dask cluster."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from planner.errors import InputError
-from planner.sizing.trial import Evaluator, Outcome, Trial
-
-Workers = Callable[[Sequence[Trial]], Iterable[Outcome]]
+from planner.sizing.trial import Evaluator, Workers
 
 REQUESTS_AT_ONCE = 30_000_000  # over all threads: some gigabytes of simulator state
 

@@ -1,16 +1,15 @@
-"""What a user can say about reading and shaping a log. Standard library only."""
+"""What a user can say about reading and shaping a log. It imports nothing heavy."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
+from planner.deployment import duration_ms
 from planner.errors import InputError, check_range
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]
 
-SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 MAX_SECONDS = 10**9
 
 
@@ -65,9 +64,6 @@ class Shape:
 
 def parse_duration(text: str, flag: str) -> float:
     """Seconds in `90s`, `10m` or `1h30m`. Only zero may go without a unit."""
-    part = r"(\d*\.?\d+)\s*(ms|min|[smhd])\s*"
-    if not re.fullmatch(rf"0|(?:{part})+", text.strip()):
-        raise InputError(f"Cannot read {text!r} in {flag}. Give a unit, as in 90s, 10m or 2h.")
-    seconds = sum(float(number) * SECONDS[unit] for number, unit in re.findall(part, text))
+    seconds = duration_ms(text, flag) / 1000
     check_range(f"{flag} in seconds", seconds, 0, MAX_SECONDS)
     return seconds

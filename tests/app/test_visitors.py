@@ -38,6 +38,14 @@ def test_uploads_and_settings_stay_with_their_visitor(visit, log):
     assert "Requests | 100 |" in other.text
 
 
+@pytest.mark.parametrize("name", ["export (1).csv", "-x.csv", "it's $HOME.csv"])
+def test_the_command_names_an_upload_as_its_owner_does(name, visit, log, servecast):
+    visitor = visit("traces")
+    visitor.upload(log, name)
+    log.with_name(name).write_bytes(log.read_bytes())
+    servecast(*visitor.command("trace inspect"))
+
+
 def test_only_the_latest_uploads_are_held(visit, log):
     visitor = visit("traces")
     for number in range(MAX_UPLOADS + 1):

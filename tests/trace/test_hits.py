@@ -60,7 +60,8 @@ def test_a_conversation_older_than_the_log_shares_no_other_ones_text(read):
 
 def test_flags_replace_logged_hits_and_convert_keeps_them(read, logs, servecast, tmp_path):
     trace = read(logs / "invocations.jsonl")
-    assert reshape(trace, Shape(prefix_hit_rate=0)).prefix_reuse == "unknown"
+    without = reshape(trace, Shape(prefix_hit_rate=0))
+    assert (without.prefixes, without.prefix_reuse) == (None, "assumed")
     assert reshape(trace, Shape(shared_prefix=64)).prefix_reuse == "assumed"
     servecast("trace", "convert", logs / "invocations.jsonl", "--out", out := tmp_path / "a.csv")
     assert read(out).prefix_reuse == "logged hits"
