@@ -12,7 +12,7 @@ from planner.cli.outputs import check_outputs
 from planner.cli.plans import ReportOption, show_plan
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
-from planner.engines.servers.current import spelled_out
+from planner.engines.current import spelled_out
 from planner.errors import InputError
 from planner.report.escape import as_argument
 from planner.sizing.question import Origin, Question, as_flags
