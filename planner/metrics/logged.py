@@ -15,7 +15,7 @@ from planner.trace.trace import NS, Trace
 CONTRADICTS = 1.5  # times the prediction, either way; several times its error on served runs
 BEYOND_LOAD = 1.3  # times what the replayed fleet's own load adds to an idle replica's time
 NEVER_IDLE = 1.15  # times an idle replica's TTFT, even for the fastest requests
-QUEUED = 2  # times the spread of TTFT in the replay, in a log from a much busier fleet
+QUEUED = 3  # times the replay's spread from fastest to typical, in an overloaded fleet's log
 FEWEST = 20  # measured requests
 FEWEST_FOR_P99 = 500
 FASTEST = 0.5  # the percentile of the requests that met the least traffic
@@ -71,12 +71,13 @@ def _out_of_reach(result: Replay) -> Iterator[Notice]:
         fastest, typical = np.percentile(was, (FASTEST, 50))
         # A replay starts and ends on an empty fleet, which a log need not. Decoding shows it most.
         low, usual = np.percentile(would, (FASTEST if metric == "ttft" else 10, 50))
+        busy = busy or typical / fastest > QUEUED * usual / low
         if fastest >= max(CONTRADICTS, BEYOND_LOAD * low) and not busy:
             slower.append(f"{fastest:.1f}× the {LATENCIES[metric]}")
         elif typical * CONTRADICTS <= min(1, usual):  # cache hits can put that under 1
             faster.append(f"{typical:.2f}× the {LATENCIES[metric]}")
-        elif metric == "ttft":  # on a busy fleet no request decodes as on an idle replica
-            busy = fastest > NEVER_IDLE or typical / fastest > QUEUED * usual / low
+        elif metric == "ttft" and fastest > NEVER_IDLE:
+            busy = True  # so no request decoded as on an idle replica
     if slower:
         text = f"even its fastest requests took {' and '.join(slower)}"
         unless = "Unless slower hardware or an always busier fleet served it, more GPUs are needed."

@@ -4,6 +4,7 @@ The renderer's JavaScript engine aborts its process if it cannot reserve many gi
 space, as under `ulimit -v`. Run as a script, this file is that process.
 """
 
+import json
 import pickle
 import subprocess
 import sys
@@ -16,11 +17,14 @@ def render(specs: Sequence[dict[str, Any]], kind: str) -> list[bytes]:
     from planner.errors import InputError  # the script needs nothing of the package
 
     command = [sys.executable, "-P", __file__, kind]
-    done = subprocess.run(command, input=pickle.dumps(specs), capture_output=True, check=False)
+    asked = json.dumps(specs).encode()
+    done = subprocess.run(command, input=asked, capture_output=True, check=False)
     if done.returncode:
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = last_line if done.returncode > 0 else f"signal {-done.returncode}"
         raise InputError(
-            f"The chart renderer stopped with status {done.returncode}. It needs much virtual "
-            "memory: lift any `ulimit -v`. A report in .md has no charts, and needs none."
+            f"The chart renderer stopped ({cause}). It needs much virtual memory, so lift any "
+            "`ulimit -v`. A report in .md has no charts."
         )
     drawn: list[bytes] = pickle.loads(done.stdout)
     return drawn
@@ -37,5 +41,4 @@ def _draw(spec: dict[str, Any], kind: str) -> bytes:
 
 
 if __name__ == "__main__":
-    asked = pickle.load(sys.stdin.buffer)
-    pickle.dump([_draw(spec, sys.argv[1]) for spec in asked], sys.stdout.buffer)
+    pickle.dump([_draw(spec, sys.argv[1]) for spec in json.load(sys.stdin)], sys.stdout.buffer)

@@ -24,7 +24,7 @@ def shows(visitor, summary):
 
 def test_the_first_launch_replays_the_bundled_trace_and_calls_it_synthetic(visit, servecast):
     visitor = visit()
-    assert "Synthetic demo trace, not real traffic" in visitor.text
+    assert "Rests on a guess: synthetic traffic" in visitor.text
     assert "Predicted by simulation" in visitor.text
     assert shows(visitor, replayed(visitor, servecast))
 
