@@ -1,5 +1,7 @@
 """A trace as the simulator's rows, for one pool."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from planner.deployment import Deployment
@@ -12,40 +14,53 @@ from planner.simulator.settings import Settings
 from planner.trace.trace import MAX_TOKENS, Trace
 
 UNLIMITED = 2**56
+SLICE_ROWS = 4096
 
 
 def requests(
     trace: Trace, pool: Deployment, settings: Settings, plan: KvPlan, blocks: int, tiers: Array
 ) -> Array:
     """One row per request. Those that could never be served already have their final status."""
-    rows = np.zeros(len(trace), state.REQUEST)
     # Lengths stay 32-bit: a week of requests leaves little memory for copies.
     prompt, limit = trace.prompt_tokens, min(settings.max_model_len, 2 * MAX_TOKENS)
     length = np.minimum(prompt + trace.output_tokens, limit)
-    rows["arrival"] = trace.arrival_ns
-    rows["prompt"] = rows["num_tokens"] = prompt
-    rows["length"] = length
     # The last token is sampled but never computed, so it needs no slot.
     fitting = longest_request(plan, blocks) + 1
     if settings.policy == codes.SGLANG:  # whose admission test wants a page and a token to spare
         fitting -= plan.block_size + 2
-    longest = np.minimum(prompt + _output_limits(trace, pool), max(0, min(limit, fitting)))
-    rows["limit"] = np.maximum(longest, length)
-    if settings.order == codes.PRIORITY:
-        names = np.arange(len(trace)) if trace.request_id is None else trace.request_id.astype(str)
-        rows["rank"][np.lexsort((names, trace.arrival_ns, tiers))] = np.arange(len(trace))
-    elif settings.order == codes.SHORTEST_PROMPT:
-        rows["rank"] = prompt
-    if trace.prefixes and pool.enable_prefix_caching:
-        shared = np.minimum(_shared_hashes(trace) * trace.prefixes.tokens_per_hash, prompt)
-        rows["shareable"] = shared // plan.block_size
-
-    status = rows["status"]
+    fitting = max(0, min(limit, fitting))
+    status = np.zeros(len(trace), np.int8)
     if not settings.chunked_prefill and settings.policy != codes.SGLANG:
         status[prompt > settings.max_num_batched_tokens] = state.OVER_TOKEN_BUDGET
-    status[length > min(limit, fitting)] = state.OVER_KV_CACHE
+    status[length > fitting] = state.OVER_KV_CACHE
     status[length <= prompt] = state.OVER_MODEL_LEN
+    columns = {
+        "arrival": trace.arrival_ns,
+        "prompt": prompt,
+        "num_tokens": prompt,
+        "length": length,
+        "limit": np.maximum(np.minimum(prompt + _output_limits(trace, pool), fitting), length),
+        "status": status,
+    }
+    if settings.order == codes.PRIORITY:
+        names = np.arange(len(trace)) if trace.request_id is None else trace.request_id.astype(str)
+        columns["rank"] = np.argsort(np.lexsort((names, trace.arrival_ns, tiers)))
+    elif settings.order == codes.SHORTEST_PROMPT:
+        columns["rank"] = prompt
+    if trace.prefixes and pool.enable_prefix_caching:
+        shared = np.minimum(_shared_hashes(trace) * trace.prefixes.tokens_per_hash, prompt)
+        columns["shareable"] = shared // plan.block_size
+
+    rows = np.zeros(len(trace), state.REQUEST)
+    for some in slices(len(rows)):
+        for name, column in columns.items():
+            rows[name][some] = column[some]
     return rows
+
+
+def slices(count: int) -> Iterator[slice]:
+    """Rows that fit the CPU's cache, so that a week of requests is passed over only once."""
+    return (slice(start, start + SLICE_ROWS) for start in range(0, count, SLICE_ROWS))
 
 
 def tiers(trace: Trace, order: int) -> Array:

@@ -12,6 +12,7 @@ from planner.deployment import Deployment
 from planner.engines import Capacity, capacity
 from planner.errors import InputError
 from planner.replay import inputs, sampling
+from planner.replay.requests import slices
 from planner.simulator import request as state
 from planner.simulator.jit import Array
 from planner.simulator.run import Measured, run
@@ -21,7 +22,6 @@ from planner.trace.trace import Trace
 MOST_EXPLAINED = 100_000  # requests; explaining about triples a replay's time and memory
 
 EXTRAPOLATION_BAND = 0.3
-SLICE_ROWS = 4096  # fit the CPU's cache, to pass over a week of requests with no full-size copy
 
 SPANS = {
     "ttft": ("arrival", "first_token"),
@@ -63,8 +63,7 @@ class Replay:
         """Each request's ttft, tpot or e2e: infinite if it was not served, NaN if it has none."""
         since, until = SPANS[metric]
         times = np.empty(len(self.requests))
-        for start in range(0, len(times), SLICE_ROWS):
-            rows = slice(start, start + SLICE_ROWS)
+        for rows in slices(len(times)):
             requests = self.requests[rows]
             times[rows] = requests[until] - requests[since]
             if metric == "tpot":

@@ -14,8 +14,10 @@ from planner.simulator.jit import (
     Record,
     allocating,
     doubled,
+    inlined,
     record_type,
     struct,
+    unsigned,
     wide,
     zeros,
 )
@@ -48,22 +50,23 @@ class BlockPool:
 
     def blocks_for(self, tokens: int) -> int:
         size: int = self.settings.block_size
-        return (tokens + size - 1) // size
+        return wide(unsigned(tokens + size - 1) // unsigned(size))
 
     def used(self) -> int:
         return wide(self.settings.blocks) - self.free
 
+    @inlined
     def key(self, index: int, block: int) -> int:
         """Equal for two requests if their text is, up to the end of this block."""
         owner = -1 - index
-        if block < self.requests[index].shareable:
+        if block < self.requests[unsigned(index)].shareable:
             last_token = (block + 1) * self.settings.block_size - 1
-            place = self.prefixes.offsets[index] + last_token // self.settings.tokens_per_hash
-            owner = self.prefixes.ids[place]
+            nth = wide(unsigned(last_token) // unsigned(self.settings.tokens_per_hash))
+            owner = self.prefixes.ids[unsigned(self.prefixes.offsets[unsigned(index)] + nth)]
         return (owner << BLOCK_BITS) + block
 
     def groups(self, entry: int) -> int:
-        sliding = self.cached.entries[entry].key & SLIDING
+        sliding = self.cached.entries[unsigned(entry)].key & SLIDING
         return wide(self.settings.sliding_groups if sliding else self.settings.full_groups)
 
     def hand_out(self, blocks: int) -> None:
@@ -73,57 +76,60 @@ class BlockPool:
             self.leave_ring(oldest)
             self.cached.remove(oldest)
 
+    @inlined
     def register(self, key: int) -> int:
         """Key a block that one request holds."""
         entry = self.cached.add(key)
-        self.cached.entries[entry].holders = 1
+        self.cached.entries[unsigned(entry)].holders = 1
         return entry
 
     def claim(self, entry: int) -> None:
-        self.cached.entries[entry].holders += 1
-        if self.cached.entries[entry].holders == 1:
+        self.cached.entries[unsigned(entry)].holders += 1
+        if self.cached.entries[unsigned(entry)].holders == 1:
             self.free -= self.groups(entry)
             self.leave_ring(entry)
 
     def release(self, entry: int) -> None:
-        self.cached.entries[entry].holders -= 1
-        if not self.cached.entries[entry].holders:
+        self.cached.entries[unsigned(entry)].holders -= 1
+        if not self.cached.entries[unsigned(entry)].holders:
             blocks = self.groups(entry)
             self.cached.link(entry)
-            self.cached.entries[entry].blocks = blocks
+            self.cached.entries[unsigned(entry)].blocks = blocks
             self.idle += blocks
             self.free += blocks
 
     def trail(self, behind: int, blocks: int) -> None:
         """Queue blocks that nobody can hit for eviction after an idle entry."""
         if behind:
-            self.cached.entries[behind].blocks += blocks
+            self.cached.entries[unsigned(behind)].blocks += blocks
             self.idle += blocks
 
+    @inlined
     def leave_ring(self, entry: int) -> None:
-        leaving = self.cached.entries[entry]
+        leaving = self.cached.entries[unsigned(entry)]
         self.cached.unlink(entry)
         self.idle -= leaving.blocks
         self.trail(wide(leaving.older), leaving.blocks - self.groups(entry))
 
+    @inlined
     def push(self, below: int, block: int, entry: int) -> int:
         """Add a hold to a stack, and return the new top."""
         top = self.spare_hold
         if top:
-            self.spare_hold = wide(self.holds[top].below)
+            self.spare_hold = wide(self.holds[unsigned(top)].below)
         else:
             if self.holds_used == len(self.holds):
                 self.grow()
             top = self.holds_used
             self.holds_used += 1
-        hold = self.holds[top]
+        hold = self.holds[unsigned(top)]
         hold.entry, hold.block, hold.below = entry, block, below
         return top
 
     def release_stack(self, top: int, groups: int) -> None:
         """Give back a stack's blocks, last first. One without an entry is `groups` blank ones."""
         while top:
-            hold = self.holds[top]
+            hold = self.holds[unsigned(top)]
             if hold.entry:
                 self.release(wide(hold.entry))
             else:

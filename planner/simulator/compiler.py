@@ -8,6 +8,7 @@ import pickle
 from contextlib import suppress
 from typing import Any
 
+from llvmlite.binding import Linkage
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
@@ -38,18 +39,18 @@ def quick_zeros(_: Any, count: Any, kind: Any) -> Any:
 class _Unlinked(JITCodeLibrary):  # type: ignore[misc]
     """One function's code, unoptimized, and a list of what it calls."""
 
+    attributes: tuple[str, ...] = ()  # LLVM's, for that function
+
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            for attribute in () if function.is_declaration or function.linkage else self.attributes:
+                function.attributes.add(attribute)
+        super().add_ir_module(module)
+
     def _optimize_functions(self, _: Any) -> None: ...
 
     def finalize(self) -> None:
         self._finalized = True
-
-
-class _AlwaysInlined(_Unlinked):
-    def add_ir_module(self, module: Any) -> None:
-        for function in module.functions:
-            if not function.is_declaration:
-                function.attributes.add("alwaysinline")
-        super().add_ir_module(module)
 
 
 class _Whole(JITCodeLibrary):  # type: ignore[misc]
@@ -67,6 +68,15 @@ class _Whole(JITCodeLibrary):  # type: ignore[misc]
         # The linker leaves out a function that nothing calls yet.
         self._linking_libraries = list(reversed(callees_first))
         super().finalize()
+
+    def _optimize_final_module(self) -> None:
+        # With every caller in view, LLVM drops Numba's calling convention and what is never called.
+        for function in self._final_module.functions:
+            if not function.is_declaration and function.linkage == Linkage.linkonce_odr:
+                function.linkage = Linkage.internal
+        # Numba's first round of passes is for reference counts, and few are left.
+        passes, builder = self._codegen._module_pass_manager(loop_vectorize=False, opt=2)
+        passes.run(self._final_module, builder)
 
 
 class _NoCounts(NRTContext):  # type: ignore[misc]
@@ -90,14 +100,15 @@ class Owning(Compiler):  # type: ignore[misc]
     Numba would do them again at every level of calls, and take several times as long.
     """
 
-    library: type[_Unlinked] = _Unlinked
+    attributes: tuple[str, ...] = ("cold", "noinline", "optsize")  # allocating is rare
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         context = self.state.targetctx = copy.copy(self.state.targetctx)
         # Never called: any new builtin serves as its key.
         context.get_executable = lambda *_: [].clear
-        self.state.library = self.library(context.codegen(), "kernel")
+        self.state.library = _Unlinked(context.codegen(), "kernel")
+        self.state.library.attributes = self.attributes
 
 
 class Borrowing(Owning):
@@ -106,6 +117,8 @@ class Borrowing(Owning):
     Such a function borrows what it touches. Whatever it allocated would leak, and an array or
     struct that it returned to a function that counts would be freed twice, so it does neither.
     """
+
+    attributes: tuple[str, ...] = ()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -117,7 +130,11 @@ class Borrowing(Owning):
 class Inlined(Borrowing):
     """Numba's own `forceinline` passes to callees, and compiles each of them a second time."""
 
-    library = _AlwaysInlined
+    attributes = ("alwaysinline",)
+
+
+class Outlined(Borrowing):
+    attributes = ("noinline",)
 
 
 class QuickCache(FunctionCache):  # type: ignore[misc]

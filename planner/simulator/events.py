@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.simulator.jit import Array, allocating, doubled, kernel, record_type, struct, zeros
+from planner.simulator.jit import (
+    Array,
+    allocating,
+    doubled,
+    kernel,
+    outlined,
+    record_type,
+    struct,
+    zeros,
+)
 from planner.simulator.request import NEVER
 
 # Events at one time are handled in this order.
@@ -38,6 +47,7 @@ class EventHeap:
         item = self.items[place]
         item.time, item.kind, item.order, item.subject = event
 
+    @outlined
     def push(self, event: Event) -> None:
         if self.size == len(self.items):
             self.grow()
@@ -48,6 +58,7 @@ class EventHeap:
             place = (place - 1) // 2
         self.put(place, event)
 
+    @outlined
     def pop(self) -> None:
         event, place = self.at(self.size - 1), 0
         self.size -= 1

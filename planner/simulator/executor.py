@@ -4,10 +4,27 @@ import numpy as np
 
 from planner.cost.work import NO_WORK, Work, add, request_work
 from planner.simulator.batch import Batch, accepted, new_batch
-from planner.simulator.jit import Array, Record, allocating, inlined, struct, unsigned, wide, zeros
+from planner.simulator.jit import (
+    Array,
+    Record,
+    allocating,
+    inlined,
+    outlined,
+    struct,
+    unsigned,
+    wide,
+    zeros,
+)
 from planner.simulator.ledger import Ledger
 from planner.simulator.meter import LONGEST_STEP, Meter, Step
-from planner.simulator.request import CALL_MASK, COMPLETED, LARGEST_BATCH, NOT_SAMPLED, RUNNING
+from planner.simulator.request import (
+    CALL_MASK,
+    COMPLETED,
+    LARGEST_BATCH,
+    NEVER,
+    NOT_SAMPLED,
+    RUNNING,
+)
 from planner.simulator.scheduler import Scheduler
 from planner.simulator.settings import PERCENT, SGLANG
 
@@ -21,6 +38,7 @@ class Executor:
     meter: Meter
     ledger: Ledger
     now: int
+    last_delivery: int
     steps: int
     batches: list[Batch]  # one for each stage, and one more if asynchronous; oldest first
     outstanding: int  # of those. Empty ones hold a place too.
@@ -55,30 +73,42 @@ class Executor:
         if len(batch.rows) < running.size:
             batch.grow(running.size)
         batch.call = self.scheduler.calls
-        rows, size, call, work, stored = batch.rows, 0, batch.call & CALL_MASK, NO_WORK, 0
+        rows, size, call, work = batch.rows, 0, batch.call & CALL_MASK, NO_WORK
+        stored = decodes = context = window_context = 0
         for index in running.all():
             request = requests[unsigned(index)]
             tokens, before = wide(request.num_scheduled_tokens), wide(request.num_computed_tokens)
-            stored += before + tokens
             if not tokens:
+                stored += before
                 continue
-            placeholders = wide(request.num_output_placeholders)
-            drafts = before + tokens - request.num_tokens - placeholders
             row = rows[unsigned(size)]
             size += 1
-            row.request, row.tokens, row.prefill = index, tokens, request.sampled_at == NOT_SAMPLED
+            row.request, row.tokens = index, tokens
+            if tokens == 1 and request.sampled_at != NOT_SAMPLED:  # most rows, and summed apart
+                row.drafts, row.emits, row.prefill = 0, 1, False
+                request.num_output_placeholders += 1
+                request.sampled_at = call
+                decodes, context = decodes + 1, context + before
+                window_context += min(before, window)
+            else:
+                work = add(work, self.fill_row(row, request, call))
             request.num_scheduled_tokens, request.num_computed_tokens = 0, before + tokens
             request.num_in_flight_tokens += tokens
-            if drafts < 0:
-                row.drafts = row.emits = drafts = 0
-            else:
-                row.drafts = drafts
-                row.emits = self.verify(request, drafts) if drafts and not row.prefill else 1
-                request.num_output_placeholders = placeholders + 1 + drafts
-                request.sampled_at = call
-            work = add(work, request_work(tokens, before, window, drafts))
         batch.size = size
-        return work, stored
+        work = add(work, Work(decodes, decodes, 0, decodes, context, 0.0, window_context, 0.0))
+        return work, stored + work.kv_tokens + work.tokens
+
+    def fill_row(self, row: Record, request: Record, call: int) -> Work:
+        """A chunk of a prompt, or a step with drafts."""
+        tokens, before = wide(row.tokens), wide(request.num_computed_tokens)
+        placeholders = wide(request.num_output_placeholders)
+        drafts = before + tokens - wide(request.num_tokens) - placeholders
+        row.drafts, row.emits, row.prefill = max(0, drafts), 0, request.sampled_at == NOT_SAMPLED
+        if drafts >= 0:
+            row.emits = 1 if row.prefill else self.verify(request, drafts)
+            request.num_output_placeholders = placeholders + 1 + drafts
+            request.sampled_at = call
+        return request_work(tokens, before, self.meter.rates.window, max(0, drafts))
 
     def verify(self, request: Record, drafts: int) -> int:
         """Tokens that a verify step yields. What too few drafts cut off is not made up later."""
@@ -105,28 +135,27 @@ class Executor:
     def deliver(self) -> bool:
         """End the oldest batch, and hand out its tokens. False if it was empty."""
         requests, scheduler, batch = self.requests, self.scheduler, self.batches[0]
-        previous, now, gaps, sampled = self.now, max(self.now, batch.end), 0, False
-        self.now = now
+        previous, now, gaps, sampled = self.last_delivery, max(self.now, batch.end), 0, False
+        self.now = self.last_delivery = now
+        together = NEVER if self.meter.grouped() else previous
         for row in batch.all():
             request = requests[unsigned(row.request)]
             request.num_in_flight_tokens -= row.tokens
-            if not row.emits:
-                continue
-            sampled, before = True, wide(request.num_tokens)
-            tokens = min(before + wide(row.emits), wide(request.length))
-            if request.status == RUNNING:
-                request.num_computed_tokens -= wide(row.drafts) + 1 - wide(row.emits)
-                placeholders = wide(request.num_output_placeholders)
-                request.num_output_placeholders = placeholders - wide(row.drafts) - 1
-                request.num_hashed_tokens = max(wide(request.num_hashed_tokens), tokens - 1)
-            elif request.status >= COMPLETED or self.settings.policy == SGLANG:
-                continue  # vLLM still delivers a victim's token, and SGLang throws it away
-            gaps += self.emit(request, now, previous)
-            request.num_tokens, request.last_token = tokens, now
-            if tokens == request.length:
-                scheduler.finish(wide(row.request), wide(COMPLETED))
-            elif row.prefill:
-                scheduler.kv.store(wide(row.request), before)
+            sampled = sampled or row.emits > 0
+            decodes = row.tokens == 1 and not row.prefill and request.status == RUNNING
+            if (
+                decodes
+                and request.last_token == together
+                and request.num_tokens + 1 < request.length
+            ):
+                # Most rows: one more token, after the same gap.
+                request.num_output_placeholders -= 1
+                request.num_hashed_tokens = request.num_tokens
+                request.num_tokens += 1
+                request.last_token = now
+                gaps += 1
+            elif row.emits:
+                gaps += self.deliver_row(row, request, previous)
         if sampled:
             self.meter.count_gaps(now - previous, gaps, wide(0))
             scheduler.futile = 0
@@ -135,6 +164,24 @@ class Executor:
         self.outstanding -= 1
         self.rotate(len(self.batches))
         return batch.size > 0
+
+    def deliver_row(self, row: Record, request: Record, previous: int) -> int:
+        """Return as `emit` does."""
+        before, drafts, emits = wide(request.num_tokens), wide(row.drafts), wide(row.emits)
+        tokens = min(before + emits, wide(request.length))
+        if request.status == RUNNING:
+            request.num_computed_tokens -= drafts + 1 - emits
+            request.num_output_placeholders = wide(request.num_output_placeholders) - drafts - 1
+            request.num_hashed_tokens = tokens - 1
+        elif request.status >= COMPLETED or self.settings.policy == SGLANG:
+            return 0  # vLLM still delivers a victim's token, and SGLang throws it away
+        gaps = self.emit(request, self.now, previous)
+        request.num_tokens, request.last_token = tokens, self.now
+        if tokens == request.length:
+            self.scheduler.finish(wide(row.request), wide(COMPLETED))
+        elif row.prefill:
+            self.scheduler.kv.store(wide(row.request), before)
+        return gaps
 
     def rotate(self, count: int) -> None:
         """Move the oldest of the first `count` batches behind the others."""
@@ -157,6 +204,7 @@ class Executor:
     def logs(self, start: int) -> bool:
         return bool(self.settings.log_from <= start < self.settings.log_until)
 
+    @outlined
     def log_batch(self, batch: Batch, step: Step) -> None:
         for row in batch.all():
             tokens = wide(row.tokens)
@@ -174,5 +222,5 @@ def new_executor(number: int, scheduler: Scheduler, meter: Meter, ledger: Ledger
     stage_free = zeros(settings.stages, np.int64)
     requests = scheduler.requests
     return Executor(
-        number, settings, requests, scheduler, meter, ledger, 0, 0, batches, 0, stage_free
+        number, settings, requests, scheduler, meter, ledger, 0, 0, 0, batches, 0, stage_free
     )

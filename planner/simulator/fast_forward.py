@@ -8,8 +8,8 @@ timed from sums, and the requests catch up afterwards. The result equals steppin
 from planner.cost.work import NO_WORK, Work, add, request_work
 from planner.simulator.batch import Batch, accepted
 from planner.simulator.executor import Executor
-from planner.simulator.jit import Record, inlined, kernel, unsigned, wide
-from planner.simulator.meter import Step
+from planner.simulator.jit import Record, inlined, kernel, outlined, unsigned, wide
+from planner.simulator.meter import Step, gap_bin
 from planner.simulator.request import CALL_MASK, NEVER, NOT_SAMPLED, RUNNING
 from planner.simulator.settings import LIMIT, PERCENT, SGLANG
 
@@ -110,9 +110,14 @@ def _context(settings: Record, request: Record, deliveries: int) -> int:
 
 @inlined
 def _work(executor: Executor, batch: Batch, deliveries: int) -> Work:
-    settings, size, context = executor.settings, batch.size, batch.repeats[0].context
     if executor.meter.rates.window:
         return _windowed_work(executor, batch, deliveries)
+    return _summed_work(executor, batch, deliveries)
+
+
+@inlined
+def _summed_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
+    settings, size, context = executor.settings, batch.size, batch.repeats[0].context
     if not settings.drafts:
         return Work(size, size, 0, size, context + size * deliveries, 0.0, 0, 0.0)
     hundredths, each = deliveries * settings.acceptance, settings.drafts + 1
@@ -121,7 +126,7 @@ def _work(executor: Executor, batch: Batch, deliveries: int) -> Work:
     return Work(tokens, size, 0, tokens, context, each * (context + tokens / 2), 0, 0.0)
 
 
-@kernel
+@outlined
 def _windowed_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
     """Windows fill and slide at each request's own pace, so sums do not serve."""
     settings, window, work = executor.settings, executor.meter.rates.window, NO_WORK
@@ -139,14 +144,9 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
     """
     settings, meter, batches = executor.settings, executor.meter, executor.batches
     stages, most, first_step = settings.stages, rotations * settings.stages, executor.steps
-    previous, used, calls, place, quiet_until = (
-        executor.now,
-        executor.scheduler.kv.pool.used(),
-        0,
-        0,
-        0,
-    )
-    held, launched = executor.scheduler.kv.held, batches[0 if settings.overlap else stages - 1]
+    kv, previous = executor.scheduler.kv, executor.last_delivery
+    used, held, calls, place, quiet_until = kv.pool.used(), kv.held, 0, 0, 0
+    launched = batches[0 if settings.overlap else stages - 1]
     visits = executor.stage_free[0] < settings.log_until or settings.sliding_groups > 0
     delivered = batches[0]
     while calls < most and executor.now < until:
@@ -166,12 +166,16 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
         if launched.size:
             if visits:
                 _visit(executor, launched, (executor.number, executor.steps, start, launched.end))
+                if calls <= stages and settings.sliding_groups:  # a prompt's excess goes at once
+                    used = kv.pool.used()
             executor.steps += 1
         _deliver(executor, delivered, delivery)
         if stages > 1:
             place = place + 1 if place + 1 < stages else 0
             launched = batches[place] if settings.overlap else delivered
             delivered = batches[place]
+        elif not (visits or meter.rates.window or meter.grouped()):
+            calls += _coast(executor, launched, wasted, most - calls, until)
     if calls:
         _settle(executor, wasted, previous, used, held)
         executor.scheduler.calls += calls
@@ -181,6 +185,35 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
 
 
 @kernel
+def _coast(executor: Executor, batch: Batch, wasted: Work, most: int, until: int) -> int:
+    """More steps of a single stage's batch, while their gaps share a bin. Return how many.
+
+    This loop writes no memory, so all that does not change is read once.
+    """
+    meter, repeats, overlap = executor.meter, batch.repeats[0], executor.settings.overlap
+    now, free, steps, first_bin = executor.now, batch.end, 0, 0
+    while steps < most and now < until:
+        duration = meter.duration(
+            add(_summed_work(executor, batch, repeats.deliveries + steps), wasted)
+        )
+        delivery = free if overlap else free + duration
+        if not steps:
+            first_bin = gap_bin(delivery - now)
+        if delivery > until or gap_bin(delivery - now) != first_bin:
+            break
+        now, free, steps = delivery, free + duration, steps + 1
+    if steps:
+        meter.count_in_bin(first_bin, steps * batch.size, float(now - executor.now) * batch.size)
+    repeats.busy_time += free - batch.end
+    repeats.launches += steps
+    repeats.deliveries += steps
+    repeats.last_delivery = executor.now = executor.last_delivery = now
+    batch.end = executor.stage_free[0] = free
+    executor.steps += steps
+    return steps
+
+
+@outlined
 def _visit(executor: Executor, batch: Batch, step: Step) -> None:
     """What a step must do for each request after all: log it, or slide its blocks along."""
     settings, kv, drafts = executor.settings, executor.scheduler.kv, wide(executor.settings.drafts)
@@ -208,7 +241,7 @@ def _deliver(executor: Executor, batch: Batch, now: int) -> None:
     else:
         meter.count_gaps(now - repeats.last_delivery, batch.size, wide(0))
     repeats.deliveries += 1
-    repeats.last_delivery = executor.now = now
+    repeats.last_delivery = executor.now = executor.last_delivery = now
 
 
 @kernel
@@ -253,30 +286,34 @@ def _catch_up(executor: Executor, batch: Batch, previous: int) -> int:
         _lead(settings) + drafts + 1,
     )
     gaps = stored = taken = 0
+    first, last = repeats.first_delivery, repeats.last_delivery
+    together, call = NEVER if executor.meter.grouped() else previous, batch.call & CALL_MASK
+    unhashed = 0 if in_flight and not overlap else 1
     for row in batch.all():
         request = requests[unsigned(row.request)]
         before = wide(request.num_tokens)
-        tokens, end, emits = before + deliveries, before + seen + reach, 1
+        tokens, end = before + deliveries, before + seen + reach
         if drafts:
             carry = _carry(settings, request)
             tokens = before + accepted(carry, deliveries, acceptance)
             end = before + accepted(carry, seen, acceptance) + reach
-            emits = before + accepted(carry, deliveries + 1, acceptance) - tokens
+            row.emits = before + accepted(carry, deliveries + 1, acceptance) - tokens
             verified = deliveries + 1 if in_flight else deliveries
             request.acceptance_carry = (carry + verified * acceptance) % PERCENT
         if deliveries:
-            gaps += executor.emit(request, repeats.first_delivery, previous)
-            request.last_token = repeats.last_delivery
-        if launches and end > request.blocks * settings.block_size:
-            blocks = kv.pool.blocks_for(end)
+            alike = request.last_token == together and not row.prefill
+            gaps += 1 if alike else executor.emit(request, first, previous)
+            request.last_token = last
+        if launches:  # a division costs less here than a branch that is hard to predict
+            blocks = max(wide(request.blocks), kv.pool.blocks_for(end))
             taken += blocks - request.blocks
             request.blocks = blocks
         request.num_tokens, request.num_computed_tokens = tokens, tokens - 1 + ahead
-        request.num_hashed_tokens = tokens if in_flight and not overlap else tokens - 1
+        request.num_hashed_tokens, request.sampled_at = tokens - unhashed, call
         request.num_in_flight_tokens = request.num_output_placeholders = ahead
-        request.sampled_at = batch.call & CALL_MASK
-        row.tokens, row.emits, row.prefill = drafts + 1, emits, False
-        stored += tokens - 1 + ahead
+        row.tokens, row.prefill = drafts + 1, False
+        stored += tokens
+    stored += batch.size * (ahead - 1)
     kv.held += taken
     kv.pool.hand_out(taken * settings.full_groups)
     executor.meter.count_gaps(repeats.first_delivery - previous, gaps, wide(0))

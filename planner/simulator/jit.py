@@ -24,7 +24,15 @@ from numba.experimental import structref
 from numba.extending import overload_method, register_jitable
 
 from planner.cost import work
-from planner.simulator.compiler import Borrowing, Entry, Inlined, Owning, QuickCache, quick_zeros
+from planner.simulator.compiler import (
+    Borrowing,
+    Entry,
+    Inlined,
+    Outlined,
+    Owning,
+    QuickCache,
+    quick_zeros,
+)
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -77,6 +85,12 @@ def inlined(function: F) -> F:
     """Mark a function or method of the hottest loops. Inlining all doubles the time to compile."""
     function.__dict__["options"] = INLINED
     return cast(F, register_jitable(**INLINED)(function))
+
+
+def outlined(function: F) -> F:
+    """Mark one that the default replay does not call, to keep its code out of those loops."""
+    function.__dict__["options"] = options = OWNING | {"pipeline_class": Outlined}
+    return cast(F, register_jitable(**options)(function))
 
 
 def is_loaded(entry: Any) -> bool:

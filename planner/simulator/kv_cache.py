@@ -2,7 +2,16 @@
 
 from planner.simulator.block_pool import BlockPool, PrefixIds, new_block_pool
 from planner.simulator.indices import no_indices
-from planner.simulator.jit import Array, Record, allocating, inlined, struct, unsigned, wide
+from planner.simulator.jit import (
+    Array,
+    Record,
+    allocating,
+    inlined,
+    outlined,
+    struct,
+    unsigned,
+    wide,
+)
 from planner.simulator.radix import ROOT, RadixTree, new_radix_tree
 from planner.simulator.settings import SGLANG
 from planner.simulator.sliding import SlidingGroups
@@ -26,20 +35,25 @@ class KvCache:
         window = min(self.pool.blocks_for(wide(request.limit)), settings.reserved_window_blocks)
         return wide(settings.state_blocks + settings.reserved_window_groups * window)
 
-    def look_up(self, index: int) -> tuple[int, int]:
-        """Count a waiting request's cached leading blocks, and those of them that others hold."""
+    def most_hits(self, index: int) -> int:
         request = self.requests[index]
-        most = (wide(request.num_tokens) - 1) // self.settings.block_size  # one must be computed
-        if not request.preemptions:
-            most = min(most, wide(request.shareable))
+        most = wide((request.num_tokens - 1) // self.settings.block_size)  # one must be computed
+        return most if request.preemptions else min(most, wide(request.shareable))
+
+    def cached_prefix(self, index: int) -> int:
+        """What a router sees: a waiting request's leading blocks that full attention has cached."""
         if self.uses_radix:
-            return self.radix.descend(index, most)[0], 0
-        if self.settings.sliding_groups:
-            if self.settings.full_groups:
-                most = self.full_hits(index, most)[0]
-            most = self.sliding.look_up(index, most)
-            return most, self.full_hits(index, most)[1]
-        return self.full_hits(index, most)
+            return self.radix.descend(index, self.most_hits(index))[0]
+        if not self.settings.full_groups:
+            return self.sliding.look_up(index, self.most_hits(index))
+        return self.full_hits(index, self.most_hits(index))[0]
+
+    def look_up(self, index: int) -> tuple[int, int]:
+        """Count the leading blocks that it can reuse, and those of them that others hold."""
+        if not self.settings.sliding_groups:
+            return self.full_hits(index, self.most_hits(index))
+        hits = self.sliding.look_up(index, self.cached_prefix(index))
+        return hits, self.full_hits(index, hits)[1]
 
     def full_hits(self, index: int, most: int) -> tuple[int, int]:
         pool, hits, held = self.pool, 0, 0
@@ -75,7 +89,6 @@ class KvCache:
         self.held += hits
         pool.hand_out(self.fixed_blocks(request))
 
-    @inlined
     def allocate(self, index: int, tokens: int) -> bool:
         """Grow a request to `tokens`; false if blocks are short."""
         request = self.requests[unsigned(index)]
@@ -90,6 +103,7 @@ class KvCache:
             self.register(index, wide(request.shareable))
         return True
 
+    @outlined
     def allocate_sliding(self, index: int, processed: int, tokens: int, hashed: int) -> bool:
         """The same with sliding groups, which first let go of what they no longer need."""
         settings, sliding, request = self.settings, self.sliding, self.requests[index]
@@ -106,6 +120,7 @@ class KvCache:
         self.register(index, wide(request.shareable))
         return True
 
+    @inlined
     def take(self, request: Record, tokens: int) -> bool:
         """Grow the full-attention groups alone."""
         blocks = max(0, self.pool.blocks_for(tokens) - wide(request.blocks))

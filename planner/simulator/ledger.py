@@ -8,7 +8,7 @@ import numpy as np
 
 from planner.cost.work import NO_WORK, add, request_work
 from planner.simulator.batch import Batch, row_work
-from planner.simulator.jit import Array, Record, kernel, record_type, struct, wide
+from planner.simulator.jit import Array, Record, kernel, outlined, record_type, struct, wide
 from planner.simulator.meter import Meter
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import BATCHING, KV_CACHE, Scheduler
@@ -47,6 +47,7 @@ class Ledger:
     idle_part: int  # whose clock runs until it does
     last_prefill_end: int
 
+    @outlined
     def open(self, index: int, now: int) -> None:
         """Start the account of a request that is about to join the queue."""
         self.idle(now)
@@ -55,6 +56,7 @@ class Ledger:
                 self.parts[index, part] = -self.clocks[part]
             self.parts[index, STEP_UNDER_WAY] += self.settled - now
 
+    @outlined
     def idle(self, until: int) -> None:
         """Let time pass in which no step started."""
         scheduler = self.scheduler
@@ -71,6 +73,7 @@ class Ledger:
         self.clocks[KV_TRANSFER if part == KV_CACHE else part] += sending
         self.clocks[part] += until - self.settled - sending
 
+    @outlined
     def charge_step(self, batch: Batch, start: int, swapping: int, next_start: int) -> None:
         """Split a launched step for each running request, by what it would take with less."""
         scheduler, meter, requests = self.scheduler, self.meter, self.scheduler.requests
@@ -144,6 +147,7 @@ class Ledger:
                 self.first_parts[index, part] = parts[index, part]
         account.promised += wide(row.emits)
 
+    @outlined
     def charge_decodes(self, batch: Batch) -> None:
         """The same for a batch that was fast-forwarded, once its requests have caught up."""
         meter, settings, steps = self.meter, self.scheduler.settings, batch.repeats[0].launches
@@ -164,6 +168,7 @@ class Ledger:
             if request.num_in_flight_tokens:
                 account.promised += wide(row.emits)
 
+    @outlined
     def elapse(self, end: int, blocks: int) -> None:
         scheduler = self.scheduler
         waiting, running = scheduler.waiting.size, scheduler.running.size
@@ -172,6 +177,7 @@ class Ledger:
         self.settled = end
         self.idle_part = scheduler.blocker if waiting else STEP_UNDER_WAY
 
+    @outlined
     def write_off(self, index: int, now: int) -> None:
         """The replica is lost: all time since the request's last token is like a preemption."""
         request, account = self.scheduler.requests[index], self.accounts[index]

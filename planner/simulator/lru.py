@@ -5,7 +5,17 @@ Entry 0 stands for "none", and closes the ring. Adding an entry may move the arr
 
 import numpy as np
 
-from planner.simulator.jit import Array, allocating, doubled, record_type, struct, wide, zeros
+from planner.simulator.jit import (
+    Array,
+    allocating,
+    doubled,
+    inlined,
+    record_type,
+    struct,
+    unsigned,
+    wide,
+    zeros,
+)
 
 BLOCK_BITS = 29  # a key's low bits hold the block's position in its sequence
 
@@ -30,67 +40,72 @@ class LruTable:
         # A sequence's blocks land side by side, which spares the CPU's cache.
         return (key + (key >> BLOCK_BITS) * 40503) & (len(self.buckets) - 1)
 
+    @inlined
     def find(self, key: int) -> int:
         """The earliest added entry with this key, or 0."""
-        index = wide(self.buckets[self.bucket(key)])
-        while index and self.entries[index].key != key:
-            index = wide(self.entries[index].next)
+        index = wide(self.buckets[unsigned(self.bucket(key))])
+        while index and self.entries[unsigned(index)].key != key:
+            index = wide(self.entries[unsigned(index)].next)
         return index
 
+    @inlined
     def add(self, key: int) -> int:
         """A new entry, not yet in the ring."""
         index = self.spare
         if index:
-            self.spare = wide(self.entries[index].next)
+            self.spare = wide(self.entries[unsigned(index)].next)
         else:
             if self.used == len(self.entries):
                 self.grow()
             index = self.used
             self.used += 1
-        self.entries[index].key = key
+        self.entries[unsigned(index)].key = key
         self.chain(index)
         return index
 
+    @inlined
     def remove(self, index: int) -> None:
         self.unchain(index)
-        self.entries[index].next = self.spare
+        self.entries[unsigned(index)].next = self.spare
         self.spare = index
 
     def link(self, index: int) -> None:
         """Put an entry in the ring as the most recently used."""
-        entry, ring = self.entries[index], self.entries[0]
+        entry, ring = self.entries[unsigned(index)], self.entries[0]
         entry.older, entry.newer = ring.older, 0
-        self.entries[ring.older].newer = index
+        self.entries[unsigned(ring.older)].newer = index
         ring.older = index
 
     def unlink(self, index: int) -> None:
-        entry = self.entries[index]
-        self.entries[entry.older].newer = entry.newer
-        self.entries[entry.newer].older = entry.older
+        entry = self.entries[unsigned(index)]
+        self.entries[unsigned(entry.older)].newer = entry.newer
+        self.entries[unsigned(entry.newer)].older = entry.older
 
+    @inlined
     def chain(self, index: int) -> None:
         """Append to the bucket, so that duplicates stay in the order they were added."""
         entries = self.entries
-        entries[index].next = 0
-        bucket = self.bucket(entries[index].key)
-        last = self.buckets[bucket]
+        entries[unsigned(index)].next = 0
+        bucket = self.bucket(entries[unsigned(index)].key)
+        last = self.buckets[unsigned(bucket)]
         if not last:
-            self.buckets[bucket] = index
+            self.buckets[unsigned(bucket)] = index
             return
-        while entries[last].next:
-            last = entries[last].next
-        entries[last].next = index
+        while entries[unsigned(last)].next:
+            last = entries[unsigned(last)].next
+        entries[unsigned(last)].next = index
 
+    @inlined
     def unchain(self, index: int) -> None:
         entries = self.entries
-        bucket = self.bucket(entries[index].key)
-        before = self.buckets[bucket]
+        bucket = self.bucket(entries[unsigned(index)].key)
+        before = self.buckets[unsigned(bucket)]
         if before == index:
-            self.buckets[bucket] = entries[index].next
+            self.buckets[unsigned(bucket)] = entries[unsigned(index)].next
             return
-        while entries[before].next != index:
-            before = entries[before].next
-        entries[before].next = entries[index].next
+        while entries[unsigned(before)].next != index:
+            before = entries[unsigned(before)].next
+        entries[unsigned(before)].next = entries[unsigned(index)].next
 
     @allocating
     def grow(self) -> None:
@@ -100,7 +115,7 @@ class LruTable:
         for bucket in range(len(old)):
             index = wide(old[bucket])
             while index:
-                following = wide(self.entries[index].next)
+                following = wide(self.entries[unsigned(index)].next)
                 self.chain(index)
                 index = following
 

@@ -53,6 +53,11 @@ STEP_ROW = record_type(
 Step = tuple[int, int, int, int]  # replica, number, start, end
 
 
+@inlined
+def gap_bin(gap: int) -> int:
+    return wide((np.float64(max(gap, 1)).view(np.int64) >> GAP_SHIFT) - GAP_OF_ONE)
+
+
 @struct
 class Meter:
     rates: Record  # `Rates` in nanoseconds, and `Pricing`
@@ -102,10 +107,12 @@ class Meter:
         return len(self.gaps) > GAP_BINS
 
     def count_gaps(self, gap: int, tokens: int, group: int) -> None:
-        bits = np.float64(max(gap, 1)).view(np.int64)
-        cell = self.gaps[unsigned(group * GAP_BINS + (bits >> GAP_SHIFT) - GAP_OF_ONE)]
+        self.count_in_bin(group * GAP_BINS + gap_bin(gap), tokens, float(gap) * tokens)
+
+    def count_in_bin(self, place: int, tokens: int, total: float) -> None:
+        cell = self.gaps[unsigned(place)]
         cell.tokens += tokens
-        cell.total += float(gap) * tokens
+        cell.total += total
 
     def log(self, step: Step, request: int, scheduled: int, computed: int, drafts: int) -> None:
         if self.rows_used == len(self.rows):

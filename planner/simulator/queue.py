@@ -3,7 +3,7 @@
 import numpy as np
 
 from planner.simulator.indices import Indices
-from planner.simulator.jit import Array, Record, allocating, struct, wide, zeros
+from planner.simulator.jit import Array, Record, allocating, inlined, struct, wide, zeros
 from planner.simulator.request import NOBODY, WAITING
 from planner.simulator.settings import FAIR_SHARE, FCFS, LONGEST_PREFIX
 
@@ -45,6 +45,7 @@ class Queue:
         self.requests[index].rank = self.front_rank
         self.push(index)
 
+    @inlined
     def head(self) -> int:
         while self.requests[self.root].status != WAITING:
             gone = self.requests[self.root]

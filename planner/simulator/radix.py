@@ -7,7 +7,16 @@ every node, a parent always after its children, so the oldest unlocked node is a
 import numpy as np
 
 from planner.simulator.block_pool import BlockPool
-from planner.simulator.jit import Array, allocating, doubled, record_type, struct, wide, zeros
+from planner.simulator.jit import (
+    Array,
+    allocating,
+    doubled,
+    outlined,
+    record_type,
+    struct,
+    wide,
+    zeros,
+)
 from planner.simulator.lru import LruTable, new_table
 
 ROOT = 0
@@ -26,6 +35,7 @@ class RadixTree:
     nodes: Array  # beside the table's entries
     idle: int  # pages that no request locks
 
+    @outlined
     def descend(self, index: int, pages: int) -> tuple[int, int]:
         """How many of a request's first `pages` the tree has, and the node with the last."""
         pool, node, depth = self.pool, ROOT, 0
@@ -82,6 +92,7 @@ class RadixTree:
             self.table.link(node)
             node = wide(self.nodes[node].parent)
 
+    @outlined
     def lock(self, index: int, node: int) -> None:
         """Move a request's lock to the path that ends at `node`; to ROOT for none."""
         request = self.pool.requests[index]
@@ -98,6 +109,7 @@ class RadixTree:
             entry.holders += change
             node = wide(self.nodes[node].parent)
 
+    @outlined
     def store(self, index: int, tokens: int) -> None:
         """Give the tree a request's first `tokens`, and free its copies of what the tree had."""
         request, size = self.pool.requests[index], self.pool.settings.block_size

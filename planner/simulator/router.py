@@ -1,6 +1,6 @@
 """Which of a pool's replicas gets a request."""
 
-from planner.simulator.jit import kernel, wide
+from planner.simulator.jit import kernel, outlined, wide
 from planner.simulator.replica_set import ReplicaSet
 from planner.simulator.request import COMPLETED, NO_REPLICA, SHED
 from planner.simulator.settings import LEAST_LOADED, POWER_OF_TWO, RANDOM, ROUND_ROBIN
@@ -57,7 +57,7 @@ def _choose(pool: ReplicaSet, index: int, turn: int, samples: int, now: int) -> 
     return _longest_prefix(pool, index, now)
 
 
-@kernel
+@outlined
 def _longest_prefix(pool: ReplicaSet, index: int, now: int) -> int:
     """Among replicas that are not far busier than others."""
     for number in range(pool.live):
@@ -67,7 +67,7 @@ def _longest_prefix(pool: ReplicaSet, index: int, now: int) -> int:
     chosen, best = 0, (-1, 0)
     for number in range(pool.live):
         if pool.loads.values[number] <= most:
-            hits, _ = pool.replicas[number].scheduler.kv.look_up(index)
+            hits = pool.replicas[number].scheduler.kv.cached_prefix(index)
             if (hits, -pool.loads.values[number]) > best:
                 chosen, best = number, (hits, -pool.loads.values[number])
     return chosen

@@ -1,7 +1,16 @@
 """The moves that every policy is made of: continue running requests, preempt, and admit."""
 
 from planner.simulator.indices import Indices, no_indices
-from planner.simulator.jit import Array, Record, allocating, inlined, struct, unsigned, wide
+from planner.simulator.jit import (
+    Array,
+    Record,
+    allocating,
+    inlined,
+    outlined,
+    struct,
+    unsigned,
+    wide,
+)
 from planner.simulator.kv_cache import KvCache
 from planner.simulator.queue import Queue
 from planner.simulator.request import (
@@ -89,24 +98,40 @@ class Scheduler:
 
     def schedule_running(self, phase: int) -> None:
         """Schedule running requests, in order of admission, while the budget lasts."""
-        requests, running, kv = self.requests, self.running, self.kv
-        position, aligns = 0, self.settings.recurrent
+        requests, running, settings = self.requests, self.running, self.settings
+        plain = settings.stages == 1 and not (settings.drafts or settings.sliding_groups)
+        plain, size = plain and phase != PREFILLS, wide(settings.block_size)
+        items, position = running.items, 0
         while position < running.size and self.budget > 0:
-            index = running.items[unsigned(position)]
-            request = requests[unsigned(index)]
-            tokens = min(self.wanted(request, wide(request.length)), self.chunk, self.budget)
-            computed = wide(request.num_computed_tokens)
-            if aligns and tokens > 0:
-                tokens = kv.sliding.aligned(index, computed, tokens)
-            if tokens > 0 and (phase == EVERYONE or prefilling(request) == (phase == PREFILLS)):
-                if not kv.allocate(index, computed + tokens):
-                    position = self.make_room(position, computed + tokens)
-                    if request.status != RUNNING:
-                        continue
-                request.num_scheduled_tokens = tokens
-                self.budget -= tokens
-            position += 1
+            request = requests[unsigned(items[unsigned(position)])]
+            end = wide(request.num_computed_tokens) + 1
+            decodes = request.sampled_at != NOT_SAMPLED and request.num_tokens + 1 < request.length
+            if plain and decodes and (end <= request.blocks * size or self.kv.take(request, end)):
+                # Most requests: one more token, and memory for it.
+                request.num_hashed_tokens, request.num_scheduled_tokens = request.num_tokens, 1
+                self.budget -= 1
+                position += 1
+            else:
+                position = self.schedule_one(position, phase)
 
+    def schedule_one(self, position: int, phase: int) -> int:
+        """Return the position of the next running request."""
+        index = self.running.items[position]
+        request = self.requests[index]
+        tokens = min(self.wanted(request, wide(request.length)), self.chunk, self.budget)
+        computed = wide(request.num_computed_tokens)
+        if self.settings.recurrent and tokens > 0:
+            tokens = self.kv.sliding.aligned(index, computed, tokens)
+        if tokens > 0 and (phase == EVERYONE or prefilling(request) == (phase == PREFILLS)):
+            if not self.kv.allocate(index, computed + tokens):
+                position = self.make_room(position, computed + tokens)
+                if request.status != RUNNING:
+                    return position
+            request.num_scheduled_tokens = tokens
+            self.budget -= tokens
+        return position + 1
+
+    @outlined
     def make_room(self, position: int, tokens: int) -> int:
         """Preempt until a running request fits or is itself the victim; return its position."""
         index = self.running.items[position]
@@ -131,6 +156,7 @@ class Scheduler:
                 victim, worst = position, standing
         return victim
 
+    @outlined
     def preempt(self, position: int) -> None:
         index = self.running.pop(position)
         request = self.requests[index]

@@ -10,7 +10,7 @@ import numpy as np
 
 from planner.simulator.block_pool import SLIDING, BlockPool
 from planner.simulator.indices import Indices
-from planner.simulator.jit import Array, Record, kernel, record_type, struct, wide
+from planner.simulator.jit import Array, Record, kernel, outlined, record_type, struct, wide
 
 SLIDING_STATE = record_type(
     skipped=np.int32,  # leading blocks that it has let go
@@ -43,6 +43,7 @@ class SlidingGroups:
     def find(self, index: int, block: int) -> int:
         return self.pool.cached.find(self.pool.key(index, block) + SLIDING)
 
+    @outlined
     def look_up(self, index: int, most: int) -> int:
         """The longest hit, of at most the `most` blocks that the other layers have."""
         span, run, block = self.span(), 0, most
@@ -53,6 +54,7 @@ class SlidingGroups:
         self.states[index].shared_prefix_blocks = most if missed else 0
         return block + run
 
+    @outlined
     def need(self, index: int, hits: int, before: int, tokens: int, whole: bool) -> int:
         """Free blocks that a waiting request takes. A `whole` prompt is never held at once."""
         settings, skipped = self.settings, self.skipped(before)
@@ -76,6 +78,7 @@ class SlidingGroups:
         # A prompt's last chunk also leaves a checkpoint at its last whole block.
         return max(0, min(blocks, 2 if tokens >= prefill_end(self.pool.requests[index]) else 1))
 
+    @outlined
     def claim(self, index: int, hits: int, before: int) -> None:
         state, pool = self.states[index], self.pool
         state.skipped = self.skipped(before)
@@ -108,6 +111,7 @@ class SlidingGroups:
         state.blocks = max(wide(state.blocks), blocks)
         self.pool.hand_out(allocated * self.settings.sliding_groups)
 
+    @outlined
     def register(self, index: int, blocks: int) -> None:
         """Cache the checkpoints among a request's first `blocks`."""
         state, pool = self.states[index], self.pool
@@ -130,10 +134,12 @@ class SlidingGroups:
             or (interval > 0 and interval - block % interval <= span)
         )
 
+    @outlined
     def release(self, index: int) -> None:
         self.pool.release_stack(wide(self.states[index].hold), self.settings.sliding_groups)
         self.states[index].hold = 0
 
+    @outlined
     def aligned(self, index: int, start: int, tokens: int) -> int:
         """Shorten a chunk so that it ends where a recurrent state can be cached. It may vanish."""
         settings, request = self.settings, self.pool.requests[index]

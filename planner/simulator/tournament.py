@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from planner.simulator.jit import Array, allocating, struct, zeros
+from planner.simulator.jit import Array, allocating, struct, unsigned, zeros
 from planner.simulator.request import NEVER
 
 
@@ -27,8 +27,10 @@ class Tournament:
         values[place] = value
         node = (len(values) + place) >> 1
         while node:
-            left, right = winners[2 * node], winners[2 * node + 1]
-            winners[node] = right if values[right] < values[left] else left
+            left, right = winners[unsigned(2 * node)], winners[unsigned(2 * node + 1)]
+            winners[unsigned(node)] = (
+                right if values[unsigned(right)] < values[unsigned(left)] else left
+            )
             node >>= 1
 
 

@@ -5,7 +5,7 @@ the newcomers of the step being planned. Memory is counted in tokens, as SGLang 
 """
 
 from planner.simulator.indices import Indices, no_indices
-from planner.simulator.jit import Record, allocating, struct, wide
+from planner.simulator.jit import Record, allocating, outlined, struct, wide
 from planner.simulator.policies.sglang_queue import order_queue
 from planner.simulator.radix import ROOT
 from planner.simulator.request import NOBODY, OVER_KV_CACHE, RUNNING, finishing
@@ -32,6 +32,7 @@ class Sglang:
     current: int  # tokens that it will take
     total: float  # with those that are set aside for output
 
+    @outlined
     def schedule(self) -> None:
         scheduler = self.scheduler
         decoders = self.tidy()
@@ -98,11 +99,14 @@ class Sglang:
         pages = self.scheduler.kv.pool.free + self.taken
         return pages * wide(self.scheduler.settings.block_size)
 
+    def paged(self, tokens: int) -> int:
+        return self.scheduler.kv.pool.blocks_for(tokens) * wide(self.scheduler.settings.block_size)
+
     def resume(self) -> bool:
         scheduler, index = self.scheduler, self.chunked
         request = scheduler.requests[index]
-        tokens = min(wide(request.num_tokens - request.num_computed_tokens), scheduler.chunk)
-        tokens = min(tokens, scheduler.budget, wide(self.room() - self.total))
+        tokens = wide(request.num_tokens - request.num_computed_tokens)
+        tokens = min(tokens, scheduler.chunk, scheduler.budget, wide(self.room() - self.total))
         scheduler.blocker = TOKEN_BUDGET if scheduler.budget <= max(tokens, 0) else KV_CACHE
         if tokens <= 0:
             return False
@@ -127,12 +131,13 @@ class Sglang:
         hits = wide(request.registered)
         before = scheduler.starting_point(request, hits)
         tokens, fits = wide(request.num_tokens) - before, self.fits(index)
-        most = min(scheduler.budget, scheduler.chunk)
+        most, within_budget = min(scheduler.budget, scheduler.chunk), True
         if not settings.chunked_prefill:  # a batch's first prompt may be of any length
-            within_budget = tokens < scheduler.budget or scheduler.running.size == decoders
-        else:
-            within_budget = tokens <= most or (most > 0 and self.chunked == NOBODY)
-            tokens = min(tokens, most)
+            within_budget = self.paged(tokens) < scheduler.budget or not scheduler.admitted
+        elif self.paged(tokens) > most:  # it is cut to whole pages, unless none could ever fit
+            tokens = min(tokens, most) if scheduler.running.size == 0 else 0
+            tokens = most // size * size if most >= size else tokens
+            within_budget = tokens > 0 and self.chunked == NOBODY
         if not (fits and within_budget):
             kv.radix.lock(index, wide(ROOT))
             if not fits and not kv.pool.used():
@@ -158,6 +163,8 @@ class Sglang:
             self.chunked = index
         else:
             output = self.output_to_come(request, wide(request.prompt))
+        tokens = wide(request.num_scheduled_tokens)
+        scheduler.budget -= self.paged(tokens) - tokens
         self.taken += pages
         self.current += (pages + 1) * scheduler.settings.block_size
         self.total += (pages + 1) * scheduler.settings.block_size + output
@@ -166,12 +173,16 @@ class Sglang:
         """The admission test, for a request that has locked its hit."""
         scheduler, kv, request = self.scheduler, self.scheduler.kv, self.scheduler.requests[index]
         claimed = max(wide(request.num_tokens), scheduler.reservation(request))
-        pages = kv.pool.blocks_for(claimed) - request.registered + kv.fixed_blocks(request) + 1
-        need = wide(pages * scheduler.settings.block_size)
+        pages = kv.fixed_blocks(request) + 1 - wide(request.registered)
+        need = claimed + pages * wide(scheduler.settings.block_size)
         if not scheduler.settings.ignore_eos or scheduler.settings.allocation == LIMIT:
             output = self.output_to_come(request, wide(request.num_tokens))
             return need + output < self.room() - self.total
-        return self.projection_fits(index, self.room() - self.current - need)
+        if self.chunked != NOBODY:
+            half_done = scheduler.requests[self.chunked]
+            done = half_done.num_computed_tokens + half_done.num_scheduled_tokens
+            need = self.paged(need) + self.paged(wide(half_done.num_tokens - done))
+        return self.projection_fits(index, self.room() - self.current - self.paged(need))
 
     def projection_fits(self, index: int, room: int) -> bool:
         """Where every length is known, follow memory through time as the requests finish."""
@@ -255,6 +266,7 @@ class Sglang:
         scheduler.batch_is_full = False
         return decoders
 
+    @outlined
     def count_decodes(self, steps: int) -> None:
         """Lower the ratio a step at a time, since SGLang's rounding decides close admissions."""
         first = self.scheduler.settings.new_token_ratio

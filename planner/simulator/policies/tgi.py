@@ -1,6 +1,6 @@
 """TGI without chunking: it pauses decoding for a prefill, but only for enough requests at once."""
 
-from planner.simulator.jit import struct, wide
+from planner.simulator.jit import outlined, struct, wide
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import (
     BATCHING,
@@ -19,6 +19,7 @@ class Tgi:
     decodes: int  # steps since the last prefill
     joined: bool  # whether that prefill interrupted a running batch
 
+    @outlined
     def schedule(self) -> None:
         scheduler = self.scheduler
         settings, size = scheduler.settings, scheduler.running.size

@@ -2,7 +2,7 @@
 
 from planner.cost.work import NO_WORK, Work, add, request_work
 from planner.simulator.indices import Indices
-from planner.simulator.jit import struct, wide
+from planner.simulator.jit import outlined, struct, wide
 from planner.simulator.request import NEVER, RUNNING, WAITING, finishing
 from planner.simulator.scheduler import BATCHING, EVERYONE, TOKEN_BUDGET, Scheduler
 
@@ -14,6 +14,7 @@ class WholeBatch:
     arrivals: Indices  # in order; those before `oldest` wait no longer
     oldest: int
 
+    @outlined
     def held_until(self) -> int:
         scheduler, settings = self.scheduler, self.scheduler.settings
         if scheduler.running.size or scheduler.waiting.size >= settings.max_num_seqs:
@@ -26,6 +27,7 @@ class WholeBatch:
             self.oldest += 1
         return 0  # only preempted requests wait
 
+    @outlined
     def schedule(self) -> None:
         scheduler = self.scheduler
         if scheduler.running.size:
@@ -48,6 +50,7 @@ class WholeBatch:
         for index in scheduler.running.all():
             self.members.append(index)
 
+    @outlined
     def padding(self, window: int) -> Work:
         """Finished rows, and prompts padded to the longest."""
         requests, total, longest = self.scheduler.requests, NO_WORK, 0
