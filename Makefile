@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 SERVECAST_REFERENCE_DATA ?= ../shared/data
 
-.PHONY: demo test lint profiles launch-lines
+.PHONY: demo test lint profiles launch-lines schedulers
 
 demo: .venv/.base
 	$(BIN)/servecast plan traces/synthetic_chat.csv --model llama-3.1-8b --gpu h100 \
@@ -27,6 +27,15 @@ launch-lines: .venv/.base
 	@test -n "$(ENGINES_PYTHON)" || { echo "Set ENGINES_PYTHON; see docs/servers.md." >&2; exit 2; }
 	$(BIN)/python -m tests.engines.parsers \
 		| $(ENGINES_PYTHON) tests/engines/parsers.py tests/engines/parsed.json
+
+# Records both real schedulers on random cases, and requires every step of each. About 10 minutes.
+schedulers: .venv/.dev
+	@test -n "$(ENGINES_PYTHON)" || { echo "Set ENGINES_PYTHON; see docs/servers.md." >&2; exit 2; }
+	rm -rf .demo/cases
+	$(BIN)/python tests/cases/record/draw.py .demo/cases 100
+	$(ENGINES_PYTHON) tests/cases/record/record_vllm.py .demo/cases/random/vllm_*
+	$(ENGINES_PYTHON) tests/cases/record/record_sglang.py .demo/cases/random/sglang_*
+	SERVECAST_CASES=$(CURDIR)/.demo/cases $(BIN)/pytest tests/simulator/test_recorded.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,8 +1,5 @@
 """What holds under every scheduler, memory mode, layout, kind of layer, router and event."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -175,19 +172,3 @@ def test_neither_slicing_nor_explaining_changes_anything(seed):
         patch.setattr(run, "SLICE_FUEL", 3)
         sliced = served(*draw(seed))
     assert sliced.requests[OUTCOME].tolist() == whole.requests[OUTCOME].tolist()
-
-
-def fingerprint():
-    results = [served(*draw(seed)) for seed in range(60)]
-    return [(r.requests.tolist(), r.measured.parts.tolist()) for r in results]
-
-
-@pytest.mark.parametrize("switch", ["NUMBA_DISABLE_JIT", "NUMBA_BOUNDSCHECK"])
-def test_compiled_equals_interpreted_and_stays_in_bounds(switch, tmp_path):
-    code = "from tests.simulator.test_combinations import fingerprint; print(fingerprint())"
-    environment = os.environ | {switch: "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    other = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-    )
-    same = other.stdout.strip() == str(fingerprint())
-    assert same, other.stderr

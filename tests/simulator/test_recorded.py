@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import os
 from decimal import Decimal
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from planner.deployment import flag
 from tests.simulator.reference import Engine, Request
 from tests.simulator.workloads import STEP_COST, settings_of
 
-CASES = sorted(path.parent for path in Path(__file__).parents[1].glob("cases/*/*/steps.csv.gz"))
+FOLDER = Path(os.environ.get("SERVECAST_CASES", Path(__file__).parents[1] / "cases"))
+CASES = sorted(path.parent for path in FOLDER.glob("*/*/steps.csv.gz"))
 PLAIN = [case for case in CASES if case.parent.name == "vllm"]
 
 

@@ -1,0 +1,31 @@
+"""Sliding windows in one pool of blocks, against llm-d's measurements and cases on paper."""
+
+import pytest
+
+from benchmarks.llm_d import RUNS, p90_ttft_s
+
+OSS = "--model gpt-oss-20b --block-size 16 --num-gpu-blocks-override 9000 --tokens-per-hash 512"
+
+
+@pytest.mark.parametrize("retention", [0, 128])
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run[0]}-{run[1]}")
+def test_the_tail_breaks_where_it_was_measured_to(run, retention, reference_data):
+    # Between the lightest and the heaviest load the measured tail grows up to 47 times.
+    length, router, settings, measured = run
+    folder = reference_data.parent / "cases" / "reports" / "prefix-router-optimistic"
+    found = p90_ttft_s(folder / f"{length}-prefixes.csv", retention, router=router, **settings)
+    assert {rate: found[rate] for rate in measured} == pytest.approx(measured, rel=0.5)
+
+
+def test_a_shared_prefix_first_hits_on_its_third_use_unless_every_block_is_kept(serve):
+    requests, shared = [(1000 * turn, 1000, 2) for turn in range(3)], ["[1]"] * 3
+    for flags, hits in (("", ["0", "0", "512"]), ("--engine-version 0.21.0", ["0", "512", "512"])):
+        assert serve(requests, f"{OSS} {flags}", hash_ids=shared).column("cached_tokens") == hits
+
+
+def test_another_engine_holds_its_windows_throughout_and_says_so(serve):
+    # 1,001 tokens are 63 blocks, and a window of 128 touches 9.
+    found = serve([(0, 1000, 2)], f"{OSS} --scheduler trtllm")
+    assert found.summary["kv_use"]["peak"] == (63 + 9) / 8999
+    assert found.warns("holds its windows and state throughout")
+    assert not serve([(0, 1000, 2)], OSS).warns("throughout")

@@ -1,0 +1,57 @@
+"""Pipelines, speculation and the front end's delay, on cases worked out on paper."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from planner.cost.profile import Cost
+from planner.cost.step import StepCost
+from planner.engines import deploy
+from planner.replay import ClosedLoop, replay
+from planner.trace.trace import Trace
+
+# Steps take 10 ms, and the front end 1 ms for each prompt token.
+DELAYED = Cost.given(replace(StepCost.parse("base_ms=10"), frontend_token_ms=1))
+
+
+def test_drafts_pass_in_whole_tokens_and_arrive_together(serve):
+    # After the first token, steps yield 2, 3, 2 and 3.
+    found = serve([(0, 5, 11)], "--spec-tokens 3 --acceptance-length 2.5")
+    assert found.ms("finish_s") == [50]
+    assert (found.summary["tpot_ms"]["mean"], found.summary["itl_ms"]["p50"]) == (4, 10)
+
+
+def test_chunks_follow_each_other_down_a_pipeline_and_decodes_wait(serve):
+    found = serve([(0, 40, 3)], "--pp 2 --max-num-batched-tokens 10")
+    assert (found.ms("first_token_s"), found.ms("finish_s")) == ([4 * 5 + 5], [25 + 2 * 10])
+    assert found.summary["gpus"] == 2
+
+
+def run(prompts, outputs, loop=None, **settings):
+    trace = Trace(np.zeros(len(prompts), np.int64), np.int32(prompts), np.int32(outputs))
+    return replay(trace, deploy({"async_scheduling": False, **settings}), DELAYED, loop=loop)
+
+
+def test_a_timeout_counts_the_front_ends_delay():
+    assert run([4, 6], [2, 2], timeout_s=0.025).completed.tolist() == [True, False]
+
+
+def test_a_client_sends_again_when_its_own_response_has_reached_it():
+    sent = run([30, 4, 1, 1], [1, 2, 9, 9], ClosedLoop(2)).requests["arrival"]
+    assert (sent / 1e6).tolist() == [0, 0, 20 + 4, 10 + 30]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"timeout_s": 0.1}, {"fail_replica_at_s": 0.2}, {"prefill_replicas": 1, "kv_link_gb_s": 1}],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_closed_loop_equals_an_open_replay_of_the_times_that_it_sent(settings):
+    rng = np.random.default_rng(0)
+    settings = settings | {"model": "llama-3.1-8b", "replicas": 2, "max_num_seqs": 2}
+    closed = run(rng.integers(1, 30, 60), rng.integers(1, 9, 60), ClosedLoop(7), **settings)
+    trace = replace(closed.trace, arrival_ns=closed.requests["arrival"].copy())
+    opened, outcome = replay(trace, closed.deployment, DELAYED), ["status", "last_token"]
+    assert opened.requests[outcome].tolist() == closed.requests[outcome].tolist()
+    assert closed.completed.all() == ("timeout_s" not in settings)
