@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -229,7 +228,7 @@ def _load(
         _require("The trace", source, (pd.DataFrame, str, Path, bytes), "a frame or a path")
     costs = load_costs(*map(options.get, _PRICING))
     requests = reshape(read_trace(trace, ReadOptions(**reading)), Shape(**shaping))
-    return reduce(Trace.warn, warnings, requests), costs
+    return requests.warn(*warnings), costs
 
 
 def _listed(current: Any) -> str:

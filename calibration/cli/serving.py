@@ -43,6 +43,7 @@ def validate(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Set predictions beside benchmark results, a log with latencies, or a live server."""
+    console.warn(settings.warnings)
     from calibration.serving.runs import runs_of_trace
     from calibration.serving.validation import compare, report
 
@@ -85,6 +86,7 @@ def refine(
     as_json: console.JsonFlag = False,
 ) -> None:
     """Adjust a profile to your own benchmark runs or log, and save it for the next plan."""
+    console.warn(settings.warnings)
     from calibration.serving.refine import refine as refine_profiles
     from calibration.serving.refine import targets
     from planner.files import replacing

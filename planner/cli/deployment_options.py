@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
-from planner.cli.console import warn
 from planner.cli.db import DbOption
 from planner.deployment import flag, plain_kind
 from planner.engines.settings import ACCEPTED, SETTINGS, read_setting
@@ -49,9 +48,13 @@ def _option(name: str) -> tuple[str, Any, Any]:
     return name, Annotated[taken | None, option], field(default=None)
 
 
+class _Warned:
+    __slots__ = ("warnings",)  # about the server that was read; `vars` gives only settings
+
+
 def _read(options: Any) -> None:
     """Type the flags, fill in the unset ones from a server's, and leave only settings."""
-    values = vars(options)
+    values, options.warnings = vars(options), ()
     searches = values.pop("context").command.name == "plan"  # for the number of replicas
     for name, value in values.items():
         if name in ACCEPTED and value is not None:
@@ -60,7 +63,7 @@ def _read(options: Any) -> None:
         from planner.engines.servers import read_server
 
         config = read_server(source, values, counts_copies=not searches)
-        warn(config.warnings)
+        options.warnings = config.warnings
         values.update(config.settings)
 
 
@@ -72,6 +75,7 @@ else:
     DeploymentOptions = make_dataclass(
         "DeploymentOptions",
         [("context", Context), ("from_vllm", FromVllm, field(default=None)), *_options],
+        bases=(_Warned,),
         namespace={"__post_init__": _read},
     )
 

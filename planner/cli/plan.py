@@ -67,9 +67,9 @@ def plan(
     Searches replicas, TP, --max-num-seqs and --max-num-batched-tokens. Any that you give is fixed.
     """
     asked = {key: value for key, value in (vars(slo) | vars(sizing)).items() if value is not None}
+    notes: tuple[str, ...] = ()
     if sizing.current:
         asked["current"], notes = spelled_out(sizing.current, settings.model)
-        console.warn(notes)
     question = Question(vars(settings) | {"seed": source.seed or None}, **asked)
 
     from planner.cli import display
@@ -83,7 +83,7 @@ def plan(
         check_path(path)
     if name is not None:
         check_name(name)
-    prices, trace = costs.load(), source.load()
+    prices, trace = costs.load(), source.load().warn(*settings.warnings, *notes)
     display.announce(trace)
     try:
         with console.progress("Searching") as advance:

@@ -47,7 +47,7 @@ def replay(
     check_outputs((requests_out, steps_out, series_out, perfetto_out), inputs)
     deployment = deploy(vars(settings) | {"seed": source.seed})
     cost = costs.load().of(deployment)
-    trace = source.load()
+    trace = source.load().warn(*settings.warnings)
 
     from planner.cli import display
     from planner.metrics.summary import summarize

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from functools import cache, reduce
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -152,4 +152,4 @@ def _configuration(
     cost = load_costs(flags.get("profile"), flags.get("step_cost"), db).of(deployment)
     trace = read(flags["trace"], ReadOptions(**among(ReadOptions.__annotations__)))
     trace = reshape(trace, Shape(**among(Shape.__annotations__)))
-    return Configuration(reduce(Trace.warn, server.warnings, trace), deployment, cost, objectives)
+    return Configuration(trace.warn(*server.warnings), deployment, cost, objectives)

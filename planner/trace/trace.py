@@ -122,5 +122,5 @@ class Trace:
         }
         return replace(self, **columns)
 
-    def warn(self, warning: str) -> Self:
-        return replace(self, warnings=(*self.warnings, warning))
+    def warn(self, *warnings: str) -> Self:
+        return replace(self, warnings=(*self.warnings, *warnings))

@@ -270,7 +270,7 @@ def test_a_plan_searches_the_replicas_and_judges_todays(servecast, trace, cases)
     )
     outcome = servecast("plan", trace, *flags, "--json")
     assert (outcome.json["minimum"]["gpus"], outcome.json["current"]["gpus"]) == (2, 12)
-    assert "6 replicas are left to the search" in outcome.err
+    assert "6 replicas are left to the search" in " ".join(outcome.json["warnings"])
     plan = planner.plan(trace, "ttft.p99=2s", gpu="h100", from_server=manifest, current=manifest)
     assert list(plan.fleets.loc[["minimum", "current"], "gpus"]) == [2, 12]
 
