@@ -31,7 +31,7 @@ SHAPING = ("rate_scale", "prompt_scale", "output_scale", "shared_prefix", "prefi
 
 
 @dataclass(frozen=True)
-class Setting:
+class Control:
     name: str
     label: str
     help: str
@@ -59,7 +59,7 @@ def as_text(value: object) -> str:
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
-def _declared() -> Iterable[Setting]:
+def _declared() -> Iterable[Control]:
     """As the command line declares them."""
     hints = {
         name: hint
@@ -74,10 +74,10 @@ def _declared() -> Iterable[Setting]:
         yield replace(setting, within=declared.within or setting.within)
 
 
-def _setting(name: str, hint: Any, text: str, choices: Sequence[Any] = ()) -> Setting:
+def _setting(name: str, hint: Any, text: str, choices: Sequence[Any] = ()) -> Control:
     kind = plain_kind(hint)
     listed = (True, False) if kind is bool else choices
-    return Setting(name, flag(name), text, kind, (lambda: listed) if listed else None)
+    return Control(name, flag(name), text, kind, (lambda: listed) if listed else None)
 
 
 @cache
@@ -114,8 +114,8 @@ ALL = {
     s.name: replace(s, choices=_CHOICES.get(s.name, s.choices), **_WORDING.get(s.name, {}))
     for s in (
         *_declared(),
-        Setting("trace", "Trace", "The Traces page takes uploads."),
-        Setting("price", "--price", "What you pay per GPU-hour, in dollars.", float),
+        Control("trace", "Trace", "The Traces page takes uploads."),
+        Control("price", "--price", "What you pay per GPU-hour, in dollars.", float),
     )
 }
 

@@ -26,7 +26,7 @@ import numpy as np
 
 from calibration.serving.predict import predict
 from calibration.serving.runs import runs_of_trace
-from planner.engines.vllm_config import read_vllm
+from planner.engines.servers import read_server
 from planner.store.costs import load_costs
 from planner.trace.read import read_trace
 from planner.trace.trace import NS, Trace
@@ -135,7 +135,7 @@ def report(folder: Path) -> None:
     costs = load_costs(newest_profile(folder), None, str(folder / "servecast.db"))
     means: dict[tuple[str, str, str], tuple[float, float]] = {}
     for load, name in product(LOADS, CONFIGURATIONS):
-        settings = read_vllm(folder / f"{name}.log").settings
+        settings = read_server(folder / f"{name}.log").settings
         logs = [read_trace(folder / f"{name}-{load}-{n}.csv") for n in range(REPEATS)]
         runs = [run for log in logs for run in runs_of_trace(log, settings, on_time=True)]
         predicted = predict(runs[0], costs.of)

@@ -13,7 +13,7 @@ from typing import Any
 from calibration.endpoint.batch import Step
 from calibration.endpoint.client import Client, now
 from calibration.endpoint.probe import ServerLimits, find_token_budget, run_round
-from calibration.endpoint.server import Server, disturbed, greet, settled
+from calibration.endpoint.server import Endpoint, disturbed, greet, settled
 from calibration.harness.records import Sample
 from calibration.steps.importers import labelled_model
 from calibration.steps.live import DISTURBED
@@ -41,7 +41,7 @@ SPECULATION = (
 class Setup:
     """What is being measured."""
 
-    server: Server
+    server: Endpoint
     model: Model
     gpu: str
     tp: int
@@ -49,7 +49,7 @@ class Setup:
     max_num_seqs: int | None  # the server's own, where it is known
 
     @classmethod
-    def of(cls, server: Server, given: Mapping[str, Any], concurrency: int) -> "Setup":
+    def of(cls, server: Endpoint, given: Mapping[str, Any], concurrency: int) -> "Setup":
         """`given` holds settings of `Deployment`. Any name will do for the model and GPU."""
         known = server.settings | dict(given)
         model = labelled_model(

@@ -25,7 +25,7 @@ SETTLE_S = 3.0
 
 
 @dataclass(frozen=True)
-class Server:
+class Endpoint:
     model: str  # as it is served
     engine: str
     settings: dict[str, Any] = field(default_factory=dict)  # of `Deployment`, as far as it says
@@ -39,7 +39,7 @@ class Activity:
     prompt_tokens: int  # since the server started
 
 
-async def survey(client: Client, served_name: str | None, given: Mapping[str, Any]) -> Server:
+async def survey(client: Client, served_name: str | None, given: Mapping[str, Any]) -> Endpoint:
     """Read the model list, version and metrics. This puts no load on the engine.
 
     `given` holds settings of `Deployment`.
@@ -76,17 +76,17 @@ async def survey(client: Client, served_name: str | None, given: Mapping[str, An
     is_vllm = metrics or cards[client.model].get("owned_by") == "vllm"
     engine = f"vLLM {version or ''}".strip() if is_vllm else "an OpenAI-compatible server"
     speculates = any(name.startswith("vllm:spec_decode") for name, _, _ in metrics)
-    return Server(client.model, engine, settings, bool(metrics), speculates)
+    return Endpoint(client.model, engine, settings, bool(metrics), speculates)
 
 
-def _sglang(model: str, arguments: dict[str, Any], settings: dict[str, Any]) -> Server:
+def _sglang(model: str, arguments: dict[str, Any], settings: dict[str, Any]) -> Endpoint:
     """Its gauges lag when it is idle, so they are not used to tell other traffic."""
     for theirs, ours in SGLANG_SETTINGS.items():
         if isinstance(value := arguments.get(theirs), int) and value > 0:
             settings[ours] = value
     engine = f"SGLang {arguments.get('version') or ''}".strip()
     speculates = bool(arguments.get("speculative_algorithm"))
-    return Server(model, engine, settings | {"scheduler": "sglang"}, speculates=speculates)
+    return Endpoint(model, engine, settings | {"scheduler": "sglang"}, speculates=speculates)
 
 
 async def greet(client: Client) -> None:
@@ -106,7 +106,7 @@ async def greet(client: Client) -> None:
     client.tokens_per_chunk = (stream.generated - 1) / (len(stream.times) - 1)
 
 
-async def settled(client: Client, server: Server) -> Activity | None:
+async def settled(client: Client, server: Endpoint) -> Activity | None:
     """The server's activity, once it has dropped the requests that we closed."""
     deadline = now() + SETTLE_S
     if not server.has_metrics:

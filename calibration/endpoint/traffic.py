@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from calibration.endpoint.client import Client, ServerError, Stream, now, token_ids
-from calibration.endpoint.server import Server, disturbed, greet, settled
+from calibration.endpoint.server import Endpoint, disturbed, greet, settled
 from planner.errors import InputError
 from planner.trace.trace import NS, Trace
 
@@ -46,7 +46,7 @@ def slice_of(trace: Trace, replicas: int, length_limit: int | None, seconds: flo
 
 async def send(
     client: Client,
-    server: Server,
+    server: Endpoint,
     trace: Trace,
     concurrency: int,
     seconds: float,

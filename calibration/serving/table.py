@@ -11,7 +11,7 @@ from planner.deployment import parse_value, plain_kind, release_of
 from planner.engines.settings import SETTINGS
 from planner.engines.vllm import VLLM
 from planner.errors import InputError
-from planner.trace import grids, numbers
+from planner.trace import numbers, tabular
 from planner.trace.source import MAX_LINE, opened
 from planner.trace.table import Table, key
 
@@ -39,7 +39,7 @@ def read_runs(path: Path, flags: Mapping[str, Any]) -> list[BenchmarkRun] | None
         with opened(path) as stream:
             if b"{" in stream.head[:8] or stream.head.startswith((b"[", b"PAR1", b"PK")):
                 return None
-            grids.read_delimited(table, stream.blocks(grids.BLOCK, MAX_LINE), _is_header)
+            tabular.read_delimited(table, stream.blocks(tabular.BLOCK, MAX_LINE), _is_header)
         if not table.header_found:
             return None
         for reason, skipped in table.skipped.items():

@@ -6,7 +6,8 @@ from planner.errors import InputError
 
 UNIT_MS = {"us": 1e-3, "ms": 1.0, "s": 1e3, "min": 60e3, "m": 60e3, "h": 3600e3, "d": 86_400e3}
 NUMBER = r"\d+(?:\.\d*)?|\.\d+"
-_PART = rf"({NUMBER})\s*({'|'.join(UNIT_MS)})\s*"
+# An exponent is how a tiny limit is written back.
+_PART = rf"((?:{NUMBER})(?:e-\d\d)?)\s*({'|'.join(UNIT_MS)})\s*"
 
 
 def duration_ms(text: str, where: str) -> float:

@@ -6,13 +6,9 @@ from typing import Self
 
 from planner.catalog.gpus import Gpu
 from planner.deployment.clients import Clients
-from planner.deployment.engine_settings import ALLOCATIONS as ALLOCATIONS
-from planner.deployment.engine_settings import POLICIES as POLICIES
 from planner.deployment.pool import NEEDS_A_MODEL, Pool
 from planner.deployment.setting import MAX_REPLICAS, MAX_SECONDS, flag, setting
 
-SCHEDULERS = ("vllm", "sglang", "trtllm", "tgi", "sarathi", "orca", "dynamic", "static")
-WHOLE_BATCHES = ("static", "dynamic")
 ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", "prefix-aware")
 # The prefill pool may have its own of these, named with `prefill_`.
 _OVERRIDES = ("gpu", "tp", "pipeline_parallel_size")

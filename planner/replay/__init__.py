@@ -1,4 +1,4 @@
-"""Replays a trace on a deployment: typed inputs to the engine's arrays, and arrays to results."""
+"""Replays a trace on a deployment: typed inputs to arrays, and arrays to results."""
 
 from planner.replay.inputs import ClosedLoop
 from planner.replay.result import Replay, explains_quickly, replay

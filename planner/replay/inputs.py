@@ -21,7 +21,7 @@ from planner.simulator.block_pool import PrefixIds
 from planner.simulator.jit import Array
 from planner.simulator.request import NEVER
 from planner.simulator.run import Job, PoolJob
-from planner.simulator.settings import KvSettings, Load, Pricing, Settings
+from planner.simulator.settings import FleetSettings, KvSettings, Pricing, Settings
 from planner.trace.trace import MAX_ARRIVAL_NS, NS, Trace
 
 NS_PER_MS = 1e6
@@ -57,27 +57,29 @@ class Recording:
 def simulator_job(
     trace: Trace, deployment: Deployment, cost: Cost, loop: ClosedLoop | None, keep: Recording
 ) -> Job:
-    load, pool = _load(trace, deployment, cost.step, loop), deployment.prefill_pool
+    fleet, pool = _fleet_settings(trace, deployment, cost.step, loop), deployment.prefill_pool
     if not pool:
         main = _pool_job(trace, deployment, cost, codes.COLOCATED, keep)
-        return Job(load, main, None, np.zeros(0, np.int64))
+        return Job(fleet, main, None, np.zeros(0, np.int64))
     main = _pool_job(trace, deployment, cost, codes.DECODE_POOL, keep)
     firsts = replace(trace, output_tokens=np.ones(len(trace), np.int32), max_tokens=None)
     pool = replace(pool, max_tokens=None)
     prefill = _pool_job(firsts, pool, cost.prefill or cost, codes.PREFILL_POOL, keep)
     # What either pool could never serve is rejected at the door.
     prefill.requests["status"] = np.maximum(prefill.requests["status"], main.requests["status"])
-    return Job(load, main, prefill, _transfers(trace, deployment))
+    return Job(fleet, main, prefill, _transfers(trace, deployment))
 
 
-def _load(trace: Trace, deployment: Deployment, cost: StepCost, loop: ClosedLoop | None) -> Load:
+def _fleet_settings(
+    trace: Trace, deployment: Deployment, cost: StepCost, loop: ClosedLoop | None
+) -> FleetSettings:
     if loop and (engine_of(deployment).whole_batches or deployment.parallel_samples > 1):
         raise InputError(
             "A closed loop does not go with static or dynamic batching, or --parallel-samples. "
             "Replay a trace instead."
         )
     failure = deployment.fail_replica_at_s
-    return Load(
+    return FleetSettings(
         samples=deployment.parallel_samples,
         concurrency=loop.clients if loop else 0,
         timeout=round((deployment.timeout_s or 0) * NS),

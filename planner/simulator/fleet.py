@@ -38,7 +38,7 @@ LONGEST_DELAY = 2.0**56
 
 @struct
 class Fleet:
-    load: Record
+    settings: Record
     main: ReplicaSet  # its requests hold the results
     entry: ReplicaSet  # where requests go first: the prefill pool, or else the main one
     split: bool
@@ -66,7 +66,7 @@ class Fleet:
 
     def next_event(self) -> Event:
         """Take the earliest event from its source."""
-        requests, timeout = self.entry.requests, self.load.timeout
+        requests, timeout = self.entry.requests, self.settings.timeout
         first = scheduled = self.heap.at(wide(0))
         if self.arrived < self.known:
             arrival = Event(requests[self.arrived].arrival, ARRIVAL, 0, self.arrived)
@@ -74,7 +74,7 @@ class Fleet:
         if timeout and self.expired < self.arrived:
             deadline = Event(requests[self.expired].arrival + timeout, TIMEOUT, -1, self.expired)
             first = deadline if precedes(deadline, first) else first
-        if self.split or self.load.concurrency:
+        if self.split or self.settings.concurrency:
             for pool, kind in ((self.main, ADVANCE_MAIN), (self.entry, ADVANCE_PREFILL)):
                 horizon = Event(pool.horizons.lowest(), kind, 0, pool.horizons.least())
                 first = horizon if horizon.time < NEVER and precedes(horizon, first) else first
@@ -91,7 +91,7 @@ class Fleet:
 
     def handle(self, event: Event) -> bool:
         """Out of fuel, this returns false having done no more than advance replicas."""
-        now, kind, index, samples = event.time, event.kind, event.subject, self.load.samples
+        now, kind, index, samples = event.time, event.kind, event.subject, self.settings.samples
         if kind == ARRIVAL:
             return route(self.entry, index, index, samples, index % samples > 0, now)
         if kind in (ADVANCE_MAIN, ADVANCE_PREFILL):
@@ -118,11 +118,11 @@ class Fleet:
         index = self.sent
         if index < len(self.entry.requests):
             self.entry.requests[index].arrival = now
-            if not route(self.entry, index, index, self.load.samples, False, now):
+            if not route(self.entry, index, index, self.settings.samples, False, now):
                 return False
             self.sent += 1
-            if self.load.timeout:
-                self.heap.push(Event(now + self.load.timeout, TIMEOUT, index, index))
+            if self.settings.timeout:
+                self.heap.push(Event(now + self.settings.timeout, TIMEOUT, index, index))
         return True
 
     def time_out(self, index: int, now: int) -> bool:
@@ -192,14 +192,14 @@ class Fleet:
 
     def respond(self, index: int, now: int) -> None:
         """A request ends for its client, once the front end has passed its tokens on."""
-        load, request = self.load, self.main.requests[index]
+        settings, request = self.settings, self.main.requests[index]
         if self.split:
             request.arrival = self.entry.requests[index].arrival
             request.preemptions += self.entry.requests[index].preemptions
             self.heap.push(Event(now, KV_RELEASED, index, index))
         if request.num_tokens > request.prompt:
-            ms = load.frontend_ms + load.frontend_token_ms * request.prompt
-            ms += load.frontend_sequence_ms * wide(request.batch_size_at_first_token)
+            ms = settings.frontend_ms + settings.frontend_token_ms * request.prompt
+            ms += settings.frontend_sequence_ms * wide(request.batch_size_at_first_token)
             delay = wide(min(ms * NS_PER_MS, LONGEST_DELAY))
             request.first_token += delay
             request.last_token += delay
@@ -208,23 +208,23 @@ class Fleet:
                 self.entry.arrays.first_parts[index, OVERHEAD] = delay
         if request.status == COMPLETED:
             now = request.last_token
-            if load.timeout and now > request.arrival + load.timeout:
-                request.status, now = TIMED_OUT, request.arrival + load.timeout
+            if settings.timeout and now > request.arrival + settings.timeout:
+                request.status, now = TIMED_OUT, request.arrival + settings.timeout
         self.ended += 1
-        if load.concurrency:
+        if settings.concurrency:
             self.heap.push(Event(now, NEXT_REQUEST, index, index))
 
 
-def new_fleet(boxed_load: Array, main: PoolArrays, entry: PoolArrays, transfers: Array) -> Fleet:
+def new_fleet(boxed: Array, main: PoolArrays, entry: PoolArrays, transfers: Array) -> Fleet:
     """Without a prefill pool, `entry` is `main`."""
-    load, pool, heap = boxed_load[0], new_replica_set(main), no_events()
+    settings, pool, heap = boxed[0], new_replica_set(main), no_events()
     split, count = pool.settings.role == DECODE_POOL, len(pool.requests)
     first = new_replica_set(entry) if split else pool
-    known = min(load.concurrency, count) if load.concurrency else count
-    if load.failure < NEVER:
-        heap.push(Event(load.failure, FAILURE, 0, 0))
+    known = min(settings.concurrency, count) if settings.concurrency else count
+    if settings.failure < NEVER:
+        heap.push(Event(settings.failure, FAILURE, 0, 0))
     return Fleet(
-        load,
+        settings,
         pool,
         first,
         split,

@@ -38,6 +38,7 @@ TOTALS = record_type(
     peak_blocks=np.int64,
     peak_running=np.int64,
     peak_tokens=np.int64,
+    peak_waiting=np.int64,
 )
 
 STEP_ROW = record_type(

@@ -24,7 +24,7 @@ NODE = record_type(
     parent=np.int32,
     owner=np.int32,
     end=np.int32,  # pages from the root
-    visit=np.int32,  # the last walk of `unshared` that counted it
+    visit=np.int32,  # the last in which it was counted
 )
 
 
@@ -34,6 +34,7 @@ class RadixTree:
     table: LruTable
     nodes: Array  # beside the table's entries
     idle: int  # pages that no request locks
+    visit: int
 
     @outlined
     def descend(self, index: int, pages: int) -> tuple[int, int]:
@@ -135,11 +136,11 @@ class RadixTree:
                 self.table.remove(node)
             node = following
 
-    def unshared(self, node: int, visit: int) -> int:
-        """Pages on the path to `node` that no earlier call with this `visit` counted."""
+    def unvisited(self, node: int) -> int:
+        """Pages on the path to `node` that no earlier call in this visit counted."""
         pages = 0
-        while node and self.nodes[node].visit != visit:
-            self.nodes[node].visit = visit
+        while node and self.nodes[node].visit != self.visit:
+            self.nodes[node].visit = self.visit
             pages += self.table.entries[node].blocks
             node = wide(self.nodes[node].parent)
         return pages
@@ -151,4 +152,4 @@ class RadixTree:
 
 @allocating
 def new_radix_tree(pool: BlockPool) -> RadixTree:
-    return RadixTree(pool, new_table(), zeros(4, NODE), 0)
+    return RadixTree(pool, new_table(), zeros(4, NODE), 0, 0)

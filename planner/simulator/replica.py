@@ -30,6 +30,8 @@ class Replica:
         if self.settings.explain:
             self.executor.ledger.open(index, now)
         self.policy.add(index, not self.executor.outstanding)
+        totals = self.executor.meter.totals[0]
+        totals.peak_waiting = max(totals.peak_waiting, self.scheduler.waiting.size)
 
     def idle(self) -> bool:
         """Whether it has no request, or only ones that wait for another pool to free memory."""

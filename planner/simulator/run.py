@@ -15,7 +15,7 @@ from planner.simulator.ledger import ACCOUNT, PARTS
 from planner.simulator.meter import GAP, GAP_BINS, TOTALS
 from planner.simulator.replica_set import PoolArrays
 from planner.simulator.request import NEVER, NOBODY
-from planner.simulator.settings import KvSettings, Load, Pricing, Settings
+from planner.simulator.settings import FleetSettings, KvSettings, Pricing, Settings
 from planner.simulator.sliding import SLIDING_STATE
 from planner.simulator.timeline import no_bins
 
@@ -41,7 +41,7 @@ class PoolJob:
 
 @dataclass(frozen=True)
 class Job:
-    load: Load
+    settings: FleetSettings
     main: PoolJob
     prefill: PoolJob | None
     transfers: Array  # with a prefill pool, the time that each request's KV takes on its link
@@ -88,11 +88,11 @@ def run(
     `watch` sees the requests that have arrived after each slice, and may raise to stop.
     """
     # The fleet points into these until the run ends.
-    load, main = boxed(job.load), _arrays(job.main, job)
+    settings, main = boxed(job.settings), _arrays(job.main, job)
     first = _arrays(job.prefill, job) if job.prefill else main
 
     def prepare() -> Fleet:
-        fleet = _start(load, main, first, job.transfers)
+        fleet = _start(settings, main, first, job.transfers)
         _proceed(fleet, 0)
         return fleet
 
@@ -110,7 +110,7 @@ def run(
 
 def _arrays(pool: PoolJob, job: Job) -> PoolArrays:
     count, groups = len(pool.requests), int(pool.requests["group"].max()) + 1
-    tracked = job.load.timeout or job.prefill
+    tracked = job.settings.timeout or job.prefill
     accounts = np.zeros(count if pool.settings.explain else 0, ACCOUNT)
     accounts["admitted"] = NEVER
     return PoolArrays(

@@ -81,7 +81,7 @@ class Pricing(NamedTuple):
     covered_kv_tokens: int
 
 
-class Load(NamedTuple):
+class FleetSettings(NamedTuple):
     """Who sends the requests, and what befalls the fleet."""
 
     samples: int  # consecutive requests that are samples of one prompt, and go to one replica

@@ -12,8 +12,7 @@ from planner.deployment.slo import Objective, parse_slo
 from planner.engines import ENGINES
 from planner.engines.aliases import translate
 from planner.engines.current import parts_of
-from planner.engines.settings import ACCEPTED, canonical, read_setting
-from planner.engines.settings import SETTINGS as SETTINGS
+from planner.engines.settings import ACCEPTED, SETTINGS, canonical, read_setting
 from planner.errors import InputError, check_range, unknown
 
 # US dollars per GPU-hour. Round figures that make a first report readable, not quotes.

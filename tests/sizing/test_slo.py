@@ -182,3 +182,8 @@ def test_replay_gates_on_windows_and_shows_the_worst(servecast, tmp_path):
 def test_an_objective_about_nobody_is_refused(scope, message):
     with pytest.raises(InputError, match=message):
         one(served(steady(5, 1, tenant="a")), f"ttft.p99=1s@{scope}")
+
+
+def test_a_tiny_limit_is_read_back_as_it_is_written():
+    objective = Objective.parse("ttft.p99=0.01us")
+    assert Objective.parse(str(objective)).limit_ms == pytest.approx(objective.limit_ms)

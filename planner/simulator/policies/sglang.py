@@ -6,6 +6,7 @@ the newcomers of the step being planned. Memory is counted in tokens, as SGLang 
 
 from planner.simulator.indices import Indices, no_indices
 from planner.simulator.jit import Record, allocating, outlined, struct, wide
+from planner.simulator.policies.sglang_projection import growth_fits
 from planner.simulator.policies.sglang_queue import order_queue
 from planner.simulator.radix import ROOT
 from planner.simulator.request import NOBODY, OVER_KV_CACHE, RUNNING, finishing
@@ -25,7 +26,6 @@ class Sglang:
     ratio: float
     chunked: int  # the half-done prompt
     orderings: int  # passes that have ordered the queue
-    projections: int
     keys: Indices  # for sorting
     # The prefill batch being planned.
     taken: int  # pages that its members have taken
@@ -182,34 +182,9 @@ class Sglang:
             half_done = scheduler.requests[self.chunked]
             done = half_done.num_computed_tokens + half_done.num_scheduled_tokens
             need = self.paged(need) + self.paged(wide(half_done.num_tokens - done))
-        return self.projection_fits(index, self.room() - self.current - self.paged(need))
-
-    def projection_fits(self, index: int, room: int) -> bool:
-        """Where every length is known, follow memory through time as the requests finish."""
-        scheduler, requests, order = self.scheduler, self.scheduler.requests, self.scheduler.aside
-        at_once = 0
-        for position in range(scheduler.running.size + 1):
-            member = (
-                scheduler.running.items[position] if position < scheduler.running.size else index
-            )
-            left = wide(requests[member].limit - requests[member].num_tokens)
-            order.append(member)
-            self.keys.append(-left)
-            at_once += left + 1
-        if at_once < room:
-            self.keys.clear()
-        order.sort_by(self.keys)
-        self.projections += 1
-        size, held, peak = scheduler.settings.block_size, 0, 0
-        for later in range(order.size):  # the last to finish first
-            request = requests[order.items[later]]
-            shared = request.registered - scheduler.kv.radix.unshared(
-                wide(request.hold), self.projections
-            )
-            held += request.num_tokens - shared * size
-            peak = max(peak, (request.limit - request.num_tokens + 1) * (later + 1) + held)
-        order.clear()
-        return at_once < room or peak - held < room
+        return growth_fits(
+            scheduler, self.keys, index, self.room() - self.current - self.paged(need)
+        )
 
     def decode(self, decoders: int, may_retract: bool) -> bool:
         """Add the decodes to this step; false if none run."""
@@ -279,4 +254,4 @@ class Sglang:
 @allocating
 def new_sglang(scheduler: Scheduler) -> Sglang:
     ratio = scheduler.settings.new_token_ratio
-    return Sglang(scheduler, ratio, NOBODY, 0, 0, no_indices(), taken=0, current=0, total=0.0)
+    return Sglang(scheduler, ratio, NOBODY, 0, no_indices(), taken=0, current=0, total=0.0)
