@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 SERVECAST_REFERENCE_DATA ?= ../shared/data
 
-.PHONY: demo test lint profiles launch-lines schedulers
+.PHONY: demo test lint profiles accuracy launch-lines schedulers
 
 demo: .venv/.base
 	$(BIN)/servecast plan traces/synthetic_chat.csv --model llama-3.1-8b --gpu h100 \
@@ -21,6 +21,11 @@ lint: .venv/.dev
 
 profiles: .venv/.base
 	$(BIN)/python -m calibration.bundle $(SERVECAST_REFERENCE_DATA)
+
+# `profiles` rewrites the computed tables of docs/accuracy.md, and the tests check the others.
+accuracy: profiles .venv/.dev
+	SERVECAST_REFERENCE_DATA=$(SERVECAST_REFERENCE_DATA) $(BIN)/pytest -s \
+		tests/serving/test_accuracy.py tests/serving/test_refine.py tests/catalog/test_kv_capacity.py
 
 # ENGINES_PYTHON is an interpreter that can import vLLM and SGLang. No GPU is needed.
 launch-lines: .venv/.base

@@ -123,7 +123,7 @@ def _load(
     from calibration.serving.results import read_results
     from calibration.serving.runs import Sent, runs_of_trace
     from calibration.serving.table import read_runs
-    from calibration.serving.validation import infer_scheduling
+    from calibration.serving.unrecorded import infer_settings
     from planner.trace.formats import LOAD_GENERATOR
 
     def read(log: Any, name: str = "") -> "Trace":
@@ -161,7 +161,7 @@ def _load(
             "Requests were sent as others ended, so they were replayed as a closed loop, with "
             f"concurrency {', '.join(map(str, loops))}."
         )
-    runs, inferred = infer_scheduling(runs, pricing)
+    runs, inferred = infer_settings(runs, pricing)
     return runs, [note for note in dict.fromkeys(notes + inferred) if note != LOAD_GENERATOR]
 
 

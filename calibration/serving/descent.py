@@ -5,14 +5,16 @@ Jacobian used for several steps.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 from scipy.optimize import lsq_linear
 
 from calibration.serving.predict import Pricing, predict_all
 from calibration.serving.runs import BenchmarkRun, Load
-from planner.cost.step import Floats
+from planner.cost.step import Floats, StepCost
+from planner.engines import deploy
 
 PROBE = 0.15
 SMALLEST_MULTIPLIER = 0.05
@@ -38,15 +40,22 @@ class Descent:
     pricing: Callable[[Floats], Pricing]  # of the multipliers
     prior: float  # the pull of each multiplier towards 1
     tick: Callable[[], None] = lambda: None
+    # By the run's id and its step cost. Fits that share runs may share it.
+    replayed: dict[tuple[int, StepCost], dict[str, float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         rows = [(i, *item) for i, run in enumerate(self.runs) for item in weights(run).items()]
         self.figures = [(index, metric) for index, metric, _ in rows]
-        self.owners = np.array([index for index, *_ in rows])
+        self.deployments = [deploy(run.settings) for run in self.runs]
         self.trust = np.array([weight for *_, weight in rows])
 
     def residuals(self, multipliers: Floats) -> Floats:
-        predicted = predict_all(self.runs, self.pricing(multipliers))
+        pricing = cache(self.pricing(multipliers))
+        runs = zip(self.runs, self.deployments, strict=True)
+        keyed = [((id(run), pricing(deployment).step), run) for run, deployment in runs]
+        new = {key: run for key, run in keyed if key not in self.replayed}
+        self.replayed.update(zip(new, predict_all(list(new.values()), pricing), strict=True))
+        predicted = [self.replayed[key] for key, _ in keyed]
         self.tick()
         ratios = [predicted[i].get(m, 0) / self.runs[i].measured[m] for i, m in self.figures]
         logs: Floats = np.log(np.clip(ratios, 0.01, 100))
@@ -57,16 +66,12 @@ class Descent:
         probes = np.array([self.residuals(multipliers + step) for step in steps])
         return np.divide(probes - here, PROBE).T
 
-    def improve(
-        self, start: Floats, jacobian: Floats, among: Sequence[bool] | None = None
-    ) -> Floats:
-        """Step downhill on the runs marked in `among`, or on all."""
-        trust = self.trust * (1 if among is None else np.array(among)[self.owners])
+    def improve(self, start: Floats, jacobian: Floats) -> Floats:
         best, here, length = start, self.residuals(start), 1.0
         for _ in range(STEPS_PER_JACOBIAN):
-            trial = best + length * self._step(best, here, jacobian, trust)
+            trial = best + length * self._step(best, here, jacobian)
             there = self.residuals(trial)
-            if self._loss(trial, there, trust) < self._loss(best, here, trust):
+            if self._loss(trial, there) < self._loss(best, here):
                 best, here = trial, there
             else:
                 length /= 3
@@ -78,11 +83,11 @@ class Descent:
             multipliers = self.improve(multipliers, self.jacobian(multipliers))
         return multipliers
 
-    def _loss(self, multipliers: Floats, residuals: Floats, trust: Floats) -> float:
+    def _loss(self, multipliers: Floats, residuals: Floats) -> float:
         sizes = OUTLIER * np.arctan(np.hypot(residuals, TYPICAL_ERROR) / OUTLIER)
-        return float(trust @ sizes + self.prior * np.square(multipliers - 1).sum() / 2)
+        return float(self.trust @ sizes + self.prior * np.square(multipliers - 1).sum() / 2)
 
-    def _step(self, start: Floats, residuals: Floats, jacobian: Floats, trust: Floats) -> Floats:
+    def _step(self, start: Floats, residuals: Floats, jacobian: Floats) -> Floats:
         """Towards the least `_loss` if residuals were linear, by reweighted least squares."""
         design = np.vstack((jacobian, np.eye(len(start))))
         target = np.concatenate((-residuals, 1 - start))
@@ -90,7 +95,7 @@ class Descent:
         step: Floats = np.zeros(len(start))
         for _ in range(30):
             sizes = np.hypot(residuals + jacobian @ step, TYPICAL_ERROR)
-            pull = trust / sizes / (1 + (sizes / OUTLIER) ** 2)
+            pull = self.trust / sizes / (1 + (sizes / OUTLIER) ** 2)
             scale = np.sqrt(np.concatenate((pull, np.full(len(start), self.prior))))
             step = lsq_linear(design * scale[:, None], target * scale, bounds).x
         return step

@@ -2,18 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 import numpy as np
 
-from calibration.serving.predict import Pricing, predict_all, shortened
-from calibration.serving.runs import METRICS, BenchmarkRun, Load
+from calibration.serving.predict import Pricing, predict_all
+from calibration.serving.runs import METRICS, BenchmarkRun
 from planner.engines import deploy
 
 WORST_SHOWN = 5
-# Async scheduling is inferred from at least so many runs, and only if it is clearly at odds.
-FEWEST_TO_INFER, MAX_TO_INFER, CLEARLY_BETTER = 5, 32, 0.7
 
 
 RunGroup = Literal["unsaturated", "saturated", "unscored"]
@@ -110,46 +108,14 @@ def errors(compared: Iterable[Compared]) -> Errors:
     }
 
 
-def infer_scheduling(
-    runs: Sequence[BenchmarkRun], pricing: Pricing
-) -> tuple[list[BenchmarkRun], list[str]]:
-    """Find servers that ran without async scheduling, where the runs do not say.
-
-    With it, a request that meets a busy engine waits one step longer for its first token.
-    """
-    telling = defaultdict(list)
-    for run in runs:
-        open_loop = isinstance(run.load, Load) and run.load.arrival != "closed"
-        unknown = "async_scheduling" not in run.settings and "ttft_mean_ms" in run.measured
-        if open_loop and unknown and run.scored and not run.saturated:
-            telling[run.server].append(run)
-    notes, settled = [], list(runs)
-    for server, evidence in telling.items():
-        if len(evidence) < FEWEST_TO_INFER:
-            continue
-        sample = [shortened(run, 500) for run in evidence[:: 1 + len(evidence) // MAX_TO_INFER]]
-        on, off = (
-            _latency_error(compare([_scheduled(run, overlap) for run in sample], pricing))
-            for overlap in (True, False)
-        )
-        if off < CLEARLY_BETTER * on:
-            settled = [_scheduled(run, False) if run.server == server else run for run in settled]
-            notes.append(
-                f"The runs of {server or 'this server'} do not say whether async scheduling was "
-                f"on. They were replayed without it, which fits their TTFT and TPOT ({off:.0%} "
-                f"error against {on:.0%}). --async-scheduling overrides that."
-            )
-    return settled, notes
-
-
-def _latency_error(compared: Sequence[Compared]) -> float:
-    found = errors(compared)
-    means = [found[m]["error"] for m in ("ttft_mean_ms", "tpot_mean_ms") if m in found]
-    return sum(means) / len(means)
-
-
-def _scheduled(run: BenchmarkRun, overlap: bool) -> BenchmarkRun:
-    return replace(run, settings={"async_scheduling": overlap, **run.settings})
+def row_of(one: Compared) -> ValidationRow:
+    return {
+        "run_id": one.run.name,
+        "server": one.run.server,
+        "group": one.group,
+        "measured": dict(one.run.measured),
+        "predicted": one.predicted,
+    }
 
 
 def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str]) -> Validation:
@@ -173,15 +139,6 @@ def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str])
             {"run_id": c.run.name, "metric": c.lead, "error": c.error(c.lead)} for c in worst
         ],
         "profiles": {cost.profile.name: cost.profile.source for cost in costs.values()},
-        "runs": [
-            {
-                "run_id": one.run.name,
-                "server": one.run.server,
-                "group": one.group,
-                "measured": dict(one.run.measured),
-                "predicted": one.predicted,
-            }
-            for one in compared
-        ],
+        "runs": list(map(row_of, compared)),
         "warnings": [*notes, *dict.fromkeys(caveats)],
     }

@@ -1,5 +1,6 @@
 """What the bundled profiles lend to a run, and how the two compare."""
 
+import re
 from dataclasses import replace
 from typing import cast
 
@@ -15,6 +16,7 @@ from planner.cost.bundled import bundled_profile
 from planner.cost.profile import Cost
 from planner.cost.select import Costs
 from planner.cost.step import TERMS, Floats, StepCost, continued
+from planner.cost.top_p import SORTING_VLLM
 from planner.deployment import Deployment
 from planner.engines import deploy
 from planner.errors import InputError
@@ -32,12 +34,20 @@ def architecture(run: Run) -> Model | None:
     return replace(model, kv_cache_dtype=cast(KvCacheDtype, run.kv_cache_dtype))
 
 
-def bundled_cost(model: Model | None, gpu: str, tp: int) -> Cost | None:
+def vllm_version(run: Run) -> str | None:
+    """The release that samples as the run's engine did, where that is known."""
+    if "all_reduce" in run.details:  # the harness, which sorts for top-p
+        return SORTING_VLLM
+    named = re.search(r"vllm\W*v?(\d+\.\d+)", run.engine.lower())
+    return named[1] if named else None
+
+
+def bundled_cost(model: Model | None, gpu: str, tp: int, version: str | None = None) -> Cost | None:
     """None unless the GPU is built in and the model can run on it."""
     if not model or gpu not in GPUS:
         return None
     try:
-        return Costs().of(Deployment(model=model, gpu=GPUS[gpu], tp=tp))
+        return Costs().of(Deployment(model=model, gpu=GPUS[gpu], tp=tp, engine_version=version))
     except InputError:
         return None
 
@@ -82,7 +92,7 @@ def all_reduce(run: Run, tokens: Floats) -> tuple[Floats, str | None]:
 def side_by_side(run: Run, steps: pd.DataFrame) -> pd.DataFrame:
     """Mean milliseconds by phase, as measured and as composed. NaN where unknown."""
     tokens = (steps.prefill_tokens + steps.decode_requests).to_numpy(float)
-    composed = bundled_cost(architecture(run), run.gpu, run.tp or 1)
+    composed = bundled_cost(architecture(run), run.gpu, run.tp or 1, vllm_version(run))
     times = pd.DataFrame(
         {
             "measured_ms": steps.step_ms + all_reduce(run, tokens)[0],

@@ -13,6 +13,7 @@ from calibration.steps.composed import (
     bundled_cost,
     side_by_side,
     usual_cost,
+    vllm_version,
 )
 from calibration.steps.live import FIRST_TOKEN, at_the_mean, doubts, with_front_end
 from calibration.steps.regression import ATTENTION_TERMS, TERM_WORDS, StepFit, fit_steps
@@ -52,7 +53,7 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
     """With `composed_attention`, vLLM's attention times take the place of the measured ones."""
     steps, tp = timed_steps(store, run), run.tp or 1
     model = architecture(run)
-    bundled = bundled_cost(model, run.gpu, tp)
+    bundled = bundled_cost(model, run.gpu, tp, vllm_version(run))
     composed = bundled.step if bundled else None
     one_shard = "all_reduce" in run.details  # the harness times neither that nor the host
     engine, caveats = run.engine, list(run.details.get("caveats", ()))
@@ -84,6 +85,11 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
             gap = _gap(run, steps) if composed else None
             band = max(band, usual.band, min(abs(gap or 0), 1))
             caveats.append(_not_vllm(engine, gap))
+            if model and model.top_p:
+                caveats.append(
+                    "These steps sort the vocabulary for top-p, as vLLM did before 0.17, so large "
+                    "decode steps are slower than a newer release's. --profile bundled has no sort."
+                )
     if rank and (least := rank.floored(cost)) != cost:
         cost = least
         caveats.append(

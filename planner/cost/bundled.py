@@ -1,6 +1,6 @@
 """The profiles that ship with servecast."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -19,8 +19,6 @@ class Overheads:
     layer_ms: float  # launching a layer's norms, rotary embedding, activation and KV write
     activation_passes: float  # their memory traffic, over the least that they need
     logit_passes: float  # the sampler's passes over each sequence's float32 logits
-    top_p_ms: float  # launching the sort that top-p sampling needs
-    top_p_passes: float  # and its further passes
     prefill_layer_ms: float  # a step with a prefill leaves the whole-step CUDA graph
     attention_setup: float  # the share of attention's per-sequence set-up that KV reads do not hide
     throttling: float  # the slowdown of compute-bound matmuls under sustained load
@@ -38,8 +36,9 @@ class Serving:
 
     overheads: Overheads
     bands: dict[str, float]  # by kind of deployment
-    held_out_error: dict[str, dict[str, float]]  # each model's, with terms fitted on the others
+    held_out_error: dict[str, dict[str, float]]  # of runs as recorded, with their fold's terms
     provenance: tuple[str, ...]
+    folds: dict[str, Overheads] = field(default_factory=dict)  # each fitted without those runs
 
 
 @cache

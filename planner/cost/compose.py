@@ -10,7 +10,7 @@ from planner.catalog import shard
 from planner.catalog.gpus import Gpu
 from planner.catalog.ops import AttentionOp, Gemm, MoeOp, ScanOp
 from planner.catalog.precision import Quantization
-from planner.cost import kernels
+from planner.cost import kernels, top_p
 from planner.cost.bundled import Overheads, serving
 from planner.cost.datasheet import DTYPES, datasheet_profile, scan_ms
 from planner.cost.kernels import KernelCosts, KernelTable
@@ -19,9 +19,10 @@ from planner.cost.roofline import Rank, attention_terms, bytes_per_ms
 from planner.cost.step import Floats, StepCost
 from planner.cost.unmeasured import THIN_EVIDENCE_BAND, with_unmeasured
 from planner.deployment import Deployment
+from planner.engines import sorts_for_top_p
 from planner.errors import InputError
 
-KINDS = ("dense", "parallel", "quantized", "experts")  # from most evidence to least
+KINDS = ("dense", "quantized", "experts")  # from most evidence to least
 TYPICAL_BATCH = 256  # sequences up to which the output head's cost is taken as a straight line
 
 
@@ -32,7 +33,8 @@ def composed_cost(
     if not (model and gpu):
         raise InputError(f"Profile {profile.name} holds kernel times. Give --model and --gpu too.")
     composer = Composer(profile, Rank(model, gpu, tp, deployment.enable_expert_parallel))
-    step = composer.step_cost(overheads or serving().overheads)
+    sampler = top_p.SORT if sorts_for_top_p(deployment) else top_p.KERNEL
+    step = composer.step_cost(overheads or serving().overheads, sampler)
     thin = [f"{what} was not measured on {gpu.label}" for what in sorted(composer.estimated)]
     thin += dict.fromkeys(part.CAVEAT for part in model.parts if part.CAVEAT)
     precisions = {part.precision for part in model.parts}
@@ -40,9 +42,10 @@ def composed_cost(
         thin.append("block-scaled fp8 matrices are timed as plain fp8")
     if tp > 8:
         thin.append("all-reduce is timed as within one server of 8 GPUs")
-    # A profile's own band is that of the simplest kind of deployment.
+    # A profile's own band is that of the simplest kind of deployment. A stored one may be outdated.
     bands = serving().bands
-    band = math.sqrt(profile.band**2 + bands[kind_of(deployment)] ** 2 - bands[KINDS[0]] ** 2)
+    own = max(profile.band, bands[KINDS[0]])
+    band = math.sqrt(own**2 + bands[kind_of(deployment)] ** 2 - bands[KINDS[0]] ** 2)
     caveats = profile.caveats
     if thin:
         band = math.hypot(band, THIN_EVIDENCE_BAND)
@@ -55,9 +58,7 @@ def kind_of(deployment: Deployment) -> str:
     assert deployment.model
     if deployment.model.experts:
         return "experts"
-    if deployment.model.quantization != "none":
-        return "quantized"
-    return "parallel" if deployment.tp > 1 else "dense"
+    return "dense" if deployment.model.quantization == "none" else "quantized"
 
 
 class Composer:
@@ -67,7 +68,7 @@ class Composer:
         self.estimated: set[str] = set()  # tables that the profile lacks
         self.tokens = np.array(self.table("gemm", "none").knots, float)
 
-    def step_cost(self, overheads: Overheads) -> StepCost:
+    def step_cost(self, overheads: Overheads, sampler: top_p.TopP) -> StepCost:
         model, byte_ms = self.rank.model, 1 / bytes_per_ms(self.rank.gpu)
         terms = self.attention()
         terms["sequence_ms"] *= overheads.attention_setup
@@ -79,8 +80,8 @@ class Composer:
         terms["sequence_ms"] += max(0.0, head[1] - head[0]) / TYPICAL_BATCH
         passes, host_ms = overheads.logit_passes, overheads.host_ms
         if model.top_p:
-            passes += overheads.top_p_passes
-            terms["fixed"] += overheads.top_p_ms
+            passes += sampler.passes
+            terms["fixed"] += sampler.launch_ms
         if self.rank.tp > 1:
             host_ms += overheads.host_workers_ms
         terms["sequence_ms"] += passes * 4 * model.vocab * byte_ms

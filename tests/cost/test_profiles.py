@@ -10,7 +10,9 @@ from planner.catalog.gpus import GPUS
 from planner.cost import kernels
 from planner.cost.bundled import bundled_profile
 from planner.cost.profile import Coverage, Profile
-from planner.cost.step import StepCost
+from planner.cost.select import Costs
+from planner.cost.step import StepCost, plain_work
+from planner.engines import deploy
 
 LLAMA = ("--model", "llama-3.1-8b", "--gpu", "h100")
 SHEET = {"memory_gib": 48, "bandwidth_tb_s": 1, "bf16_tflops": 165, "link_gb_s": 32}
@@ -121,6 +123,17 @@ def test_top_p_sampling_follows_the_model_unless_told(servecast, alone):
         return servecast("replay", alone(9, 9), *LLAMA, *flags, "--json").json["tpot_ms"]["mean"]
 
     assert tpot("--no-top-p-sampling") < tpot() == tpot("--top-p-sampling")
+
+
+@pytest.mark.parametrize(("version", "published_ms"), [("0.16.0", 6.15), (None, 0.372)])
+def test_top_p_costs_what_vllms_benchmark_of_that_version_found(version, published_ms):
+    def step_ms(top_p):
+        # Its vocabulary is that of the benchmark, whose batch is 512.
+        settings = {"model": "mistral-nemo", "gpu": "h100", "engine_version": version}
+        step = Costs().of(deploy(settings | {"top_p_sampling": top_p})).step
+        return float(step.gpu_ms(plain_work(512, 512, 512, 0)))
+
+    assert step_ms(True) - step_ms(False) == pytest.approx(published_ms, rel=0.03)
 
 
 def test_a_sliding_window_lets_a_request_outgrow_the_logged_capacity(servecast, tmp_path):

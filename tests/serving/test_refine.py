@@ -1,30 +1,53 @@
 """`calibrate refine`, judged on real runs that it did not see."""
 
 import json
+import re
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from calibration.serving.reference import reference_runs
+
+PAGE = (Path(__file__).parents[2] / "docs" / "accuracy.md").read_text()
 RTX_4090 = {"memory_gib": 23.5, "bandwidth_tb_s": 1.008, "bf16_tflops": 165, "link_gb_s": 32}
 
 
-@pytest.mark.parametrize("model", ["llama", "qwen"])
-def test_half_of_the_length_pairs_predict_the_other(model, servecast, reference_data, tmp_path):
+def documented(start):
+    (row,) = (line for line in PAGE.splitlines() if line.startswith(f"| {start}"))
+    return pytest.approx([float(n) / 100 for n in re.findall(r"([\d.]+)%", row)], abs=0.003)
+
+
+@pytest.mark.parametrize(
+    ("model", "pairs", "tpot_bound", "ttft_bound"),
+    [
+        ("llama", "odd", 0.05, 0.09),  # misses the goal of 8%, as the page says
+        ("llama", "even", 0.05, 0.08),
+        ("qwen", "odd", 0.05, 0.08),
+        ("qwen", "even", 0.054, 0.08),  # misses the goal of 5%, as the page says
+    ],
+)
+def test_half_of_the_length_pairs_predict_the_other(
+    model, pairs, tpot_bound, ttft_bound, servecast, reference_data, tmp_path
+):
     runs = pd.read_csv(reference_data / "serving" / "h100_sweeps.csv")
     runs = runs[runs.run_id.str.startswith(model) & ~runs.saturated]
-    half = runs.groupby(["prompt_tokens", "output_tokens"]).ngroup() % 2
-    seen, unseen, errors = tmp_path / "seen.csv", tmp_path / "unseen.csv", []
-    for turn in (0, 1):
-        runs[half == turn].to_csv(seen, index=False)
-        runs[half != turn].to_csv(unseen, index=False)
-        refined = servecast("calibrate", "refine", seen, "--profile", "bundled", "--json").json
-        result = servecast("validate", unseen, "--json").json
-        assert result["profiles"] == {refined["profiles"][0]["name"]: "measured"}
-        errors.append({m: e["error"] for m, e in result["errors"]["unsaturated"].items()})
-    errors = pd.DataFrame(errors)[["tpot_mean_ms", "ttft_mean_ms"]]
-    print(model, errors.round(3).to_dict("list"))
-    assert errors.tpot_mean_ms.mean() < 0.05
-    assert errors.ttft_mean_ms.mean() < 0.08
+    reference = next(run for run in reference_runs(reference_data) if run.fold.startswith(model))
+    guesses = reference.guessed.settings.items() - reference.recorded.settings.items()
+    runs = runs.assign(**{"async_scheduling": True, **dict(guesses)})
+    odd = runs.groupby(["prompt_tokens", "output_tokens"]).ngroup() % 2 == 0  # counted from one
+    seen, unseen = tmp_path / "seen.csv", tmp_path / "unseen.csv"
+    runs[odd == (pairs == "odd")].to_csv(seen, index=False)
+    runs[odd != (pairs == "odd")].to_csv(unseen, index=False)
+    refined = servecast("calibrate", "refine", seen, "--profile", "bundled", "--json").json
+    result = servecast("validate", unseen, "--json").json
+    assert result["profiles"] == {refined["profiles"][0]["name"]: "measured"}
+    errors = result["errors"]["unsaturated"]
+    tpot, ttft = errors["tpot_mean_ms"]["error"], errors["ttft_mean_ms"]["error"]
+    print(f"{model}, {pairs}: TPOT {tpot:.1%}, TTFT {ttft:.1%}")
+    assert [tpot, ttft] == documented(f"{model.title()}'s {pairs}")
+    assert tpot < tpot_bound
+    assert ttft < ttft_bound
 
 
 def test_a_datasheet_is_refined_on_half_a_log(servecast, reference_data, tmp_path):
@@ -47,6 +70,7 @@ def test_a_datasheet_is_refined_on_half_a_log(servecast, reference_data, tmp_pat
     servecast("calibrate", "refine", first_half, *flags)
     after = error_of_the_second_half()
     print(f"before {before:+.1%}, after {after:+.1%}")
+    assert [abs(after), abs(before)] == documented("The first half of an RTX 4090 log")
     assert abs(after) < min(0.05, abs(before))
 
 

@@ -75,6 +75,22 @@ def test_scheduling_is_inferred_only_where_unrecorded(ttft_ms, inferred, serveca
     assert told["runs"][0]["predicted"]["ttft_mean_ms"] == pytest.approx(25, rel=0.03)
 
 
+@pytest.mark.parametrize("version", ["0.12.0", "0.33.0"])
+def test_a_version_that_sorts_is_guessed_only_where_it_fits(version, servecast, table):
+    llama = ("--model", "llama-3.1-8b", "--gpu", "h100", "--json")
+
+    def runs(measured):
+        loads = enumerate(measured, 10)
+        return table(*(f"r{n},even,{10 * n},,2,5,80,{ttft},{tpot}," for n, (ttft, tpot) in loads))
+
+    served = predicted(servecast, runs([(1, 1)] * 5), *llama[:4], "--engine-version", version)
+    path = runs([(run["ttft_mean_ms"], run["tpot_mean_ms"]) for run in served])
+    result = servecast("validate", path, *llama).json
+    assert result["errors"]["unsaturated"]["tpot_mean_ms"]["error"] < 0.001
+    (warning,) = result["warnings"]
+    assert ("flatters" if version == "0.12.0" else "replayed as vLLM 0.33.0") in warning
+
+
 def test_a_log_is_compared_on_the_requests_that_it_timed(servecast, table):
     header = "arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms"
     path = table("0,5,11,20,220", "9,5,11,20,220", "19,5,900,,", header=header)
