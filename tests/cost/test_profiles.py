@@ -140,7 +140,9 @@ def test_a_sliding_window_lets_a_request_outgrow_the_logged_capacity(servecast, 
     # Only 10 of Gemma 3's layers keep all 100,000 tokens: 8 GB, where all 70 would need 57.
     trace = tmp_path / "trace.csv"
     trace.write_text("arrival_s,prompt_tokens,output_tokens\n0,100,900\n0,100000,2\n")
-    result = servecast("replay", trace, "--model", "gemma-3-27b", "--gpu", "h100", "--json").json
+    # Its default length does not quite fit: the other layers hold the two batches in flight.
+    gemma = ("--model", "gemma-3-27b", "--gpu", "h100", "--max-model-len", 120_000)
+    result = servecast("replay", trace, *gemma, "--json").json
     assert result["kv_capacity_tokens"] < 40_000
     assert result["requests"]["completed"] == 2
     assert not any("refuse" in warning for warning in result["warnings"])
