@@ -126,17 +126,23 @@ def _tail(causes: LabelledAttribution) -> None:
     splits = {"ttft": causes["ttft"], "tpot": causes.get("tpot"), "e2e": causes["e2e"]}
     for metric, split in splits.items():
         if split:
-            ui.chart(charts.attribution(split, causes["labels"], replay_charts.NAMES[metric]), 160)
+            ui.chart(charts.attribution(split, causes["labels"], replay_charts.NAMES[metric]), 185)
 
 
 @st.fragment
 def _steps(what_if: WhatIf, slowest: SlowestRequest) -> None:
+    fleet = what_if.deployment
+    note = "Each bar is a step, as wide as it lasted."
+    if fleet.pipeline_parallel_size > 1:
+        note += " Bars overlap, since each stage of the pipeline works on a batch of its own."
+    if fleet.num_speculative_tokens:
+        note += " Decode tokens include the drafts that are verified."
     ui.heading(
         "Steps of one replica",
-        "Each bar is a step, as wide as it lasted. Decoding requests wait out every prefill above "
-        "them. Drag to pan, pinch or Ctrl-scroll to zoom, and double-click to reset.",
+        f"{note} Decoding requests wait out every prefill above them. Drag to pan, pinch or "
+        "Ctrl-scroll to zoom, and double-click to reset.",
     )
-    fleet, (first, second, third) = what_if.deployment, st.columns(3)
+    first, second, third = st.columns(3)
     start = first.number_input(
         "From (s)",
         0.0,

@@ -26,6 +26,7 @@ CALIBRATE = "`servecast calibrate refine LOG`, with that fleet's flags, fits ste
 def contradictions(result: Replay) -> Iterator[Notice]:
     yield from _differs(result)
     yield from _out_of_reach(result)
+    yield from _slower(result)
 
 
 def _differs(result: Replay) -> Iterator[Notice]:
@@ -64,8 +65,8 @@ def _out_of_reach(result: Replay) -> Iterator[Notice]:
     idle, also_idle = (_alone(trace, result) for trace in (timed, result.trace.take(rows)))
     slower, faster, busy = [], [], False
     for metric, logged in _logged_ms(timed).items():
-        was = _over_idle(logged, idle.latency_ms(metric))
-        would = _over_idle(result.latency_ms(metric)[rows], also_idle.latency_ms(metric))
+        was = _ratios(logged, idle.latency_ms(metric))
+        would = _ratios(result.latency_ms(metric)[rows], also_idle.latency_ms(metric))
         if min(len(was), len(would)) < FEWEST:
             continue
         fastest, typical = np.percentile(was, (FASTEST, 50))
@@ -95,6 +96,22 @@ def _out_of_reach(result: Replay) -> Iterator[Notice]:
     )
 
 
+def _slower(result: Replay) -> Iterator[Notice]:
+    """A busier fleet would explain it, but only a replay of that fleet can show that it does."""
+    ratios = [
+        np.median(each)
+        for metric, logged in _logged_ms(result.trace).items()
+        if len(each := _ratios(logged, result.latency_ms(metric))) >= FEWEST
+    ]
+    if min(ratios, default=0) >= CONTRADICTS:
+        yield Notice(
+            Code.LOG_SLOWER,
+            f"The log's own measured latencies are typically {min(ratios):.1f}× those predicted "
+            "here, or more. Either a busier fleet served it, or step costs are too low.",
+            f"Describe that fleet with --current to tell. {CALIBRATE}",
+        )
+
+
 def _logged_ms(trace: Trace) -> dict[str, Array]:
     ttft, e2e = trace.ttft_ms, trace.e2e_ms
     if ttft is not None and e2e is not None:
@@ -109,9 +126,9 @@ def _alone(trace: Trace, like: Replay) -> Replay:
     return replay(apart, replace(like.deployment, replicas=1, fail_replica_at_s=None), like.cost)
 
 
-def _over_idle(ms: Array, idle_ms: Array) -> Array:
-    both = _usable(ms, idle_ms)
-    return ms[both] / idle_ms[both]
+def _ratios(ms: Array, against_ms: Array) -> Array:
+    both = _usable(ms, against_ms)
+    return ms[both] / against_ms[both]
 
 
 def _usable(first: Array, second: Array) -> Array:

@@ -20,6 +20,7 @@ class Code(IntEnum):
     GPU_UNCHECKED = auto()
     SYNTHETIC = auto()
     # It has less margin, or covers less, than it seems to.
+    LOG_SLOWER = auto()  # than a replay of a fleet that need not be the one that served it
     BAND_NOT_COVERED = auto()
     TRUNCATED = auto()
     MODEL_LEN_SHORTENED = auto()
@@ -44,7 +45,11 @@ class Code(IntEnum):
 
 
 # A warning that is left out where another already says it.
-IMPLIED_BY = {Code.LOG_OUT_OF_REACH: Code.LOG_DIFFERS, Code.GROWTH_OPTIMISTIC: Code.BURST}
+IMPLIED_BY = {
+    Code.LOG_OUT_OF_REACH: {Code.LOG_DIFFERS},
+    Code.LOG_SLOWER: {Code.LOG_DIFFERS, Code.LOG_OUT_OF_REACH},
+    Code.GROWTH_OPTIMISTIC: {Code.BURST},
+}
 
 
 @dataclass(frozen=True)
@@ -78,5 +83,5 @@ def _ranked(notices: Iterable[Notice]) -> list[Notice]:
     for notice in notices:
         firsts.setdefault((notice.code, notice.subject), notice)
     codes = {code for code, _ in firsts}
-    kept = (notice for notice in firsts.values() if IMPLIED_BY.get(notice.code) not in codes)
+    kept = (notice for notice in firsts.values() if codes.isdisjoint(IMPLIED_BY.get(notice.code, ())))
     return sorted(kept, key=lambda notice: notice.code)

@@ -30,7 +30,7 @@ def fleet_notices(
     if not current:
         return [notice for notice in found if notice.code not in settled]
     today = describer.notices(Trial(current, current.deployment.replicas))
-    settled.add(Code.LOG_OUT_OF_REACH)
+    settled |= {Code.LOG_OUT_OF_REACH, Code.LOG_SLOWER}
     kept = [notice for notice in found if notice.code not in settled]
     return kept + [n for n in today if n.guess and n.code != Code.REUSE_UNKNOWN]
 

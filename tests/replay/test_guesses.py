@@ -98,6 +98,13 @@ def test_a_logs_latencies_are_held_against_the_prediction(slower, columns):
         assert sum("calibrate refine" in text for text in result.data["warnings"]) == (slower != 1)
 
 
+def test_a_few_quick_requests_do_not_hide_a_slow_log():
+    log = served(6, slower=2)
+    log.loc[::20, BOTH] /= 3
+    [warning] = planner.plan(log, "tpot.p90=9ms", **LLAMA).data["warnings"]
+    assert "measured latencies" in warning and "--current" in warning
+
+
 @pytest.mark.parametrize("replicas", [1, 40])
 def test_a_log_from_a_fleet_of_another_size_contradicts_no_plan(replicas):
     assert not said(planner.plan(served(replicas), "tpot.p90=9ms", **LLAMA), "contradict")
