@@ -48,7 +48,7 @@ def page() -> None:
         _columns(expanded=True)
     else:
         if whole["synthetic"]:
-            ui.notice("info", "No real traffic went into this synthetic trace. Upload your own.")
+            ui.notice("info", "This trace is synthetic, not real traffic. Upload your own.")
         _window(whole["span_s"])
         _show(traffic.describe())
         _columns(expanded="columns" in settings)

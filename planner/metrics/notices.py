@@ -83,5 +83,7 @@ def _ranked(notices: Iterable[Notice]) -> list[Notice]:
     for notice in notices:
         firsts.setdefault((notice.code, notice.subject), notice)
     codes = {code for code, _ in firsts}
-    kept = (notice for notice in firsts.values() if codes.isdisjoint(IMPLIED_BY.get(notice.code, ())))
+    kept = (
+        notice for notice in firsts.values() if codes.isdisjoint(IMPLIED_BY.get(notice.code, ()))
+    )
     return sorted(kept, key=lambda notice: notice.code)
