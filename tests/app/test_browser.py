@@ -85,7 +85,7 @@ def test_from_an_upload_to_a_report(browser, url, servecast, tmp_path, monkeypat
     predicted = servecast(*command(page, "replay"), "--json", status=3).json
     figures = page.locator(".tiles b").all_text_contents()
     assert figures[:2] == [ms(predicted[f"{metric}_ms"]["p99"]) for metric in ("ttft", "tpot")]
-    page.wait_for_function("document.querySelectorAll('.vega-embed svg.marks').length == 9")
+    page.wait_for_function("document.querySelectorAll('.vega-embed svg.marks').length == 10")
     assert "rate-scale=6" in page.url
     visit(browser, page.url).get_by_text("'log.csv' is not here").wait_for()
 
