@@ -1,4 +1,4 @@
-"""Requests per CPU-second of the engine alone: `python benchmarks/simulator.py [REFERENCE_DATA]`.
+"""The simulator's requests per CPU-second: `python benchmarks/simulator.py [REFERENCE_DATA]`.
 
 Each figure is the best of ten replays of a trace that is already in memory. Exits with status 1
 if the first falls short of its goal.
@@ -20,12 +20,12 @@ from planner.trace.trace import Trace
 GOAL = 400_000
 
 
-def speed(trace: Trace, **settings: Any) -> float:
+def speed(trace: Trace, fast_forward: bool = True, **settings: Any) -> float:
     deployment = deploy({"model": "llama-3.1-8b", "gpu": "h100", **settings})
     cost, times = Costs().of(deployment), []
     for _ in range(10):
         start = time.process_time()
-        replay(trace, deployment, cost)
+        replay(trace, deployment, cost, fast_forward=fast_forward)
         times.append(time.process_time() - start)
     return len(trace) / min(times)
 
@@ -42,6 +42,16 @@ def main(data: Path) -> None:
     }
     for work, rate in speeds.items():
         print(f"{work:<45}{rate:>10,.0f} requests per CPU-second")
+    fleets: dict[str, dict[str, Any]] = {
+        "SGLang": {"scheduler": "sglang", "replicas": 8},
+        "Speculation": {"num_speculative_tokens": 3, "acceptance_length": 2.4, "replicas": 8},
+        "Two stages": {"pipeline_parallel_size": 2, "replicas": 4},
+        "Two pools": {"prefill_replicas": 4, "replicas": 4},
+        "Sliding windows": {"model": "gpt-oss-20b", "replicas": 8},
+    }
+    for work, settings in fleets.items():
+        quick, stepped = (speed(azure, on, **settings) for on in (True, False))
+        print(f"{work:<45}{quick:>10,.0f}, or {stepped:,.0f} without fast-forwarding")
     if next(iter(speeds.values())) < GOAL:
         sys.exit(f"The first figure is short of {GOAL:,}.")
 

@@ -20,6 +20,7 @@ from planner.metrics.results import ReplaySummary, latencies
 from planner.metrics.summary import summarize
 from planner.replay import explains_quickly, replay
 from planner.report import document, findings, saved
+from planner.report.escape import as_argument
 from planner.scenario.read import read_key
 from planner.simulator.request import STATUS_NAMES
 from planner.sizing.plan import default_name, make_plan
@@ -144,7 +145,7 @@ def plan(
         today,
     )
     sources = trace if isinstance(trace, list | tuple) else [trace]
-    paths = [str(source) for source in sources if isinstance(source, str | Path)]
+    paths = [as_argument(source) for source in sources if isinstance(source, str | Path)]
     words = as_flags({name: value for name, value in options.items() if name not in ("db", "seed")})
     files = [*paths, *filter(None, [options.get("profile")])]
     origin = Origin([*(paths if len(paths) == len(sources) else ["TRACE"]), *words], files)

@@ -43,10 +43,6 @@ class RequestCache:
     window: int
     state_bytes: int
 
-    def bytes(self, tokens: int) -> int:
-        windowed = self.window_token_bytes * min(tokens, self.window)
-        return self.full_token_bytes * tokens + windowed + self.state_bytes
-
 
 def kv_element_bytes(model: Model) -> int:
     return 1 if model.kv_cache_dtype == "fp8" else 2
@@ -61,10 +57,6 @@ def request_cache(model: Model, tp: int) -> RequestCache:
         window=max((cache.window for cache in caches), default=0),
         state_bytes=sum(cache.state_bytes for cache in caches),
     )
-
-
-def request_bytes(model: Model, tp: int, tokens: int) -> int:
-    return request_cache(model, tp).bytes(tokens)
 
 
 @lru_cache(maxsize=256)

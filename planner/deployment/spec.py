@@ -12,9 +12,7 @@ from planner.deployment.setting import MAX_REPLICAS, MAX_SECONDS, flag, setting
 ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", "prefix-aware")
 # The prefill pool may have its own of these, named with `prefill_`.
 _OVERRIDES = ("gpu", "tp", "pipeline_parallel_size")
-_POOL_SIZES = (
-    *("kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes", "mem_fraction_static"),
-)
+_POOL_SIZES = ("kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes")
 _OF_THE_PREFILL_POOL = (*(f"prefill_{name}" for name in _OVERRIDES), "kv_link_gb_s")
 
 

@@ -20,8 +20,6 @@ class KvPlan:
     window: int = 0
     admission_window_blocks: int = 0
     state_blocks: int = 0
-    reserved_window_groups: int = 0
-    reserved_window_blocks: int = 0
 
     def blocks_for(self, tokens: int) -> int:
         """The most that a request of this length holds."""
@@ -29,7 +27,6 @@ class KvPlan:
         return (
             self.full_groups * blocks
             + self.sliding_groups * min(blocks, self.admission_window_blocks)
-            + self.reserved_window_groups * min(blocks, self.reserved_window_blocks)
             + self.state_blocks
         )
 
@@ -52,7 +49,7 @@ def kv_plan(pool: Pool, layout: CacheLayout, blocks: int) -> tuple[KvPlan, int]:
     size, full, windowed = layout.block_size, layout.full_groups, layout.window_groups
     states = layout.recurrent_groups * (1 + pool.num_speculative_tokens)
     if not grows_by_chunk(pool):
-        return _reserving(pool, layout, states, blocks)
+        return _unwindowed(pool, layout, states, blocks)
     if windowed:
         in_flight = pool.pipeline_parallel_size + (1 if pool.async_scheduling else 0)
         tokens = layout.window - 1 + in_flight * pool.max_num_batched_tokens
@@ -65,18 +62,11 @@ def kv_plan(pool: Pool, layout: CacheLayout, blocks: int) -> tuple[KvPlan, int]:
     return KvPlan(size, full, state_blocks=states), blocks
 
 
-def _reserving(pool: Pool, layout: CacheLayout, states: int, blocks: int) -> tuple[KvPlan, int]:
-    """Other engines' hybrid pools are not modelled: windows and states are held throughout."""
-    size = pool.block_size
-    full = layout.full_groups or layout.window_groups
-    windowed = layout.window_groups if layout.full_groups else 0
-    plan = KvPlan(
-        size,
-        state_blocks=_ceil(states * layout.block_size, full * size),
-        reserved_window_groups=_ceil(windowed, full),
-        reserved_window_blocks=_ceil(layout.window, size) + 1,
-    )
-    return plan, blocks * layout.block_size // (full * size)
+def _unwindowed(pool: Pool, layout: CacheLayout, states: int, blocks: int) -> tuple[KvPlan, int]:
+    """Other engines' hybrid pools are not modelled: every attention layer keeps every token."""
+    span = (layout.full_groups + layout.window_groups) * pool.block_size
+    plan = KvPlan(pool.block_size, state_blocks=_ceil(states * layout.block_size, span))
+    return plan, blocks * layout.block_size // span
 
 
 def _ceil(count: int, size: int) -> int:

@@ -2,13 +2,15 @@
 
 from planner.cost.profile import Cost
 from planner.engines import engine_of
-from planner.engines.kv_plan import grows_by_chunk
+from planner.engines.kv_plan import grows_by_chunk, layout_of
 from planner.metrics import guesses
 from planner.metrics.logged import contradictions
 from planner.metrics.notices import Code, Notice, passed_on
 from planner.replay import Replay
 from planner.simulator import request as state
 from planner.simulator.jit import Array
+from planner.simulator.policies.sglang_queue import MOST_MATCHED
+from planner.simulator.settings import SGLANG
 
 REMEDIES = {
     state.OVER_MODEL_LEN: "Raise it, if the model allows.",
@@ -23,12 +25,25 @@ def warnings(replay: Replay) -> list[Notice]:
     """Everything that the figures rest on, or leave out, and that the user did not ask for."""
     model, engine = replay.deployment.model, engine_of(replay.deployment).label
     found = passed_on(Code.TRACE, replay.trace.warnings)
-    found += [*_unserved(replay), *_idle_flags(replay), *_assumed(replay), *contradictions(replay)]
+    found += [
+        *_unserved(replay),
+        *_idle_flags(replay),
+        *_assumed(replay),
+        *_unrecorded(replay),
+        *contradictions(replay),
+    ]
     found += [*guesses.unchecked_gpus(replay.cost), *guesses.synthetic(replay.trace)]
     found += guesses.unknown_reuse(replay.trace, replay.deployment)
     for why in replay.capacity.refusals:
         text = f"{engine} would refuse to start: {why}."
-        found.append(Notice(Code.WOULD_NOT_START, text, "Change that setting.", why))
+        found.append(
+            Notice(
+                Code.WOULD_NOT_START,
+                text,
+                "Change that setting, as the launch line does where it can.",
+                why,
+            )
+        )
     if (share := replay.uncovered_share) > 0.01:
         text = (
             f"{share:.0%} of simulated time was in steps larger than any that the profile "
@@ -97,6 +112,13 @@ def _assumed(replay: Replay) -> list[Notice]:
         )
         remedy = "Measure that engine with `servecast calibrate endpoint`."
         found.append(Notice(Code.VLLM_COSTS_STAND_IN, text, remedy, name))
+    pipelined = deployment.pipeline_parallel_size > 1 and deployment.async_scheduling
+    if pipelined and not replay.settings.waits_for_tokens:
+        text = (
+            "With --step-cost an asynchronous pipeline is timed as in vLLM's recordings, where a "
+            "decode does not wait for its last token. TPOT can be up to half too low."
+        )
+        found.append(Notice(Code.STEP_COST, text, "Add --no-async-scheduling, or use a profile."))
     unknown_limits = replay.trace.max_tokens is None and not deployment.max_tokens
     if (
         _reserves(replay)
@@ -110,17 +132,37 @@ def _assumed(replay: Replay) -> list[Notice]:
         )
         remedy = "Real clients ask for more: give their limit as --max-tokens."
         found.append(Notice(Code.OUTPUT_LIMIT_UNKNOWN, text, remedy))
-    plan = replay.capacity.plan
-    hybrid = plan.reserved_window_groups or plan.state_blocks
+    layout = layout_of(deployment)
+    hybrid = layout.window_groups or layout.recurrent_groups
     if hybrid and replay.capacity.blocks and not grows_by_chunk(deployment):
         text = (
-            "This engine's pools for sliding-window and recurrent layers are not modelled. Each "
-            "request holds its windows and state throughout, and a cache hit needs only the "
-            "full-attention layers, so prefix reuse is overstated."
+            "This engine's pools for hybrid models are not modelled. Sliding-window layers are "
+            "taken to keep every token, and a cache hit to need no recurrent state."
         )
-        remedy = "--no-enable-prefix-caching gives the other extreme."
+        remedy = "Compare with --scheduler vllm, whose pool is modelled."
         found.append(Notice(Code.HYBRID_CACHE_STANDS_IN, text, remedy))
     return found
+
+
+def _unrecorded(replay: Replay) -> list[Notice]:
+    """Where SGLang's scheduler is replayed beyond what its recordings cover."""
+    deployment = replay.deployment
+    if replay.settings.policy != SGLANG:
+        return []
+    cached = replay.trace.prefixes is not None and deployment.enable_prefix_caching
+    ranks = cached and deployment.scheduling_policy == "lpm"
+    cases = {
+        "speculation follows vLLM's rules": deployment.num_speculative_tokens > 0,
+        "a pipeline follows vLLM's rules": deployment.pipeline_parallel_size > 1,
+        "cache hits with pages of several tokens can differ": cached and deployment.block_size > 1,
+        f"lpm leaves a queue of over {MOST_MATCHED} in its order, and SGLang may rank its head": (
+            ranks and replay.measured.totals.peak_waiting > MOST_MATCHED
+        ),
+    }
+    if not (departures := [text for text, applies in cases.items() if applies]):
+        return []
+    text = f"No recording of SGLang covers this: {'; '.join(departures)}."
+    return [Notice(Code.UNRECORDED, text, "Check it against a server with `servecast validate`.")]
 
 
 def _unserved(replay: Replay) -> list[Notice]:

@@ -103,8 +103,9 @@ def _transfers(trace: Trace, deployment: Deployment) -> Array:
 
 def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recording) -> PoolJob:
     room, order = capacity(pool), POLICIES.index(pool.scheduling_policy)
+    blocks = UNLIMITED // room.plan.block_size if room.blocks is None else room.blocks
     kv = KvSettings(
-        blocks=UNLIMITED if room.blocks is None else max(0, room.blocks - 1),  # less the null block
+        blocks=max(0, blocks - 1),  # less the null block
         prefix_caching=pool.enable_prefix_caching,
         tokens_per_hash=trace.prefixes.tokens_per_hash if trace.prefixes else 1,
         retention_blocks=-(-pool.prefix_cache_retention_interval // room.plan.block_size),
@@ -115,7 +116,10 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
     if tenants * pool.replicas > MAX_TENANT_QUEUES:
         raise InputError("Too many tenants and replicas for fair-share. Group the tenants.")
     settings = _settings(trace, pool, role, keep)._replace(
-        tenants=tenants, watermark_blocks=int(pool.watermark * (room.blocks or 0))
+        tenants=tenants,
+        watermark_blocks=int(pool.watermark * (room.blocks or 0)),
+        # The recordings of vLLM's pipelines, which --step-cost repeats, leave that wait out.
+        waits_for_tokens=pool.pipeline_parallel_size > 1 and cost.profile.source != "step-cost",
     )
     draws = 2 * len(trace) if settings.router in (codes.RANDOM, codes.POWER_OF_TWO) else 0
     offsets, ids = (trace.prefixes.offsets, trace.prefixes.ids) if trace.prefixes else ((), ())
@@ -164,6 +168,7 @@ def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Set
         swap=swap,
         overlap=pool.async_scheduling,
         stages=pool.pipeline_parallel_size,
+        waits_for_tokens=False,
         drafts=pool.num_speculative_tokens,
         acceptance=round((pool.acceptance_length or 1) * codes.PERCENT),
         batch_window=round(pool.batch_window_ms * NS_PER_MS) if engine.waits_for_batch else NEVER,

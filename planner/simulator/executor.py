@@ -48,6 +48,8 @@ class Executor:
         """Queue the planned step on the GPUs. False if nothing was planned."""
         scheduler, meter, batch = self.scheduler, self.meter, self.batches[self.outstanding]
         work, stored = self.fill(batch)
+        if self.settings.waits_for_tokens and self.continues_oldest(batch):
+            self.stage_free[0] = max(self.stage_free[0], self.batches[0].end)
         start, swapping = max(self.now, self.stage_free[0]), 0
         if scheduler.swapped:
             swapping = wide(min(scheduler.swapped * self.settings.swap, LONGEST_STEP))
@@ -66,6 +68,13 @@ class Executor:
             return False
         self.steps += 1
         return True
+
+    def continues_oldest(self, batch: Batch) -> bool:
+        """Whether a batch decodes a token that is still in the pipeline, and so in the oldest."""
+        for row in batch.all():
+            if not row.prefill and self.requests[row.request].num_in_flight_tokens > row.tokens:
+                return True
+        return False
 
     def fill(self, batch: Batch) -> tuple[Work, int]:
         """Move the scheduled tokens into a batch. Return its work, and all running tokens."""

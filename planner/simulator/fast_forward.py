@@ -5,7 +5,7 @@ its pipeline. A request's context then follows from how often its batch was deli
 timed from sums, and the requests catch up afterwards. The result equals stepping.
 """
 
-from planner.cost.work import NO_WORK, Work, add, request_work
+from planner.cost.work import Work, add, request_work
 from planner.simulator.batch import Batch, accepted
 from planner.simulator.executor import Executor
 from planner.simulator.jit import Record, inlined, kernel, outlined, unsigned, wide
@@ -104,7 +104,9 @@ def _carry(settings: Record, request: Record) -> int:
 
 @inlined
 def _context(settings: Record, request: Record, deliveries: int) -> int:
-    tokens = accepted(_carry(settings, request), deliveries, settings.acceptance)
+    tokens = deliveries
+    if settings.drafts:
+        tokens = accepted(_carry(settings, request), deliveries, settings.acceptance)
     return wide(request.num_tokens) + _lead(settings) + tokens
 
 
@@ -128,12 +130,16 @@ def _summed_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
 
 @outlined
 def _windowed_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
-    """Windows fill and slide at each request's own pace, so sums do not serve."""
-    settings, window, work = executor.settings, executor.meter.rates.window, NO_WORK
+    """Windows fill at each request's own pace, so sums do not serve for them."""
+    settings, window, requests = executor.settings, executor.meter.rates.window, executor.requests
+    kv_tokens, pairs = 0, 0.0
     for row in batch.all():
-        context = _context(settings, executor.requests[unsigned(row.request)], deliveries)
-        work = add(work, request_work(settings.drafts + 1, context, window, settings.drafts))
-    return work
+        context = _context(settings, requests[unsigned(row.request)], deliveries)
+        work = request_work(settings.drafts + 1, context, window, settings.drafts)
+        kv_tokens, pairs = kv_tokens + work.window_kv_tokens, pairs + work.window_pairs
+    return add(
+        _summed_work(executor, batch, deliveries), Work(0, 0, 0, 0, 0, 0.0, kv_tokens, pairs)
+    )
 
 
 @kernel
@@ -154,11 +160,14 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
         if launched.size:
             duration = meter.duration(add(_work(executor, launched, repeats.deliveries), wasted))
         start = max(now, executor.stage_free[0])
+        if settings.waits_for_tokens and settings.overlap and launched.size:
+            start = max(start, launched.end)
         delivery = max(now, delivered.end) if executor.outstanding else start + duration
         if delivery > until:
             share = max(1, duration // stages)
             quiet_until = now + min((most - calls) // stages, (NEVER - now) // share) * share
             break
+        executor.stage_free[0] = start
         repeats.busy_time += executor.occupy(launched, duration)
         repeats.launches += 1
         calls += 1
@@ -217,14 +226,16 @@ def _coast(executor: Executor, batch: Batch, wasted: Work, most: int, until: int
 def _visit(executor: Executor, batch: Batch, step: Step) -> None:
     """What a step must do for each request after all: log it, or slide its blocks along."""
     settings, kv, drafts = executor.settings, executor.scheduler.kv, wide(executor.settings.drafts)
+    requests, sliding, deliveries = executor.requests, kv.sliding, batch.repeats[0].deliveries
+    logs, slides, lead = executor.logs(step[2]), settings.sliding_groups > 0, _lead(settings)
     for row in batch.all():
         index = wide(row.request)
-        context = _context(settings, executor.requests[index], batch.repeats[0].deliveries)
-        if executor.logs(step[2]):
+        context = _context(settings, requests[unsigned(index)], deliveries)
+        if logs:
             executor.meter.log(step, index, drafts + 1, context, drafts)
-        if settings.sliding_groups:
-            known = context - _lead(settings)
-            kv.allocate_sliding(index, known - 1, context + drafts + 1, known)
+        tokens, end = context - lead, context + drafts + 1
+        if slides and not sliding.at_rest(index, tokens - 1, end, tokens):
+            kv.allocate_sliding(index, tokens - 1, end, tokens)
     totals = executor.meter.totals[0]
     totals.peak_blocks = max(totals.peak_blocks, kv.pool.used())
 

@@ -27,14 +27,6 @@ class KvCache:
     uses_radix: bool  # in place of the pool's own prefix cache
     held: int  # blocks in one full-attention group, a shared block once for each holder
 
-    def fixed_blocks(self, request: Record) -> int:
-        """What a request holds from admission to release, whatever its length."""
-        settings = self.settings
-        if not settings.reserved_window_groups:
-            return wide(settings.state_blocks)
-        window = min(self.pool.blocks_for(wide(request.limit)), settings.reserved_window_blocks)
-        return wide(settings.state_blocks + settings.reserved_window_groups * window)
-
     def most_hits(self, index: int) -> int:
         request = self.requests[index]
         most = wide((request.num_tokens - 1) // self.settings.block_size)  # one must be computed
@@ -71,7 +63,7 @@ class KvCache:
         need = (self.pool.blocks_for(tokens) - hit[1]) * wide(self.settings.full_groups)
         if self.settings.sliding_groups:
             need += self.sliding.need(index, hit[0], before, tokens, whole)
-        return need + self.fixed_blocks(self.requests[index])
+        return need + wide(self.settings.state_blocks)
 
     def claim(self, index: int, hits: int, before: int) -> None:
         """Start a request with its cache hits. A radix tree's must be locked already."""
@@ -87,7 +79,7 @@ class KvCache:
         request.blocks = hits
         request.num_hashed_tokens = hits * self.settings.block_size
         self.held += hits
-        pool.hand_out(self.fixed_blocks(request))
+        pool.hand_out(wide(self.settings.state_blocks))
 
     def allocate(self, index: int, tokens: int) -> bool:
         """Grow a request to `tokens`; false if blocks are short."""
@@ -95,8 +87,9 @@ class KvCache:
         hashed = min(tokens, wide(request.num_tokens))
         if self.settings.sliding_groups:
             processed = wide(request.num_computed_tokens - request.num_in_flight_tokens)
-            return self.allocate_sliding(index, processed, tokens, hashed)
-        if tokens > request.blocks * self.settings.block_size and not self.take(request, tokens):
+            if not self.sliding.at_rest(index, processed, tokens, hashed):
+                return self.allocate_sliding(index, processed, tokens, hashed)
+        elif tokens > request.blocks * self.settings.block_size and not self.take(request, tokens):
             return False
         request.num_hashed_tokens = hashed
         if request.registered < request.shareable:
@@ -164,7 +157,9 @@ class KvCache:
             self.radix.store(index, wide(min(request.num_computed_tokens, request.num_tokens)))
         if self.settings.sliding_groups:
             self.sliding.release(index)
-        pool.free += (request.blocks - request.registered) * groups + self.fixed_blocks(request)
+        pool.free += (request.blocks - request.registered) * groups + wide(
+            self.settings.state_blocks
+        )
         if self.uses_radix:
             self.radix.lock(index, wide(ROOT))
         else:

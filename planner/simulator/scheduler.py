@@ -213,11 +213,11 @@ class Scheduler:
         """
         settings, kv, index = self.settings, self.kv, self.waiting.head()
         request = self.requests[index]
-        hit, known = kv.look_up(index), wide(request.num_tokens)
+        hit, length = kv.look_up(index), wide(request.num_tokens)
         before = self.starting_point(request, hit[0])
-        tokens = known - before
+        tokens = length - before
         pads = tokens == 1 and (among_decodes or before > 0)
-        if pads and drafts < min(settings.max_num_batched_tokens, settings.max_model_len - known):
+        if pads and drafts < min(settings.max_num_batched_tokens, settings.max_model_len - length):
             tokens += drafts
             if tokens > self.budget:
                 return False
@@ -235,8 +235,8 @@ class Scheduler:
 
         claimed = max(before + tokens, self.reservation(request))
         need = kv.need(index, hit, before, claimed, False)
-        if settings.reserve_full_isl and known > claimed:
-            need = max(need, kv.need(index, hit, before, known, True))
+        if settings.reserve_full_isl and length > claimed:
+            need = max(need, kv.need(index, hit, before, length, True))
         if (
             need + (settings.watermark_blocks + spoken_for if self.running.size else 0)
             > kv.pool.free
@@ -245,7 +245,7 @@ class Scheduler:
                 return self.reject(wide(OVER_KV_CACHE))
             # Decoding only takes blocks away, unless they slide. Evictions can shrink a lone chunk.
             steady = settings.reserve_full_isl or settings.allocation != CHUNK
-            self.stalled = steady and not settings.sliding_groups and known >= before + tokens
+            self.stalled = steady and not settings.sliding_groups and length >= before + tokens
             self.blocker = KV_CACHE
             return False
         kv.claim(index, hit[0], before)

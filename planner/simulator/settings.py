@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     swap: float  # time to move a token's KV to or from the host; 0 to recompute instead
     overlap: bool  # async scheduling: the next batch is chosen while this one runs
     stages: int
+    waits_for_tokens: bool  # whether the first stage waits for the last one's sampled tokens
     drafts: int
     acceptance: int  # tokens that a hundred verify steps emit
     # Of particular policies.
@@ -65,10 +66,7 @@ class KvSettings(NamedTuple):
     window: int
     admission_window_blocks: int  # the most that the admission test counts in each
     retention_blocks: int  # their blocks are cached at this interval too; 0 for none
-    # What a request holds, unchanged, from admission to release.
-    state_blocks: int
-    reserved_window_groups: int
-    reserved_window_blocks: int  # at most, in each
+    state_blocks: int  # what a request holds, unchanged, from admission to release
 
 
 class Pricing(NamedTuple):

@@ -10,7 +10,17 @@ import numpy as np
 
 from planner.simulator.block_pool import SLIDING, BlockPool
 from planner.simulator.indices import Indices
-from planner.simulator.jit import Array, Record, kernel, outlined, record_type, struct, wide
+from planner.simulator.jit import (
+    Array,
+    Record,
+    inlined,
+    kernel,
+    outlined,
+    record_type,
+    struct,
+    unsigned,
+    wide,
+)
 
 SLIDING_STATE = record_type(
     skipped=np.int32,  # leading blocks that it has let go
@@ -87,6 +97,18 @@ class SlidingGroups:
             entry = self.find(index, block)
             pool.claim(entry)
             state.hold = pool.push(wide(state.hold), block, entry)
+
+    @inlined
+    def at_rest(self, index: int, processed: int, tokens: int, hashed: int) -> bool:
+        """Whether a step crosses no block's edge, with its window, its tokens or their hashes."""
+        state, settings = self.states[unsigned(index)], self.settings
+        return bool(
+            processed - settings.window + 1 < (state.skipped + 1) * settings.block_size
+            and tokens <= state.blocks * settings.block_size
+            and (
+                hashed < (state.registered + 1) * settings.block_size or not settings.prefix_caching
+            )
+        )
 
     def slide(self, index: int, processed: int) -> None:
         """Let go of the blocks that no token after the first `processed` will read."""

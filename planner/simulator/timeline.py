@@ -28,7 +28,8 @@ class Timeline:
             self.bins[row, WAITING] += float(time) * waiting
             self.bins[row, RUNNING] += float(time) * running
             self.bins[row, BLOCKS] += float(time) * blocks
-            self.bins[row, BUSY] += float(time) * (running > 0)
+            if running:
+                self.bins[row, BUSY] += time
             start += time
 
     def widen(self) -> None:

@@ -15,6 +15,7 @@ from planner.cost.select import Costs
 from planner.cost.step import plain_work
 from planner.deployment import MAX_REPLICAS, NO_BUDGET, Deployment, flag
 from planner.engines import capacity, deploy, resolve_names
+from planner.engines.launch import POOL_MARGIN
 from planner.errors import InputError
 from planner.metrics.notices import Code, Notice
 from planner.sizing.question import SPLIT, Question
@@ -29,7 +30,6 @@ LIMITS = {
 }
 MAX_DESIGNS = 100_000
 PREFILL_ROOM = (1, 1.3, 1.7, 2.5)  # prefill pools to try, over the least that could keep up
-POOL_MARGIN = 0.9  # a real KV pool may be this much of the estimate
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,12 +4,18 @@ from dataclasses import astuple
 
 import pytest
 
-from planner.catalog.cache import cache_layout, request_bytes
+from planner.catalog.cache import cache_layout, request_cache
 from planner.catalog.gpus import GPUS
 from planner.catalog.memory import GIB, kv_memory, weights_gib
 from planner.catalog.models import MODELS
 
 LIMITS = {"gpu_memory_utilization": 0.9, "max_num_batched_tokens": 8192, "max_num_seqs": 256}
+
+
+def request_bytes(model, tp, tokens):
+    cache = request_cache(model, tp)
+    windowed = cache.window_token_bytes * min(tokens, cache.window)
+    return cache.full_token_bytes * tokens + windowed + cache.state_bytes
 
 
 def groups(layout):

@@ -23,9 +23,9 @@ def test_a_shared_prefix_first_hits_on_its_third_use_unless_every_block_is_kept(
         assert serve(requests, f"{OSS} {flags}", hash_ids=shared).column("cached_tokens") == hits
 
 
-def test_another_engine_holds_its_windows_throughout_and_says_so(serve):
-    # 1,001 tokens are 63 blocks, and a window of 128 touches 9.
+def test_another_engine_keeps_every_token_and_says_so(serve):
+    # 1,001 tokens are 63 blocks in each of the two groups.
     found = serve([(0, 1000, 2)], f"{OSS} --scheduler trtllm")
-    assert found.summary["kv_use"]["peak"] == (63 + 9) / 8999
-    assert found.warns("holds its windows and state throughout")
-    assert not serve([(0, 1000, 2)], OSS).warns("throughout")
+    assert found.summary["kv_use"]["peak"] == 63 / 4499
+    assert found.warns("keep every token")
+    assert not serve([(0, 1000, 2)], OSS).warns("keep every token")

@@ -55,3 +55,31 @@ def test_a_closed_loop_equals_an_open_replay_of_the_times_that_it_sent(settings)
     opened, outcome = replay(trace, closed.deployment, DELAYED), ["status", "last_token"]
     assert opened.requests[outcome].tolist() == closed.requests[outcome].tolist()
     assert closed.completed.all() == ("timeout_s" not in settings)
+
+
+def test_sglang_beyond_its_recordings_is_named(serve):
+    def queue(count, flags):
+        return serve(
+            [(0, 5, 1)] * count,
+            f"{flags} --scheduler sglang --tokens-per-hash 5",
+            hash_ids=["[1]"] * count,
+        )
+
+    assert queue(2, "--pp 2").warns("a pipeline follows vLLM's rules")
+    assert queue(129, "--scheduling-policy lpm").warns("a queue of over 128")
+    assert not queue(128, "--scheduling-policy lpm").warns("No recording")
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_a_pipeline_does_not_speed_up_a_lone_decode(servecast, log, stages):
+    command = ("replay", log([(0, 100, 50)]), "--model", "llama-3.1-8b", "--gpu", "h100", "--json")
+    one, many = (servecast(*command, "--pp", pp).json["tpot_ms"]["mean"] for pp in (1, stages))
+    assert one <= many < 1.1 * one
+    scripted = servecast(*command, "--pp", stages, "--step-cost", "base_ms=8").json
+    assert any("does not wait for its last token" in text for text in scripted["warnings"])
+
+
+@pytest.mark.parametrize("page", [128, 65_536])
+def test_unlimited_memory_holds_pages_of_any_size(serve, page):
+    found = serve([(0, 500, 3)] * 2, f"--scheduler sglang --block-size {page}")
+    assert found.column("status") == ["completed"] * 2

@@ -26,6 +26,7 @@ from tests.simulator.workloads import (
 
 DENSE = find_model("llama-3.1-8b")
 HYBRIDS = (windowed(7, layers=16), windowed(20, layers=24), windowed(9, layers=32), RECURRENT)
+MEASURED = replace(COST, profile=replace(COST.profile, source="measured"))
 OUTCOME = ["status", "first_token", "last_token", "num_tokens", "preemptions", "cached"]
 STEP = ["replica", "step", "start", "end", "request", "scheduled", "computed", "drafts"]
 seeds = st.integers(0, 2**32)
@@ -91,8 +92,13 @@ def draw(seed, **fixed):
     return trace, deploy(chosen | fixed)
 
 
+def cost_for(trace):
+    """The same times, but in a pipeline only a profile's make a decode wait for its token."""
+    return MEASURED if len(trace) % 2 else COST
+
+
 def served(trace, deployment, **options):
-    return replay(trace, deployment, COST, keep_steps=True, explain=True, **options)
+    return replay(trace, deployment, cost_for(trace), keep_steps=True, explain=True, **options)
 
 
 def steps_of(result):
@@ -115,8 +121,9 @@ def check_invariants(result):
     limit = deployment.max_model_len - rows["prompt"]
     assert (result.generated == np.minimum(result.trace.output_tokens, limit))[done].all()
     assert (rows["first_token"] - rows["arrival"] > 5e6)[done].all()
-    # Under async scheduling a request's steps overlap in a pipeline.
-    least = 5e6 // deployment.pipeline_parallel_size // (1 + deployment.num_speculative_tokens)
+    least = 5e6 // (1 + deployment.num_speculative_tokens)
+    if deployment.async_scheduling and result.cost is COST:  # as recorded, its steps overlap
+        least //= deployment.pipeline_parallel_size
     assert (rows["last_token"] - rows["first_token"] >= (result.generated - 1) * least)[done].all()
     assert (result.latency_ms("e2e")[done] <= 1000 * (deployment.timeout_s or np.inf)).all()
 
@@ -167,7 +174,8 @@ def test_fast_forwarding_changes_nothing(seed):
 
 @given(seeds)
 def test_neither_slicing_nor_explaining_changes_anything(seed):
-    whole = replay(*draw(seed), COST)
+    trace, deployment = draw(seed)
+    whole = replay(trace, deployment, cost_for(trace))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(run, "SLICE_FUEL", 3)
         sliced = served(*draw(seed))

@@ -171,9 +171,9 @@ class Sglang:
 
     def fits(self, index: int) -> bool:
         """The admission test, for a request that has locked its hit."""
-        scheduler, kv, request = self.scheduler, self.scheduler.kv, self.scheduler.requests[index]
+        scheduler, request = self.scheduler, self.scheduler.requests[index]
         claimed = max(wide(request.num_tokens), scheduler.reservation(request))
-        pages = kv.fixed_blocks(request) + 1 - wide(request.registered)
+        pages = wide(scheduler.settings.state_blocks) + 1 - wide(request.registered)
         need = claimed + pages * wide(scheduler.settings.block_size)
         if not scheduler.settings.ignore_eos or scheduler.settings.allocation == LIMIT:
             output = self.output_to_come(request, wide(request.num_tokens))

@@ -49,7 +49,7 @@ class Tgi:
             request = scheduler.requests[waiting.head()]
             tokens += wide(request.num_tokens)
             claimed = max(wide(request.num_tokens), scheduler.reservation(request))
-            blocks += kv.pool.blocks_for(claimed) + kv.fixed_blocks(request)
+            blocks += kv.pool.blocks_for(claimed) + wide(scheduler.settings.state_blocks)
             waiting.set_aside(tried)
         waiting.put_back(tried)
         scheduler.blocker = KV_CACHE if blocks > kv.pool.free else TOKEN_BUDGET
