@@ -166,3 +166,17 @@ def test_tgi_is_told_by_variables():
 @pytest.mark.parametrize(("gpu", "budget"), [("l40s", 4096), ("a100", 8192), ("b200", 16_384)])
 def test_sglang_has_its_own_default_budget(gpu, budget):
     assert deploy({"scheduler": "sglang", "gpu": gpu}).max_num_batched_tokens == budget
+
+
+@pytest.mark.parametrize(
+    ("settings", "caches"),
+    [
+        ({}, True),
+        ({"enable_prefix_caching": False}, False),
+        ({"num_speculative_tokens": 3, "acceptance_length": 2}, False),
+    ],
+)
+def test_sglangs_decode_pool_is_asked_for_its_prefix_cache(settings, caches):
+    fleet = deploy(LLAMA | settings | {"scheduler": "sglang", "prefill_replicas": 1})
+    asked = ["decode-enable-radix-cache" in line for line in launch_command(fleet).splitlines()]
+    assert asked == [False, caches]

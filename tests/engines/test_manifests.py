@@ -89,6 +89,10 @@ services:
     ),
     "compose with continuations": f"services:\n a:\n  {IMAGE}\n  scale: 3\n  command: |\n"
     "   Qwen/Qwen3-8B \\\n   -tp 2 \\\n   --max-num-seqs 48",
+    "small letters": workload(
+        f"{IMAGE}\nargs: [Qwen/Qwen3-8B, -tp, $(tp), --max-num-seqs=48]\n"
+        "env: [{name: tp, value: 2}]"
+    ),
     "own image": workload(f"image: registry.example/llm:3\nargs: {ARGS}", "StatefulSet"),
     "two zones": "\n---\n".join(workload(f"{IMAGE}\nargs: {ARGS}", replicas=n) for n in (1, 2, 0)),
     "variables": workload(
@@ -221,6 +225,13 @@ def test_one_of_several_servers_is_chosen_by_name(read, tmp_path):
         (f"modelSpec: [{{{IMAGE}, modelURL: m, vllmConfig: {{dtype: auto}}}}]", "caching off"),
         (f"modelSpec: [{{{IMAGE}, modelURL: m, lmcacheConfig: {{enabled: true}}}}]", "--kv-trans"),
         (f"{IMAGE}\nargs: [m]\nvllmConfig: {{maxLoras: 4, hfToken: sk-secret}}", "--max-loras,"),
+        (f"{IMAGE}\nargs: [m]\nllm: {{maxModelLen: 9, gpuMemUtil: 1}}", "maxModelLen, gpuMemUtil,"),
+        (f"{IMAGE}\nargs: [m]\nextraFlags: [--tensor-parallel-size=2]", "have extraFlags,"),
+        (f"services: {{a: {{{IMAGE}, command: m, environment: [MAX_NUM_SEQS=4]}}}}", "MAX_NUM_S"),
+        (workload(f"{IMAGE}\nargs: [m]\nenvFrom: [configMapRef: {{name: c}}]"), "ConfigMap 'c'"),
+        (workload(f"{IMAGE}\nargs: [m]\nresources: {{limits: {{x/mig-1g.10gb: 1}}}}"), "a part of"),
+        (workload(f"{IMAGE}\nargs: [m]", "DaemonSet"), "every node"),
+        (SOURCES["KServe"] + "      resources: {requests: {nvidia.com/gpu: 4}}", "4 GPUs"),
     ],
 )
 def test_what_is_not_modelled_is_named(text, words, read):
@@ -241,6 +252,8 @@ def test_what_is_not_modelled_is_named(text, words, read):
         ("services:\n  a:\n    command: vllm serve m --api-key sk-secret: x\n", "YAML: line 3"),
         (workload("command: [sh, -c]\nargs: [vllm serve m, -tp, '2']"), "never gets them"),
         ("modelSpec: [{repository: x, modelURL: a}, {repository: y, modelURL: b}]", "differ in"),
+        (f"prefill: &a {{{IMAGE}, args: [m]}}\ndecode: *a", "(prefill, decode), which differ"),
+        (f"services: {{a: &a {{{IMAGE}, command: m}}, b: {{<<: *a, profiles: [x]}}}}", "profiles"),
         ("services: {db: {image: postgres}}", "holds neither"),
         ("services: &a {b: *a}", "Not valid YAML"),
         (

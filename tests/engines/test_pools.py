@@ -1,5 +1,6 @@
 """The KV pool and the context length that a server's own settings give."""
 
+import json
 import re
 
 import pytest
@@ -165,3 +166,26 @@ def test_an_expert_models_ranks_are_not_replicas(command):
         read_server(command)
     config = read_server(command, {"tp": 8})
     assert "replicas" not in config.settings and "not modelled" in config.warnings[0]
+
+
+@pytest.mark.parametrize("wrap", [str, lambda line: json.dumps({"log": f"{line}\n", "n": 1})])
+def test_a_dense_models_ranks_are_counted_in_a_plain_or_wrapped_log(read, wrap):
+    lines = (
+        "non-default args: {'model': 'qwen3-8b', 'data_parallel_size': 4}",
+        "Initializing a V1 LLM engine (v0.20.0) with config: data_parallel_size=1, block_size=32",
+    )
+    settings = read("\n".join(map(wrap, lines))).settings
+    assert (settings["replicas"], settings["block_size"]) == (4, 32)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (SGLANG_LOG.splitlines()[1], "lacks SGLang's line"),
+        (SGLANG_LOG.replace("max_prefill_tokens=16384", "max_prefill_tokens=99"), "--max-prefill"),
+        (SGLANG_LOG.replace("dp_size=1", "torchao_config='int8wo'"), "--torchao-config"),
+    ],
+)
+def test_what_sglangs_log_leaves_in_doubt(read, text, words):
+    (warning,) = read(text).warnings
+    assert words in warning

@@ -153,3 +153,17 @@ def test_an_image_gives_the_version_only_if_it_is_the_engines_own():
         for image in ("vllm/vllm-openai:v0.17.1-cu130", "nvcr.io/nvidia/vllm:25.09-py3", "x/y:1.2")
     ]
     assert versions == ["0.17.1-cu130", None, None]
+
+
+def test_an_image_of_ones_own_is_known_by_its_flags(read):
+    docker = "docker run -d --gpus all --ipc=host --rm registry.example/llm:3"
+    assert read(f"{docker} Qwen/Qwen3-8B {FLAGS}").settings == QWEN
+
+
+@pytest.mark.parametrize(
+    ("calls", "doubted"),
+    [("go", False), ("go\ngo", True), ("go 4", True), ("for a in b c; do go; done", True)],
+)
+def test_calls_of_a_function_are_not_followed(calls, doubted, read):
+    config = read(f"go() {{\n  {SERVE} -tp ${{1:-2}} --max-num-seqs 48\n}}\n{calls}")
+    assert config.settings == QWEN and ("function" in str(config.warnings)) == doubted

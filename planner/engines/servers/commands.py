@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from planner.deployment import release_of
 from planner.engines.dialect import Dialect
-from planner.engines.servers.shell import BREAK, MOST_DEPTH, Variables, commands
+from planner.engines.servers.shell import BREAK, MOST_DEPTH, PASSED_ON, Variables, commands
 from planner.engines.sglang.config import DIALECT as SGLANG
 from planner.engines.vllm.config import DIALECT as VLLM
 from planner.errors import InputError
@@ -20,6 +20,10 @@ _PUBLISHED = r"(^|/)(vllm/vllm-openai|lmsysorg/sglang)[\w-]*(?=[:@]|$)"  # tagge
 _NO_SERVER = r"router|bench|operator|gateway|proxy|exporter|dashboard|controller"
 _ONLY_MENTION = ("echo", "printf", "log", "logger", "pkill", "pgrep", "grep", "cat", "which")
 _SHELLS = ("sh", "bash", "zsh", "dash")
+_FUNCTION = re.compile(
+    r"^(?:function +)?(\w+) *\(\)\s*\{([^\n]*\}$|(?:.*\n(?!\}|\w+ *\(\)))*+.*)", re.M
+)
+_DOCKER_SWITCHES = r"-[dit]+|--(rm|detach|init|privileged|interactive|tty|read-only)|-.*=.*"
 _COMMANDS = "|".join(each.command for each in DIALECTS).replace(" ", r"\s+")
 _MENTION = re.compile(rf"\b(?:{_COMMANDS})\b|vllm/vllm-openai")
 
@@ -31,6 +35,7 @@ class Server:
     environment: Mapping[str, str] = field(default_factory=dict)
     image: str = ""
     name: str = ""
+    group: str = ""  # a pool or a Compose profile: servers of two are not replicas of each other
     copies: int | None = 1  # None if it is not known
     spans_nodes: bool = False  # whether one copy is all of a replica's nodes
     gpus: str | None = None  # that a copy asks for
@@ -73,6 +78,8 @@ def in_script(
 ) -> list[Server]:
     found: list[Server] = []
     unread: list[str] = []
+    starters = {name for name, body in _FUNCTION.findall(script) if mentions_server(body)}
+    uses = 0  # of those functions, with their definitions
     for command in commands(script, Variables(variables), files):
         first, *rest = command.words
         if command.unclosed and first not in _ONLY_MENTION:
@@ -93,12 +100,20 @@ def in_script(
                 f"The script reads {PurePosixPath(rest[0]).name[:40]!r}, which is not beside it. "
                 "Any variable that it sets is taken to be unset."
             )
+        if first in starters:
+            uses += 2 if command.repeats or set(rest) - set(PASSED_ON) else 1
         for server in in_command(command.words, command.variables, files, depth):
             warnings = (*server.warnings, *unread)
             if command.repeats:
                 warnings += ("The script starts its server in a loop. Give --replicas.",)
             copies = None if command.blocks else server.copies
             found.append(replace(server, copies=copies, warnings=warnings))
+    if uses > 2:
+        doubt = (
+            "The script starts its server in a function, whose calls and their arguments are not "
+            "followed. Give --replicas, and any flag that a call sets."
+        )
+        return [replace(server, warnings=(*server.warnings, doubt)) for server in found]
     return found
 
 
@@ -140,8 +155,20 @@ def in_command(
             for server in in_script(script, inner, files, depth + 1):
                 yield replace(server, image=server.image or image)
             return
+    if not image and (past := _end_of_image(words)):
+        image, after_image = words[past - 1], past
     if image:
         yield from of_entry_point(image, words[after_image:], {**variables, **assigned}, files)
+
+
+def _end_of_image(words: Sequence[str]) -> int | None:
+    """In `docker run`, the image is the first word that is no option, nor an option's value."""
+    if "run" not in words[:3] or not {"docker", "podman"} & set(words[:2]):
+        return None
+    place = words.index("run") + 1
+    while place < len(words) and words[place].startswith("-"):
+        place += 1 if re.fullmatch(_DOCKER_SWITCHES, words[place], re.S) else 2
+    return place + 1 if place < len(words) else None
 
 
 def _has_flag(words: Sequence[str]) -> bool:

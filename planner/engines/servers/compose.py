@@ -44,7 +44,8 @@ def in_services(services: Document, beside: Files) -> Iterator[Server]:
             environment[key] = outer.get(key, value) if value == shell.unset(key) else value
         files = _through(as_list(service.get("volumes")), beside)
         devices = as_list(at(service, "deploy", "resources", "reservations", "devices"))
-        gpus = next((at(device, "count") for device in devices), None)
+        counts = (at(d, "count") or str(len(as_list(at(d, "device_ids"))) or "") for d in devices)
+        gpus, group = next(counts, None), " ".join(map(str, as_list(service.get("profiles"))))
         entry, words = words_of(service.get("entrypoint")), words_of(service.get("command"))
         for server in started(str(service.get("image", "")), entry, words, environment, files):
             if "extends" in service:
@@ -52,7 +53,7 @@ def in_services(services: Document, beside: Files) -> Iterator[Server]:
                     f"{name!r} extends another. Give what `docker compose config` prints."
                 )
             copies = copies_of(as_map(service.get("deploy")) | service, 1)
-            yield replace(server, name=name, copies=copies, gpus=gpus)
+            yield replace(server, name=name, group=group, copies=copies, gpus=gpus)
 
 
 def _dotenv(text: str | None) -> shell.Variables:

@@ -56,9 +56,10 @@ def with_variables(word: str, variables: shell.Variables) -> str:
     """Kubernetes writes a variable as `$(NAME)`."""
 
     def value(match: re.Match[str]) -> str:
-        return variables.spend(str(variables.get(match[1], shell.unset(match[1]))))
+        unknown = shell.unset(match[1]) if match[1].isupper() else match[0]  # or a shell's command
+        return variables.spend(str(variables.get(match[1], unknown)))
 
-    return re.sub(r"\$\(([A-Z_][A-Z\d_]*)\)", value, word)
+    return re.sub(r"\$\((\w+)\)", value, word)
 
 
 def copies_of(node: Document, outer: int) -> int:

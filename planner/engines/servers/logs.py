@@ -1,5 +1,6 @@
 """The last start of a server in its log."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 
@@ -42,7 +43,16 @@ def _telling(lines: list[str]) -> Iterator[str]:
     for line in lines:
         plain = " ".join(line.replace("\0", "")[:LONGEST_LINE].split())
         if _HINT.search(plain) and not _QUOTES_A_CLIENT.search(plain):
-            yield _COLOUR.sub("", plain)
+            yield _COLOUR.sub("", _message(plain))
+
+
+def _message(line: str) -> str:
+    """Docker and log collectors wrap each line in JSON."""
+    try:
+        texts = [text for text in json.loads(line).values() if isinstance(text, str)]
+    except (ValueError, AttributeError, RecursionError):
+        return line
+    return next(filter(_HINT.search, texts), line)
 
 
 def too_long() -> InputError:

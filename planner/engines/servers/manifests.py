@@ -1,7 +1,7 @@
 """The servers in YAML: Kubernetes manifests, a chart's values, Compose or a config file."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -26,21 +26,37 @@ from planner.engines.servers.containers import (
     with_variables,
     words_of,
 )
+from planner.engines.servers.settings import listed
 from planner.engines.vllm.config import DIALECT as VLLM
 
 _ARGUMENTS = ("args", "extraArgs", "additionalArgs")
 _NAME_AN_ENGINE = ("runtime", "engine", "modelCommand", "modelFormat")
 _OF_A_CONTAINER = {"image", "repository", "entrypoint", "command", *_ARGUMENTS, *_NAME_AN_ENGINE}
 _SKIPPED = r"init\w*|extraInit|\w*Probe|lifecycle|metadata|status|routerSpec|cacheserverSpec"
+_POOLS = ("prefill", "decode")
 _NO_SERVERS = ("ConfigMap", "Secret", "Job", "CronJob")
 _AUTOSCALERS = ("HorizontalPodAutoscaler", "ScaledObject")
 # Charts and operators that write the command line themselves take flags as keys.
 _ALL_FLAGS = ("vllmConfig", "sglangConfig", "engineArgs", "vllmArgs")
-_SOME_FLAGS = ("model", "modelArtifacts", "workerSpec", "vllm", "sglang", "config", "engine")
+_SOME_FLAGS = (
+    "model",
+    "modelArtifacts",
+    "workerSpec",
+    "vllm",
+    "sglang",
+    "config",
+    "engine",
+    "server",
+)
 _FLAG = (
     r"\w+_parallel_size|[tpde]p_size|max_model_len|max_num_\w+|gpu_memory_utilization|quantization"
     r"|(kv_cache_)?dtype|mem_fraction_static|context_length|enforce_eager|model(_path)?"
     r"|enable_(lora|prefix_caching|chunked_prefill|expert_parallel)"
+)
+# A chart's own names for settings, and flags under a key that is not known to hold arguments.
+_LIKE_A_FLAG = re.compile(
+    rf"{_FLAG}|[tpd]p|.*(tensor_parallel|gpu_mem|model_len|batched_tok|specul|offload|kv_cache"
+    r"|quantiz|block_size|prefix_cach|chunked_prefill).*"
 )
 _MODEL = r"model_(url|id|uri)|storage_uri|uri|url"
 _MOUNTED_MODEL = "/mnt/models"  # where KServe puts what `storageUri` names
@@ -53,6 +69,7 @@ class _Context:
     files: Files
     maps: Mapping[str, Document]  # the data of each ConfigMap
     name: str = ""
+    group: str = ""
     copies: int = 1
     spans_nodes: bool = False
     keyed: tuple[str, ...] = ()  # flags that were written as keys
@@ -60,8 +77,8 @@ class _Context:
 
 
 def in_documents(documents: Sequence[Any], beside: Files) -> list[Server]:
-    listed = (item for each in documents for item in as_list(at(each, "items")) or [each])
-    objects = [each for each in listed if isinstance(each, dict)]
+    items = (item for each in documents for item in as_list(at(each, "items")) or [each])
+    objects = [each for each in items if isinstance(each, dict)]
     kinds = [str(each.get("kind")) for each in objects]
     maps = {_name(o): as_map(o.get("data")) for o in objects if o.get("kind") == "ConfigMap"}
     mounted = {name: str(text) for data in maps.values() for name, text in data.items()}
@@ -76,10 +93,46 @@ def in_documents(documents: Sequence[Any], beside: Files) -> list[Server]:
         elif kind not in _NO_SERVERS and not ("InferenceService" in kinds and "Runtime" in kind):
             spanning = kind == "LeaderWorkerSet" or kind.endswith("InferenceService")
             own = replace(context, name=_name(document), spans_nodes=spanning)
-            found += _walk(_with_runtime(document, runtimes), own)
+            if kind == "DaemonSet":
+                own = replace(own, warnings=("A DaemonSet runs on every node. Give --replicas.",))
+            servers = _walk(_with_runtime(document, runtimes), own)
+            found += servers if "kind" in document else _with_unread(document, servers)
     if not found and len(objects) == 1 and (dialect := dialect_of_flags(as_words(objects[0]))):
         return [Server(dialect, as_words(objects[0]))]  # what the engine's own --config takes
     return found
+
+
+def _with_unread(values: Document, servers: list[Server]) -> list[Server]:
+    """Only a chart's templates know what becomes of its values."""
+    read = " ".join(word for server in servers for word in server.words).replace("_", "-")
+    unread = [key for key, flag in _flag_like(values, "") if flag.replace("_", "-") not in read]
+    if not unread:
+        return servers
+    keys = listed(list(dict.fromkeys(unread)))
+    doubt = f"The values have {keys} not read. Give what `helm template` prints."
+    return [replace(server, warnings=(*server.warnings, doubt)) for server in servers]
+
+
+def _flag_like(node: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Each key that seems to set a flag, with that flag."""
+    if _is_off(node) or re.fullmatch(_SKIPPED, key) or node in (None, "", {}, []):
+        return
+    if key != "model" and _LIKE_A_FLAG.fullmatch(snake_case(key)):
+        yield key, f"--{snake_case(key)}"
+    elif isinstance(node, dict):
+        for name, inner in node.items():
+            yield from _flag_like(inner, str(name))
+    elif isinstance(node, list):
+        for inner in node:
+            yield from _flag_like(inner, key)
+    else:
+        for name in re.findall(r"--([a-z][\w-]*)", str(node)):
+            if name != "model" and _LIKE_A_FLAG.fullmatch(snake_case(name)):
+                yield key, f"--{name}"
+
+
+def _is_off(node: Any) -> bool:
+    return "false" in (at(node, "enabled"), at(node, "create"))
 
 
 def _with_runtime(document: Document, runtimes: Mapping[str, Document]) -> Document:
@@ -99,7 +152,7 @@ def _with_runtime(document: Document, runtimes: Mapping[str, Document]) -> Docum
 def _walk(node: Any, context: _Context) -> list[Server]:
     if isinstance(node, list):
         return [server for item in node for server in _walk(item, context)]
-    if not isinstance(node, dict) or "false" in (node.get("enabled"), node.get("create")):
+    if not isinstance(node, dict) or _is_off(node):
         return []
     keyed, warnings = _keyed(node)
     context = replace(
@@ -117,7 +170,9 @@ def _walk(node: Any, context: _Context) -> list[Server]:
         server
         for key, inner in node.items()
         if not re.fullmatch(_SKIPPED, str(key)) and not (leads and str(key).startswith("worker"))
-        for server in _walk(inner, replace(context, name=key) if key == "prefill" else context)
+        for server in _walk(
+            inner, replace(context, name=key, group=key) if key in _POOLS else context
+        )
     ]
 
 
@@ -154,9 +209,14 @@ def _container(node: Document, context: _Context) -> list[Server]:
     image = f"{named['repository']}:{named.get('tag')}" if "repository" in named else None
     image = image or str(node.get("image") or "")
     shared: dict[str, str] = {}
+    warnings = list(context.warnings)
     for source in as_list(node.get("envFrom")):
-        data = context.maps.get(str(at(source, "configMapRef", "name")), {})
-        shared |= {name: str(value) for name, value in data.items()}
+        if (name := at(source, "configMapRef", "name")) and str(name) not in context.maps:
+            warnings.append(
+                f"The ConfigMap {str(name)[:60]!r} is not in the file, so any variable that it "
+                "sets is taken to be unset. Add it."
+            )
+        shared |= {key: str(value) for key, value in context.maps.get(str(name), {}).items()}
     environment = environment_of(node.get("env"), context.maps, shared)
     sections = (node, *(as_map(node.get(name)) for name in (*_ALL_FLAGS, *_SOME_FLAGS[3:])))
     words = [word for each in sections for name in _ARGUMENTS for word in words_of(each.get(name))]
@@ -175,16 +235,19 @@ def _container(node: Document, context: _Context) -> list[Server]:
     if (uri := environment.get("STORAGE_URI", "")).startswith("hf://"):
         keyed.append(f"--model={uri.removeprefix('hf://')}")
     extra = words_of(environment.get("VLLM_ADDITIONAL_ARGS"))  # KServe's
-    limits = as_map(at(node, "resources", "limits"))
+    limits = as_map(at(node, "resources", "requests")) | as_map(at(node, "resources", "limits"))
+    if any(re.search(r"/mig-|gpu\.shared|gpumem", str(name)) for name in limits):
+        warnings.append("Each container asks for a part of a GPU, but a whole one is replayed.")
     return [
         replace(
             server,
             words=_after_keys(keyed, [*server.words, *extra]),
             name=context.name,
+            group=context.group,
             copies=context.copies,
             spans_nodes=context.spans_nodes,
             gpus=limits.get("nvidia.com/gpu", node.get("requestGPU")),
-            warnings=(*context.warnings, *server.warnings),
+            warnings=(*warnings, *server.warnings),
         )
         for server in found
     ]

@@ -19,7 +19,7 @@ from planner.engines.servers.commands import Files, Server, in_script, mentions_
 from planner.engines.servers.containers import as_words
 from planner.engines.servers.manifests import in_documents
 from planner.engines.servers.settings import listed, settings_of
-from planner.engines.servers.shell import MOST_CHARACTERS, unset
+from planner.engines.servers.shell import MOST_CHARACTERS, PASSED_ON
 from planner.errors import InputError, unknown
 from planner.files import decode_stream
 
@@ -35,7 +35,6 @@ _HARMLESS_VARIABLES = re.compile(
 )
 _ALLOW_LONGER = ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 _RETENTION = "VLLM_PREFIX_CACHE_RETENTION_INTERVAL"  # before it was a flag
-_PASSED_ON = (unset("@"), unset("*"))
 
 
 @dataclass(frozen=True)
@@ -160,8 +159,11 @@ def _of_servers(
         (each.dialect.engine, {k: v for k, v in own.items() if not each.dialect.is_harmless(k)})
         for each, (own, _) in zip(servers, stated, strict=True)
     ]
+    if len({each.group for each in servers}) > 1:
+        raise _several(servers, "their pools or profiles")
     if other := next((kind for kind in kinds if kind != kinds[0]), None):
-        raise _several(servers, {key for key, _ in other[1].items() ^ kinds[0][1].items()})
+        differences = {flag(key) for key, _ in other[1].items() ^ kinds[0][1].items()}
+        raise _several(servers, ", ".join(sorted(differences)[:4]) or "their engines")
     if not (flags.keys() - {"engine_version"}):
         raise InputError("Its server has no arguments that can be read. Give the start-up log.")
     reading = settings_of(server.dialect, flags, given)
@@ -169,15 +171,11 @@ def _of_servers(
     nodes = 1 if server.spans_nodes else reading.nodes
     copies = sum(each.copies or 0 for each in servers) // nodes
     gpus = found.get("tp", 1) * found.get("pipeline_parallel_size", 1) * found.get("replicas", 1)
-    asked = str(server.gpus)
-    if (
-        asked.isdecimal()
-        and not server.spans_nodes
-        and asked != str(gpus // nodes)
-        and "tp" not in given
-    ):
+    asked = str(server.gpus)[:9]
+    spare = int(asked) - gpus // nodes if asked.isdecimal() and "tp" not in given else 0
+    if spare > 0 or (spare < 0 and not server.spans_nodes):
         warnings.append(
-            f"Each container asks for {asked[:9]} GPUs, but its flags use {gpus}, which is what is "
+            f"Each container asks for {asked} GPUs, but its flags use {gpus}, which is what is "
             "replayed. Check --tp."
         )
     if copies > 1 and counts_copies:
@@ -190,9 +188,8 @@ def _of_servers(
     return _config(server.dialect, found, given, tuple(warnings))
 
 
-def _several(servers: list[Server], differences: set[str]) -> InputError:
+def _several(servers: list[Server], what: str) -> InputError:
     names = list(dict.fromkeys(each.name[:60] for each in servers if each.name))
-    what = ", ".join(sorted(map(flag, differences))[:4]) or "their engines"
     if len(names) > 1:
         return InputError(
             f"It starts different servers ({', '.join(names[:12])}), which differ in {what}. "
@@ -204,9 +201,9 @@ def _several(servers: list[Server], differences: set[str]) -> InputError:
 def _flags(server: Server, text: str) -> tuple[Flags, list[str]]:
     """From its arguments, config file, variables and image. `text` is the whole source."""
     warnings = []
-    if set(_PASSED_ON) & set(server.words):
+    if set(PASSED_ON) & set(server.words):
         warnings.append("The script passes on its own arguments ($@), which are taken to be none.")
-    flags = server.dialect.read([word for word in server.words if word not in _PASSED_ON])
+    flags = server.dialect.read([word for word in server.words if word not in PASSED_ON])
     if (path := flags.pop("config", None)) is not None:
         if (config := server.files(path)) is not None:
             with _at("its --config file"):
@@ -224,10 +221,14 @@ def _flags(server: Server, text: str) -> tuple[Flags, list[str]]:
         flags.setdefault("prefix_cache_retention_interval", variables.pop(_RETENTION))
     if {"1", "true", "True"} & set(map(variables.get, _ALLOW_LONGER)):
         flags["allow_long_max_model_len"] = "True"
+    # Some images' entry points take flags from variables of the same names.
+    unstated = {
+        word for word, name in server.dialect.used.items() if name not in (*flags, "config")
+    }
     others = [
         name
         for name in variables
-        if name.startswith(("VLLM_", "SGLANG_"))
+        if (name.startswith(("VLLM_", "SGLANG_")) or name.lower() in unstated)
         and not _HARMLESS_VARIABLES.search(name)
         and not re.search(rf"\$[({{]?{re.escape(name)}\b", text)  # it is the source's own
     ]

@@ -85,6 +85,8 @@ def _matters(dialect: Dialect, name: str, text: str) -> bool:
 
 def _precision_and_graphs(label: str, flags: Flags) -> list[str]:
     warnings = []
+    if (stored := flags.get("load_format", "")) in ("bitsandbytes", "gguf"):
+        flags.setdefault("quantization", stored)
     if (dtype := flags.pop("dtype", "auto").removeprefix("torch.")) not in _SIXTEEN_BIT:
         warnings.append(
             f"{label} was started with --dtype {dtype[:20]}, which is not modelled. It is replayed "

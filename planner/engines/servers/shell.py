@@ -63,6 +63,9 @@ def unset(name: str) -> str:
     return f"{UNSET}{name}{UNSET}"
 
 
+PASSED_ON = (unset("@"), unset("*"))  # a script's own arguments
+
+
 def commands(
     script: str, variables: Variables, source: Callable[[str], str | None], depth: int = 0
 ) -> Iterator[Command]:

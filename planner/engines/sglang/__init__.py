@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from planner.catalog.cache import cache_layout
 from planner.deployment import Deployment, Pool
 from planner.engines.block_fp8 import cut_blocks
 from planner.engines.engine import Engine, Launch, Settings
@@ -58,8 +59,19 @@ def _refusals(pool: Pool) -> Iterator[str]:
 def _caveats(pool: Deployment) -> Iterator[str]:
     if pool.max_queued_requests and pool.prefill_replicas:
         yield "With two pools SGLang ignores --max-queued-requests, though the replay obeys it."
+    if pool.prefill_replicas and pool.enable_prefix_caching and not _decode_may_cache(pool):
+        yield (
+            "SGLang's decode pool may refuse a prefix cache with speculation or sliding windows, "
+            "so its line has none, though the replay shares prefixes there. Check the fleet with "
+            "--no-enable-prefix-caching too."
+        )
     if why := cut_blocks(pool):
         yield f"SGLang may refuse this layout: {why}."
+
+
+def _decode_may_cache(pool: Pool) -> bool:
+    windows = pool.model and cache_layout(pool.model, pool.tp, pool.block_size).window_groups
+    return not (windows or pool.num_speculative_tokens)
 
 
 def _amend(pool: Pool, stated: Settings) -> Settings:
@@ -72,6 +84,8 @@ def _amend(pool: Pool, stated: Settings) -> Settings:
         amended["num_speculative_tokens"] += 1  # it counts the token that the drafts follow
     if amended.pop("enable_expert_parallel", False):
         amended["ep_size"] = pool.tp
+    if stated.get("role") == "decode" and pool.enable_prefix_caching and _decode_may_cache(pool):
+        amended["disaggregation_decode_enable_radix_cache"] = True  # it is off there by default
     # --max-total-tokens is only a ceiling on what the fraction leaves room for.
     if pool.model and pool.gpu and not pool.mem_fraction_static:
         needed = static_fraction(pool, pool.model, pool.gpu, stated["kv_cache_tokens"])
@@ -115,7 +129,7 @@ SGLANG = Engine(
         same_flags=(
             *("enable_mixed_chunk", "schedule_conservativeness", "max_queued_requests"),
             *("kv_cache_dtype", "quantization", "max_prefill_tokens", "ep_size"),
-            "mem_fraction_static",
+            *("mem_fraction_static", "disaggregation_decode_enable_radix_cache"),
         ),
         phrases={
             ("enable_chunked_prefill", False): "--chunked-prefill-size -1",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from planner.deployment import parse_value
 from planner.engines.dialect import Dialect, Flags, logged_members
-from planner.engines.sglang import BUDGET, SGLANG
+from planner.engines.sglang import BUDGET, MAX_PREFILL_TOKENS, SGLANG
 
 _SAME = (
     *("model", "quantization", "kv_cache_dtype", "mem_fraction_static", "max_queued_requests"),
@@ -43,12 +43,14 @@ _HARMLESS = (
 _NOTABLE = (
     r"enable_(lora|hierarchical_cache|lmcache|torch_compile|two_batch_overlap"
     r"|deterministic_inference)|disable_cuda_graph|cpu_offload_gb|disaggregation_mode"
+    r"|torchao_config|load_format"
 )
 _RESOLVED = {  # the scheduler's own line, once it has measured the memory
     "max_total_num_tokens": "kv_cache_tokens",
     "max_running_requests": "max_num_seqs",
     "context_len": "max_model_len",
 }
+_LACKS_ARGUMENTS = "log_lacks_arguments"
 _POLICIES = {"fcfs": "fcfs", "lpm": "lpm"} | {
     theirs: ours for ours, theirs in SGLANG.values.items()
 }
@@ -62,23 +64,31 @@ def _after(line: str, stated: Flags) -> Flags:
         return {
             name: text
             for name, text in members.items()
-            if text not in ("None", "null", "{}")
+            if text not in ("None", "null", "{}", "")
             and (name in _USED.values() or re.fullmatch(_NOTABLE, name))
         }
     members = logged_members(line[line.index("max_total_num_tokens=") :])
-    return stated | {ours: members[name] for name, ours in _RESOLVED.items() if name in members}
+    resolved = {ours: members[name] for name, ours in _RESOLVED.items() if name in members}
+    return (stated or {_LACKS_ARGUMENTS: "True"}) | resolved
 
 
 def _interpret(flags: Flags) -> Iterator[str]:
     def take(name: str, kind: type = int) -> int:
         return int(parse_value(f"SGLang's {name}", kind, flags.pop(name, "0")))
 
-    unchunked_budget = flags.pop("max_prefill_tokens", None)
+    if flags.pop(_LACKS_ARGUMENTS, None):
+        yield (
+            "The log lacks SGLang's line of 'server_args', so --tp and others are taken at their "
+            "defaults. Give the log from its beginning."
+        )
+    most_prefilled = take("max_prefill_tokens")
     if flags.get(BUDGET) == "-1":
         del flags[BUDGET]
         flags["enable_chunked_prefill"] = "False"
-        if unchunked_budget:
-            flags[BUDGET] = unchunked_budget
+        if most_prefilled:
+            flags[BUDGET] = str(most_prefilled)
+    elif 0 < most_prefilled < parse_value(BUDGET, int, flags.get(BUDGET, MAX_PREFILL_TOKENS)):
+        flags["max_prefill_tokens"] = str(most_prefilled)  # it binds, and so is named
     if policy := flags.pop("scheduling_policy", None):
         flags["scheduling_policy" if policy in _POLICIES else "schedule_policy"] = _POLICIES.get(
             policy, policy

@@ -85,6 +85,8 @@ def _after(line: str, stated: Flags) -> Flags:
         if not members.get("speculative_config", "{").startswith('{"'):
             members.pop("speculative_config", None)  # a Python object, which is read below
         if "LLM engine" in start[0]:
+            if "data_parallel_size" in stated:  # a dense model's rank says that it is alone
+                members.pop("data_parallel_size", None)
             stated = stated | members
         else:
             closing = "}" if "{" in start[0] else ")"
