@@ -24,7 +24,7 @@ COMMON = {
     "arrival": f"{_with_units(ARRIVALS, TIME_UNITS)} {ARRIVALS} created_at created datetime "
     f"date+time time date {_with_units('time offset', TIME_UNITS)} "
     f"{_with_units('timestamp time', 'utc')} request_timestamp event_time time_generated "
-    "create_time logging_time",
+    "create_time logging_time request_created_at event_timestamp",
     "prompt_tokens": _nested("prompt_tokens input_tokens") + " input_length prompt_length "
     "input_len prompt_len num_prompt_tokens num_input_tokens prompt_token_count "
     "input_token_count tokens_in in_tokens context_tokens request_tokens isl",

@@ -63,6 +63,9 @@ COMMON_SKIPS = (
         "call_type operation endpoint",
         ".*(embed(ding|content|$)|rerank|count.?tokens).*",
     ),
+    Skip(NOT_GENERATION, "run_type", "chain|tool|retriever|embedding|prompt|parser"),  # LangSmith
+    Skip("start of a stream, before its output is counted", "type", "message_start"),
+    Skip(FAILED, "success", "false"),
     Skip(FAILED, "error errors error_code", rf"{NOTHING}|false|no|ok|0(\.0)?", unless=True),
 )
 LOAD_GENERATOR = (
@@ -219,13 +222,18 @@ FORMATS = (
     Format("bedrock", "modelId input.inputTokenCount", unique_ids=True),
     Format(
         "openrouter",
-        "tokens_prompt|native_tokens_prompt",
+        "tokens_prompt|native_tokens_prompt|data.native_tokens_prompt",
         _fields(
             "created_at",
-            "native_tokens_prompt tokens_prompt",
-            "native_tokens_completion tokens_completion",
+            "native_tokens_prompt tokens_prompt data.native_tokens_prompt",
+            "native_tokens_completion tokens_completion data.native_tokens_completion",
             model="model_permaslug model",
         ),
+    ),
+    Format(
+        "gemini-interactions",
+        "usage.total_input_tokens usage.total_thought_tokens",
+        _fields("created", "usage.total_input_tokens", "usage.total_output_tokens"),
     ),
     Format(
         "openai-batch",

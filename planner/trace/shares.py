@@ -70,7 +70,7 @@ class Shares:
         self.numeric = {
             name: self.cells[name]
             for name, role in self.roles.items()
-            if role in NUMERIC or name in added
+            if role in (*NUMERIC, Role.REST) or name in added
         }
         prompts = [column.keys[0] for column in found[PROMPT]] if self.numeric else []
         self.sources = {name: filled(table.columns[name]) for name in prompts}
@@ -116,6 +116,12 @@ class Shares:
         lengths[OUTPUT][np.isnan(lengths[OUTPUT]) & shares[-1].stated] = 0
         unexplained = np.where(total > 0, total - lengths[PROMPT] - lengths[OUTPUT], np.nan)
         _follow_total(shares, unexplained)
+        # Where the uncached tokens and the cached make up the prompt, the cached are inside it.
+        rest = amount(Role.REST)
+        known = lengths[PROMPT] - rest
+        shares[0].apart &= (
+            (rest == 0) | (known == 0) | ((known != cached) & (known != cached + written))
+        )
         for share in shares:
             share.apart |= self._cannot_be_inside(share, lengths[share.field], models)
             share.apart &= share.tokens > 0

@@ -13,7 +13,8 @@ from planner.trace.table import Table, key, printable
 from planner.trace.trace import NS, Ints, Mask
 
 TOTALS = "totals of several requests"
-MINUTE, DAY = 60 * NS, 86_400 * NS
+MINUTE, HOUR, DAY = 60 * NS, 3600 * NS, 86_400 * NS
+STEP = 15 * NS  # metrics are sampled at multiples of this
 MARKS = {  # columns, and what they hold in such a row
     "object": r"batch|bucket|organization\.usage.*",
     "type": "message_batch",
@@ -21,8 +22,9 @@ MARKS = {  # columns, and what they hold in such a row
     "gen_ai.operation.name": "invoke_(agent|workflow)",
 }
 REQUEST_COUNT = re.compile(
-    "(.*usage|metrics|sum|total)?(n|num|numberof|count)?(api|llm|model|successful)?"
-    "((request|invocation|call|observation)(s|s?count)(total|sum)?)|(sample)?count|numturns"
+    "(.*usage|metrics|sum|total)?(n|num|numberof|count)?"
+    "(api|llm|model|successful|chat|completion|inference|(azure)?openai)?"
+    "((req|request|invocation|call|observation)(s|s?count)(total|sum)?)|(sample)?count|numturns"
 )
 PERIODS = re.compile(
     "(bucket|window|period|interval|usage)(start|date|width).*|timebucket|startingat|granularity"
@@ -88,9 +90,9 @@ def check_periods(
     lengths: Sequence[Ints],
     labels: Sequence[Text],
 ) -> None:
-    """Unmarked totals show in their times: each row begins on a whole minute."""
+    """Unmarked totals show in their times: rows are whole multiples of STEP apart."""
     keep = table.keep
-    if (starts[:1000][keep[:1000]] % MINUTE).any() or (starts[keep] % MINUTE).any():
+    if (np.diff(starts[:1000][keep[:1000]]) % STEP).any() or (np.diff(starts[keep]) % STEP).any():
         return
     starts = starts[keep]
     if len(starts) and (finish := ends()) is not None:
@@ -100,13 +102,15 @@ def check_periods(
     if len(gaps := np.diff(np.unique(starts))) < 2:
         return
     series = np.column_stack([starts, *(encode(cells)[1][keep] for cells in labels)])
-    regular = np.median(gaps) == gaps.min() and len(np.unique(series, axis=0)) == len(starts)
+    # Rows of one hour or day may be told apart by a column that is not read, such as a key's.
+    one_each = gaps.min() >= HOUR or len(np.unique(series, axis=0)) == len(starts)
+    regular = np.median(gaps) == gaps.min() and one_each
     if regular and not (starts % DAY).any():
         raise TotalsError("there is one for each day")
     medians = np.array([np.median(tokens[keep]) for tokens in lengths])
     if (medians > (UNLIKELY if regular else IMPOSSIBLE)).any():
         raise TotalsError(
-            "they fall on whole minutes, and hold more tokens than a request would",
+            "they are whole periods apart, and hold more tokens than a request would",
             "write it in the native format: arrival_s,prompt_tokens,output_tokens",
         )
     if regular and len(starts) >= 5:

@@ -29,7 +29,9 @@ PERHAPS_APART = re.compile("^(?!.*details).*cache(read|write|creation)")
 CONVENTIONS = (
     Convention("usage_details.input", "usage_details.output", EVERY_SHARE),  # Langfuse
     Convention("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"),  # OpenTelemetry
-    Convention("prompt_tokens", "completion_tokens"),  # OpenAI chat, LiteLLM, vLLM, SGLang
+    # OpenAI chat, LiteLLM, vLLM and SGLang keep nothing apart. These two shares are Helicone's.
+    Convention("prompt_tokens", "completion_tokens", "^promptcache(read|write)"),
+    Convention("prompt_tokens", "generated_tokens"),
     Convention("prompt_tokens", "output_tokens"),
     Convention("input_tokens", "output_tokens", BY_NAME),  # Anthropic, Converse, OpenAI Responses
     Convention("input.inputTokenCount", "output.outputTokenCount", BY_NAME),  # Bedrock's log

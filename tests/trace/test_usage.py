@@ -88,6 +88,16 @@ REQUESTS = {
         "data": {"tokens_prompt": 1000, "tokens_completion": 100}
         | {"tokens_cached": 320, "tokens_reasoning": 40}
     },
+    "OpenRouter, in two tokenizers": {
+        "data": {"tokens_prompt": 900, "tokens_completion": 90, "native_tokens_cached": 320}
+        | {"native_tokens_prompt": 1000, "native_tokens_completion": 100}
+    },
+    "Helicone": {"prompt_tokens": 600, "completion_tokens": 100}
+    | {"prompt_cache_read_tokens": 320, "prompt_cache_write_tokens": 80},
+    "Gemini Interactions": {
+        "usage": {"total_input_tokens": 1000, "total_cached_tokens": 320, "total_tokens": 1100}
+        | {"total_output_tokens": 60, "total_thought_tokens": 40}
+    },
     "OpenTelemetry": {
         "attributes": {
             "gen_ai.usage.input_tokens": 1000,
@@ -185,6 +195,8 @@ def test_time_model_and_id_are_found_beside_a_nested_usage(read):
         (GEMINI | {"candidatesTokenCount": None, "totalTokenCount": 0}, (1000, 40), "cache hits"),
         (CHAT | {"prompt_tokens": 5, "total_tokens": 105}, (325, 100), "seems to leave out"),
         ({"input": 600, "output": 9, "cacheRead": 400}, (1000, 9), "seems to leave out"),
+        (ANTHROPIC | {"non_cached_input_tokens": 200}, (600, 100), "input_tokens includes"),
+        (ANTHROPIC | {"non_cached_input_tokens": 600}, (1000, 100), "cache hits"),
         (CHAT | {"total_tokens": 1600}, (1000, 100), "holds 500 tokens more"),
         (CHAT | {"prompt_tokens_details": {"image_tokens": 7}}, (1000, 100), "images, audio"),
         (GEMINI | {"promptTokensDetails": [{"modality": "VIDEO", "tokenCount": 9}]}, None, "video"),
@@ -279,6 +291,10 @@ def minutes(header, row):
         minutes("Time,sum(rate(vllm:prompt_tokens_total[1m]))", lambda m: "50"),
         minutes("usage_date_utc,usage_input_tokens_no_cache,usage_output_tokens", lambda m: "5,5"),
         "date,input_tokens,output_tokens\n" + "".join(f"2026-09-1{d},900,90\n" for d in range(3)),
+        "date,key,isl,osl\n" + "".join(f"2026-09-1{n // 2},{n % 2},900,90\n" for n in range(6)),
+        "Time,isl,osl\n" + "".join(f"{1790000011 + 15 * n},90000,9000\n" for n in range(4)),
+        minutes("ts,AzureOpenAIRequests,ProcessedPromptTokens,GeneratedTokens", lambda m: "9,50,5"),
+        minutes("ts,req_count,isl,osl", lambda m: "9,50,5"),
         '# TYPE vllm:prompt_tokens_total counter\nvllm:prompt_tokens_total{engine="0"} 5\n',
         lines({"status": "success", "data": {"resultType": "matrix", "result": []}}),
         lines({"MetricDataResults": [{"Label": "InputTokenCount", "Values": [5]}]}),
@@ -309,6 +325,14 @@ def test_a_batch_job_among_requests_is_skipped(read):
         f"{TIMES[0]},acompletion,50,10\n{TIMES[1]},aretrieve_batch,50000,10000"
     )
     assert (lengths(trace), trace.skipped) == ([(50, 10)], {"totals of several requests": 1})
+
+
+@pytest.mark.parametrize(
+    "mark", [{"run_type": "chain"}, {"type": "message_start"}, {"success": False}]
+)
+def test_rows_that_are_no_served_request_are_skipped(read, mark):
+    trace = read(lines(*timed({"usage": CHAT}, {"usage": CHAT} | mark)))
+    assert (len(trace), sum(trace.skipped.values())) == (1, 1)
 
 
 def test_a_row_every_minute_is_doubted(read):
