@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import httpx
 from playwright.sync_api import Browser, Page, sync_playwright
 
-PATIENCE_S = 120  # the engine may have to compile first
+PATIENCE_S = 120  # the simulator may have to compile first
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 
 

@@ -18,11 +18,12 @@ THIN_EVIDENCE_BAND = 0.2
 
 PIPELINE = (
     "No measurement covers pipeline parallelism: every stage is taken to be as slow as the one "
-    "with the most layers, and to pass activations on over the links inside a server."
+    "with the most layers, and to pass activations on over the links inside a server. "
+    "Check a running pipeline with `servecast validate`."
 )
 SPECULATION = (
     "No measurement covers speculative decoding: drafts are taken to be n-gram, free to make, and "
-    "are charged only as verified tokens."
+    "are charged only as verified tokens. Check a running server with `servecast validate`."
 )
 
 
