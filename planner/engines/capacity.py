@@ -16,6 +16,7 @@ class Capacity:
     blocks: int | None  # per replica, the null block included; None if memory is unlimited
     tokens: int | None  # if every attention layer kept every token, as vLLM 0.19 logs it
     longest: int | None  # the longest request that fits alone
+    most_seqs: int | None  # the highest --max-num-seqs with which it starts, if there is one
     refusals: tuple[str, ...]  # why the engine would not start
 
 
@@ -23,14 +24,18 @@ def capacity(deployment: Deployment) -> Capacity:
     engine, layout, length = engine_of(deployment), layout_of(deployment), deployment.length_limit
     pooled = _pool_blocks(deployment, layout)
     plan, blocks = kv_plan(deployment, layout, pooled or 0)
-    refusals, tokens, longest = [], None, None
+    refusals, tokens, longest, most_seqs = [], None, None, None
     if pooled is not None:
         tokens = pooled // (layout.full_groups + layout.window_groups) * layout.block_size
         longest = longest_request(plan, blocks)
-        if length and longest < length:
+        if engine.needs_room_for_longest and length and longest < length:
             refusals.append(
                 f"its KV cache holds {longest:,} tokens, under --max-model-len {length:,}"
             )
+        if engine.needs_block_per_sequence and layout.recurrent_groups:
+            most_seqs = pooled
+            if pooled < deployment.max_num_seqs:
+                refusals.append(f"--max-num-seqs is over its {pooled:,} blocks of recurrent state")
     refusals += engine.refusals(deployment)
     if deployment.model and length and length > deployment.model.max_positions:
         positions = deployment.model.max_positions
@@ -39,7 +44,7 @@ def capacity(deployment: Deployment) -> Capacity:
         others = [why for why in capacity(pool).refusals if why not in refusals]
         refusals += [f"in the prefill pool {why}" for why in others]
     with_null = None if pooled is None else blocks + _spare_null_block(deployment)
-    return Capacity(plan, with_null, tokens, longest, tuple(refusals))
+    return Capacity(plan, with_null, tokens, longest, most_seqs, tuple(refusals))
 
 
 def longest_request(plan: KvPlan, blocks: int) -> int:
@@ -47,8 +52,7 @@ def longest_request(plan: KvPlan, blocks: int) -> int:
 
 
 def _spare_null_block(pool: Pool) -> int:
-    """vLLM's null block is one of its pool. SGLang's is one more than the size that it states."""
-    return 1 if engine_of(pool).policy == "sglang" else 0
+    return 0 if engine_of(pool).pool_holds_null_block else 1
 
 
 def _pool_blocks(pool: Pool, layout: CacheLayout) -> int | None:

@@ -43,6 +43,11 @@ class Engine:
     budget_covers_decodes: bool = True
     keeps_to_budget: bool = False  # no step ever has more tokens
 
+    # What it asks of its KV pool.
+    pool_holds_null_block: bool = True  # otherwise every block that it states can be used
+    needs_room_for_longest: bool = True  # to start, the pool must hold --max-model-len
+    needs_block_per_sequence: bool = False  # to start, with recurrent layers
+
     # What its predictions rest on.
     version: str | None = None  # whose rules, defaults and flags are followed unless one is given
     checked_against: str | None = None  # the release whose recorded steps it reproduces

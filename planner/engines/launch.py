@@ -53,6 +53,9 @@ def _length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
 
 
 def _line(engine: Engine, launch: Launch, pool: Deployment, role: str | None) -> str:
+    if (most := capacity(pool).most_seqs) and most < pool.max_num_seqs:
+        # Each sequence takes two blocks or more, so this limit never binds.
+        pool = replace(pool, max_num_seqs=max(1, int(most * POOL_MARGIN)))
     name = (pool.model.source or pool.model.name) if pool.model else "MODEL"
     words, unsaid, notes = [*launch.command.split(), name], [], []
     release = engine.release(pool.engine_version)

@@ -12,12 +12,12 @@ import yaml
 
 from planner.engines import ENGINES, capacity, deploy, launch_command
 from planner.engines.servers import read_server
-from planner.engines.servers.commands import DIALECTS
+from planner.engines.servers.commands import SYNTAXES
 from tests.engines.parsers import LLAMA, arguments, lines
 
 PARSED = json.loads(Path(__file__).with_name("parsed.json").read_text())
 each_engine = pytest.mark.parametrize("engine", PARSED)
-each_dialect = pytest.mark.parametrize("dialect", DIALECTS, ids=lambda each: each.engine)
+each_syntax = pytest.mark.parametrize("syntax", SYNTAXES, ids=lambda each: each.engine)
 
 
 def flags_of(engine, kind):
@@ -41,12 +41,12 @@ def test_todays_lines_are_those_that_the_engine_parsed(engine):
     assert not any("no flag" in line or "refuse" in line for _, line in lines(engine))
 
 
-@each_dialect
-def test_a_line_is_read_as_the_engine_read_it(dialect):
-    for line, theirs in PARSED[dialect.engine]["parsed"].items():
-        ours = dialect.read(shlex.split(line))
+@each_syntax
+def test_a_line_is_read_as_the_engine_read_it(syntax):
+    for line, theirs in PARSED[syntax.engine]["parsed"].items():
+        ours = syntax.read(shlex.split(line))
         plain = {name: str(value) for name, value in theirs.items() if not isinstance(value, dict)}
-        assert dialect.named(plain).items() <= ours.items()
+        assert syntax.named(plain).items() <= ours.items()
 
 
 @each_engine
@@ -60,33 +60,33 @@ def test_a_line_starts_the_fleet_that_was_replayed(engine):
             assert replace(started, **same) == replace(deployment, **same)
 
 
-@each_dialect
-def test_each_flag_that_we_know_takes_as_many_values_as_the_engines(dialect):
+@each_syntax
+def test_each_flag_that_we_know_takes_as_many_values_as_the_engines(syntax):
     for kind in ("switches", "single", "lists"):
-        for word in flags_of(dialect.engine, kind):
-            if word in dialect.spellings or dialect.is_harmless(word):
-                kinds = {"switches": dialect.switches, "lists": dialect.lists, "single": ".*"}
+        for word in flags_of(syntax.engine, kind):
+            if word in syntax.spellings or syntax.is_harmless(word):
+                kinds = {"switches": syntax.switches, "lists": syntax.lists, "single": ".*"}
                 ours = next(name for name, form in kinds.items() if re.fullmatch(form, word))
                 assert ours == kind, word
 
 
-@each_dialect
-def test_no_flag_of_the_engines_is_taken_for_the_start_of_another(dialect):
+@each_syntax
+def test_no_flag_of_the_engines_is_taken_for_the_start_of_another(syntax):
     words = [
-        word for kind in PARSED[dialect.engine]["flags"] for word in flags_of(dialect.engine, kind)
+        word for kind in PARSED[syntax.engine]["flags"] for word in flags_of(syntax.engine, kind)
     ]
-    assert [word for word in words if len(word) > 1 and dialect.spelled_in_full(word) != word] == []
+    assert [word for word in words if len(word) > 1 and syntax.spelled_in_full(word) != word] == []
 
 
-@each_dialect
-def test_nothing_that_bears_on_capacity_is_called_harmless(dialect):
+@each_syntax
+def test_nothing_that_bears_on_capacity_is_called_harmless(syntax):
     words = [
-        word for kind in PARSED[dialect.engine]["flags"] for word in flags_of(dialect.engine, kind)
+        word for kind in PARSED[syntax.engine]["flags"] for word in flags_of(syntax.engine, kind)
     ]
     bears = (
         r"lora|offload|quant|dtype|graph(?!_metrics)|compil|parallel_size|max_num|sched|attention"
     )
-    harmless = [word for word in words if dialect.is_harmless(word)]
+    harmless = [word for word in words if syntax.is_harmless(word)]
     assert len(harmless) > 50
     assert [w for w in harmless if re.search(bears, w) and not re.search("log_|metrics", w)] == []
 
@@ -103,7 +103,9 @@ def test_nothing_that_bears_on_capacity_is_called_harmless(dialect):
 def test_a_line_has_a_length_that_starts(settings):
     deployment = deploy(LLAMA | settings)
     started = read_back(deployment)
-    assert capacity(deployment).refusals and not capacity(started).refusals
+    # SGLang would start as it is, and then fail a request of the length that it offers.
+    assert capacity(deployment).refusals or capacity(deployment).longest < deployment.length_limit
+    assert not capacity(started).refusals and capacity(started).longest >= started.length_limit
     assert started.max_model_len >= min(4096, 0.8 * capacity(deployment).longest)
 
 

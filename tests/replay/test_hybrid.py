@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.llm_d import RUNS, p90_ttft_s
+from tests.simulator.workloads import RECURRENT
 
 OSS = "--model gpt-oss-20b --block-size 16 --num-gpu-blocks-override 9000 --tokens-per-hash 512"
 
@@ -29,3 +30,11 @@ def test_another_engine_keeps_every_token_and_says_so(serve):
     assert found.summary["kv_use"]["peak"] == 63 / 4499
     assert found.warns("keep every token")
     assert not serve([(0, 1000, 2)], OSS).warns("keep every token")
+
+
+def test_a_recurrent_models_launch_line_has_no_more_sequences_than_blocks(serve):
+    flags = f"--model {RECURRENT.source} --num-gpu-blocks-override 100 --max-model-len 999"
+    found = serve([(0, 10, 2)], flags)
+    assert found.warns("--max-num-seqs is over its 100 blocks")
+    assert "--max-num-seqs 90 " in found.summary["launch_command"]
+    assert not serve([(0, 10, 2)], f"{flags} --max-num-seqs 100").warns("refuse")

@@ -83,3 +83,9 @@ def test_a_pipeline_does_not_speed_up_a_lone_decode(servecast, log, stages):
 def test_unlimited_memory_holds_pages_of_any_size(serve, page):
     found = serve([(0, 500, 3)] * 2, f"--scheduler sglang --block-size {page}")
     assert found.column("status") == ["completed"] * 2
+
+
+def test_sglang_starts_with_a_small_pool_but_not_with_part_of_a_page(serve):
+    flags = "--scheduler sglang --kv-cache-tokens 640 --max-model-len 9000 --block-size 64"
+    assert not serve([(0, 5, 2)], flags).warns("refuse")
+    assert serve([(0, 5, 2)], f"{flags} --max-num-batched-tokens 1000").warns("not whole pages")

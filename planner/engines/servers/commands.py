@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from planner.deployment import release_of
-from planner.engines.dialect import Dialect
 from planner.engines.servers.shell import BREAK, MOST_DEPTH, PASSED_ON, Variables, commands
-from planner.engines.sglang.config import DIALECT as SGLANG
-from planner.engines.vllm.config import DIALECT as VLLM
+from planner.engines.sglang.config import SYNTAX as SGLANG
+from planner.engines.syntax import Syntax
+from planner.engines.vllm.config import SYNTAX as VLLM
 from planner.errors import InputError
 
-DIALECTS = (SGLANG, VLLM)  # SGLang first: it has some of vLLM's flags beside its own
+SYNTAXES = (SGLANG, VLLM)  # SGLang first: it has some of vLLM's flags beside its own
 Files = Callable[[str], str | None]  # the text of a file that a source names, if it is at hand
 
 _PUBLISHED = r"(^|/)(vllm/vllm-openai|lmsysorg/sglang)[\w-]*(?=[:@]|$)"  # tagged by version
@@ -24,13 +24,13 @@ _FUNCTION = re.compile(
     r"^(?:function +)?(\w+) *\(\)\s*\{([^\n]*\}$|(?:.*\n(?!\}|\w+ *\(\)))*+.*)", re.M
 )
 _DOCKER_SWITCHES = r"-[dit]+|--(rm|detach|init|privileged|interactive|tty|read-only)|-.*=.*"
-_COMMANDS = "|".join(each.command for each in DIALECTS).replace(" ", r"\s+")
+_COMMANDS = "|".join(each.command for each in SYNTAXES).replace(" ", r"\s+")
 _MENTION = re.compile(rf"\b(?:{_COMMANDS})\b|vllm/vllm-openai")
 
 
 @dataclass(frozen=True)
 class Server:
-    dialect: Dialect
+    syntax: Syntax
     words: Sequence[str]  # its arguments
     environment: Mapping[str, str] = field(default_factory=dict)
     image: str = ""
@@ -54,23 +54,23 @@ def mentions_server(text: str) -> bool:
     return bool(_MENTION.search(text))
 
 
-def dialect_of_image(image: str) -> Dialect | None:
+def syntax_of_image(image: str) -> Syntax | None:
     name = _short_name(image)
     if re.search(_NO_SERVER, name):
         return None
-    return next((each for each in DIALECTS if re.search(each.image, name)), None)
+    return next((each for each in SYNTAXES if re.search(each.image, name)), None)
 
 
 def _short_name(image: str) -> str:
     return image.lower().partition("@")[0].rpartition("/")[2].partition(":")[0]
 
 
-def dialect_of_flags(words: Sequence[str], image: str = "") -> Dialect | None:
+def syntax_of_flags(words: Sequence[str], image: str = "") -> Syntax | None:
     """For an image that is not named after its engine."""
     if re.search(_NO_SERVER, _short_name(image)):
         return None
     names = [re.split(r"[=\s]", w[2:])[0].replace("-", "_") for w in words if w.startswith("--")]
-    return next((d for d in DIALECTS if any(re.fullmatch(d.telltale, n) for n in names)), None)
+    return next((d for d in SYNTAXES if any(re.fullmatch(d.telltale, n) for n in names)), None)
 
 
 def in_script(
@@ -126,12 +126,10 @@ def in_command(
     image, after_image = "", len(words)
     names = [re.split("[/=]", word)[-1] for word in words]
     for place, word in enumerate(words):
-        for dialect in DIALECTS:
+        for syntax in SYNTAXES:
             for end in (place + 1, place + 2):
-                if re.fullmatch(dialect.command, " ".join(names[place:end])):
-                    yield Server(
-                        dialect, words[end:], {**variables, **assigned}, image, files=files
-                    )
+                if re.fullmatch(syntax.command, " ".join(names[place:end])):
+                    yield Server(syntax, words[end:], {**variables, **assigned}, image, files=files)
                     return
         script = None
         if match := re.fullmatch(r"(?:--env=)?([A-Za-z_]\w*)=(.*)", word, re.S):
@@ -178,7 +176,7 @@ def _has_flag(words: Sequence[str]) -> bool:
 def _is_image(word: str) -> bool:
     """As opposed to a container's name, a volume or an option."""
     named = re.fullmatch(r"\w[\w.:-]*(/[\w.-]+)+(:[\w.-]+)?(@[\w:]+)?", word.replace("\0", ""))
-    return bool(named and ":/" not in word and dialect_of_image(word))
+    return bool(named and ":/" not in word and syntax_of_image(word))
 
 
 def of_entry_point(
@@ -192,6 +190,6 @@ def of_entry_point(
     ):
         return
     if program not in _SHELLS and (
-        dialect := dialect_of_image(image) or dialect_of_flags(words, image)
+        syntax := syntax_of_image(image) or syntax_of_flags(words, image)
     ):
-        yield Server(dialect, words, variables, image, files=files)
+        yield Server(syntax, words, variables, image, files=files)

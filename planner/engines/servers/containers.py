@@ -8,7 +8,6 @@ from typing import Any
 
 from planner.deployment import flag, parse_value
 from planner.deployment.json_flags import as_json
-from planner.engines.dialect import UNSET, unresolved
 from planner.engines.servers import shell
 from planner.engines.servers.commands import (
     Files,
@@ -16,6 +15,7 @@ from planner.engines.servers.commands import (
     in_command,
     of_entry_point,
 )
+from planner.engines.syntax import UNSET, unresolved
 from planner.errors import InputError
 
 Document = dict[str, Any]

@@ -4,27 +4,27 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from planner.engines.dialect import Dialect, Flags
-from planner.engines.servers.commands import DIALECTS
+from planner.engines.servers.commands import SYNTAXES
+from planner.engines.syntax import Flags, Syntax
 from planner.errors import InputError
 
 MOST_LOG_CHARACTERS = 2**30
 LONGEST_LINE = 2**17  # of which more is not read
 
-_HINT = re.compile("|".join(each.log_hint for each in DIALECTS))
+_HINT = re.compile("|".join(each.log_hint for each in SYNTAXES))
 _QUOTES_A_CLIENT = re.compile(r"Received request|Generated response|Receive: obj=|Finish: obj=")
 _COLOUR = re.compile(r"(?:\x1b|\\u001b)\[[\d;]*m")
 
 
-def last_start(pieces: Iterable[str]) -> tuple[Dialect, Flags] | None:
+def last_start(pieces: Iterable[str]) -> tuple[Syntax, Flags] | None:
     """None if the text is no log, or begins after the server's arguments."""
-    stated: dict[str, Flags] = {each.engine: {} for each in DIALECTS}
+    stated: dict[str, Flags] = {each.engine: {} for each in SYNTAXES}
     latest = None
     for line in _lines(pieces):
-        for dialect in DIALECTS:
-            hinted = re.search(dialect.log_hint, line)
-            if hinted and (flags := dialect.after(line, stated[dialect.engine])):
-                stated[dialect.engine], latest = flags, (dialect, flags)
+        for syntax in SYNTAXES:
+            hinted = re.search(syntax.log_hint, line)
+            if hinted and (flags := syntax.after(line, stated[syntax.engine])):
+                stated[syntax.engine], latest = flags, (syntax, flags)
     return latest
 
 

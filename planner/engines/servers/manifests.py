@@ -9,8 +9,8 @@ from typing import Any
 from planner.engines.servers.commands import (
     Files,
     Server,
-    dialect_of_flags,
-    dialect_of_image,
+    syntax_of_flags,
+    syntax_of_image,
 )
 from planner.engines.servers.compose import in_services
 from planner.engines.servers.containers import (
@@ -27,7 +27,7 @@ from planner.engines.servers.containers import (
     words_of,
 )
 from planner.engines.servers.settings import listed
-from planner.engines.vllm.config import DIALECT as VLLM
+from planner.engines.vllm.config import SYNTAX as VLLM
 
 _ARGUMENTS = ("args", "extraArgs", "additionalArgs")
 _NAME_AN_ENGINE = ("runtime", "engine", "modelCommand", "modelFormat")
@@ -97,8 +97,8 @@ def in_documents(documents: Sequence[Any], beside: Files) -> list[Server]:
                 own = replace(own, warnings=("A DaemonSet runs on every node. Give --replicas.",))
             servers = _walk(_with_runtime(document, runtimes), own)
             found += servers if "kind" in document else _with_unread(document, servers)
-    if not found and len(objects) == 1 and (dialect := dialect_of_flags(as_words(objects[0]))):
-        return [Server(dialect, as_words(objects[0]))]  # what the engine's own --config takes
+    if not found and len(objects) == 1 and (syntax := syntax_of_flags(as_words(objects[0]))):
+        return [Server(syntax, as_words(objects[0]))]  # what the engine's own --config takes
     return found
 
 
@@ -225,12 +225,12 @@ def _container(node: Document, context: _Context) -> list[Server]:
     found = started(image, entry, words, environment, context.files)
     if not (found or entry) and (words or context.keyed):  # a chart or operator writes the command
         engines = (str(at(node, key, "name") or node.get(key)) for key in _NAME_AN_ENGINE)
-        dialect = next(filter(None, map(dialect_of_image, engines)), None)
+        syntax = next(filter(None, map(syntax_of_image, engines)), None)
         if "modelURL" in node:  # vLLM's production stack, whatever the image
-            dialect = VLLM
-        if not dialect and "repository" in named:
-            dialect = dialect_of_flags(context.keyed, image)
-        found = [Server(dialect, words, environment, image, files=context.files)] if dialect else []
+            syntax = VLLM
+        if not syntax and "repository" in named:
+            syntax = syntax_of_flags(context.keyed, image)
+        found = [Server(syntax, words, environment, image, files=context.files)] if syntax else []
     keyed = list(context.keyed)
     if (uri := environment.get("STORAGE_URI", "")).startswith("hf://"):
         keyed.append(f"--model={uri.removeprefix('hf://')}")

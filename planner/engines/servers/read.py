@@ -13,13 +13,13 @@ from typing import Any
 from planner.deployment import Pool, flag
 from planner.deployment.documents import read_text, read_yaml
 from planner.engines.aliases import translate
-from planner.engines.dialect import UNSET, Dialect, Flags, unresolved
 from planner.engines.servers import logs
 from planner.engines.servers.commands import Files, Server, in_script, mentions_server
 from planner.engines.servers.containers import as_words
 from planner.engines.servers.manifests import in_documents
 from planner.engines.servers.settings import listed, settings_of
 from planner.engines.servers.shell import MOST_CHARACTERS, PASSED_ON
+from planner.engines.syntax import UNSET, Flags, Syntax, unresolved
 from planner.errors import InputError, unknown
 from planner.files import decode_stream
 
@@ -98,7 +98,7 @@ def _at(place: str) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from None
 
 
-def _read(path: Path) -> tuple[str, tuple[Dialect, Flags] | None]:
+def _read(path: Path) -> tuple[str, tuple[Syntax, Flags] | None]:
     """A file's beginning, and the last start in it if it is a log."""
     if path.stat().st_size > logs.MOST_LOG_CHARACTERS:
         raise logs.too_long()
@@ -156,7 +156,7 @@ def _of_servers(
     stated = [_flags(each, text) for each in servers]
     server, (flags, warnings) = servers[0], stated[0]
     kinds = [
-        (each.dialect.engine, {k: v for k, v in own.items() if not each.dialect.is_harmless(k)})
+        (each.syntax.engine, {k: v for k, v in own.items() if not each.syntax.is_harmless(k)})
         for each, (own, _) in zip(servers, stated, strict=True)
     ]
     if len({each.group for each in servers}) > 1:
@@ -166,7 +166,7 @@ def _of_servers(
         raise _several(servers, ", ".join(sorted(differences)[:4]) or "their engines")
     if not (flags.keys() - {"engine_version"}):
         raise InputError("Its server has no arguments that can be read. Give the start-up log.")
-    reading = settings_of(server.dialect, flags, given)
+    reading = settings_of(server.syntax, flags, given)
     found, warnings = reading.settings, [*server.warnings, *warnings, *reading.warnings]
     nodes = 1 if server.spans_nodes else reading.nodes
     copies = sum(each.copies or 0 for each in servers) // nodes
@@ -185,7 +185,7 @@ def _of_servers(
         warnings.append(
             f"The file's {copies} replicas are left to the search. --current judges them."
         )
-    return _config(server.dialect, found, given, tuple(warnings))
+    return _config(server.syntax, found, given, tuple(warnings))
 
 
 def _several(servers: list[Server], what: str) -> InputError:
@@ -203,12 +203,12 @@ def _flags(server: Server, text: str) -> tuple[Flags, list[str]]:
     warnings = []
     if set(PASSED_ON) & set(server.words):
         warnings.append("The script passes on its own arguments ($@), which are taken to be none.")
-    flags = server.dialect.read([word for word in server.words if word not in PASSED_ON])
+    flags = server.syntax.read([word for word in server.words if word not in PASSED_ON])
     if (path := flags.pop("config", None)) is not None:
         if (config := server.files(path)) is not None:
             with _at("its --config file"):
                 keys = [each for each in read_yaml(config) if isinstance(each, dict)]
-                flags = server.dialect.read(as_words(keys[0] if keys else {})) | flags
+                flags = server.syntax.read(as_words(keys[0] if keys else {})) | flags
         elif UNSET in path:
             raise unresolved(path, "--config")
         else:
@@ -222,9 +222,7 @@ def _flags(server: Server, text: str) -> tuple[Flags, list[str]]:
     if {"1", "true", "True"} & set(map(variables.get, _ALLOW_LONGER)):
         flags["allow_long_max_model_len"] = "True"
     # Some images' entry points take flags from variables of the same names.
-    unstated = {
-        word for word, name in server.dialect.used.items() if name not in (*flags, "config")
-    }
+    unstated = {word for word, name in server.syntax.used.items() if name not in (*flags, "config")}
     others = [
         name
         for name in variables
@@ -238,10 +236,10 @@ def _flags(server: Server, text: str) -> tuple[Flags, list[str]]:
 
 
 def _config(
-    dialect: Dialect, found: dict[str, Any], given: Mapping[str, Any], warnings: tuple[str, ...]
+    syntax: Syntax, found: dict[str, Any], given: Mapping[str, Any], warnings: tuple[str, ...]
 ) -> ServerConfig:
-    if dialect.engine != Pool.scheduler:
-        found["scheduler"] = dialect.engine
-    if given.get("scheduler", dialect.engine) != dialect.engine:
+    if syntax.engine != Pool.scheduler:
+        found["scheduler"] = syntax.engine
+    if given.get("scheduler", syntax.engine) != syntax.engine:
         found.pop("engine_version", None)
     return ServerConfig(found | dict(given), tuple(dict.fromkeys(warnings)))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from planner.deployment import flag, parse_value, release_of
-from planner.engines.dialect import UNSET, Dialect, Flags, unresolved
 from planner.engines.registry import ENGINES
 from planner.engines.servers.logged_pool import LOGGED, known_model, logged_tokens
 from planner.engines.settings import SETTINGS, read_setting
+from planner.engines.syntax import UNSET, Flags, Syntax, unresolved
 from planner.errors import InputError
 
 _SIZES = {"kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes"}
@@ -29,10 +29,10 @@ class Reading:
     nodes: int  # that one copy is spread over
 
 
-def settings_of(dialect: Dialect, stated: Flags, given: Mapping[str, Any]) -> Reading:
+def settings_of(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Reading:
     """`given` is not among the result, but takes the place of what cannot be read."""
-    label, flags = ENGINES[dialect.engine].label, _resolved(dialect, stated, given)
-    warnings = list(dialect.interpret(flags))
+    label, flags = ENGINES[syntax.engine].label, _resolved(syntax, stated, given)
+    warnings = list(syntax.interpret(flags))
     logged = {name: float(flags.pop(name)) for name in LOGGED if name in flags}
     ranks, nodes = (
         parse_value(flag(name), int, flags.pop(name, "1"))
@@ -41,7 +41,7 @@ def settings_of(dialect: Dialect, stated: Flags, given: Mapping[str, Any]) -> Re
     if not release_of(flags.get("engine_version", "")):
         flags.pop("engine_version", None)
     warnings += _precision_and_graphs(label, flags)
-    ours = {*dialect.used.values(), "engine_version", "kv_cache_tokens", "replicas"}
+    ours = {*syntax.used.values(), "engine_version", "kv_cache_tokens", "replicas"}
     ours |= {"enable_chunked_prefill", "num_speculative_tokens"}
     found = {
         name: read_setting(name, text)
@@ -55,7 +55,7 @@ def settings_of(dialect: Dialect, stated: Flags, given: Mapping[str, Any]) -> Re
     if nodes > 1:
         warnings.append(f"{label} spans {nodes} nodes, and is priced as if it were in one.")
     warnings += _pool(label, found, given, logged)
-    if others := [flag(name) for name, text in flags.items() if _matters(dialect, name, text)]:
+    if others := [flag(name) for name, text in flags.items() if _matters(syntax, name, text)]:
         warnings.append(f"{label} was started with {listed(others)} not modelled, and left out.")
     found = {name: value for name, value in found.items() if value is not None}
     return Reading(found, tuple(warnings), max(1, nodes))
@@ -67,10 +67,10 @@ def listed(names: list[str]) -> str:
     return f"{', '.join(shown)}{more}, which {'is' if len(names) == 1 else 'are'}"
 
 
-def _resolved(dialect: Dialect, stated: Flags, given: Mapping[str, Any]) -> Flags:
+def _resolved(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Flags:
     flags = {}
     for name, text in stated.items():
-        if UNSET not in text or name not in dialect.used.values():
+        if UNSET not in text or name not in syntax.used.values():
             flags[name] = text
         elif name not in given and name != "nnodes":
             remedy = f", or give {flag(name)}" if name in SETTINGS else ""
@@ -78,9 +78,10 @@ def _resolved(dialect: Dialect, stated: Flags, given: Mapping[str, Any]) -> Flag
     return flags
 
 
-def _matters(dialect: Dialect, name: str, text: str) -> bool:
+def _matters(syntax: Syntax, name: str, text: str) -> bool:
     off = text.lower() in ("none", "false") or (name.endswith("_gb") and text in ("0", "0.0"))
-    return not (off or dialect.is_harmless(name))
+    on_gpu = name == "device" and text in ("cuda", "auto")
+    return not (off or on_gpu or syntax.is_harmless(name))
 
 
 def _precision_and_graphs(label: str, flags: Flags) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from planner.engines.dialect import UNSET
+from planner.engines.syntax import UNSET
 from planner.errors import InputError
 
 MOST_CHARACTERS = 2**19  # of a script or manifest, and of what its variables expand to

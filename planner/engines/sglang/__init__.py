@@ -54,6 +54,8 @@ def _conflicts(pool: Pool) -> Iterator[str]:
 def _refusals(pool: Pool) -> Iterator[str]:
     if pool.pipeline_parallel_size > 1 and pool.num_speculative_tokens:
         yield "it has no n-gram speculation in a pipeline"
+    if pool.enable_chunked_prefill and pool.max_num_batched_tokens % pool.block_size:
+        yield "--chunked-prefill-size is not whole pages"
 
 
 def _caveats(pool: Deployment) -> Iterator[str]:
@@ -65,6 +67,10 @@ def _caveats(pool: Deployment) -> Iterator[str]:
             "so its line has none, though the replay shares prefixes there. Check the fleet with "
             "--no-enable-prefix-caching too."
         )
+    if pool.prefix_cache_retention_interval:
+        yield "--prefix-cache-retention-interval has no effect with SGLang. Leave it out."
+    if not pool.scheduler_reserve_full_isl:
+        yield "--no-scheduler-reserve-full-isl has no effect with SGLang. Leave it out."
     if why := cut_blocks(pool):
         yield f"SGLang may refuse this layout: {why}."
 
@@ -100,6 +106,8 @@ SGLANG = Engine(
     policy="sglang",
     reserves_for_max_tokens=True,
     budget_covers_decodes=False,
+    pool_holds_null_block=False,
+    needs_room_for_longest=False,
     checked_against="SGLang 1.0.1",
     defaults={"max_num_seqs": 2048, "block_size": 1},
     defaults_for=_defaults_for,

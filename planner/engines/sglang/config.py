@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from planner.deployment import parse_value
-from planner.engines.dialect import Dialect, Flags, logged_members
 from planner.engines.sglang import BUDGET, MAX_PREFILL_TOKENS, SGLANG
+from planner.engines.syntax import Flags, Syntax, logged_members
 
 _SAME = (
     *("model", "quantization", "kv_cache_dtype", "mem_fraction_static", "max_queued_requests"),
@@ -35,7 +35,7 @@ _HARMLESS = (
     r"|tokenizer_(path|mode|backend|worker_num)|download_dir|load_format|model_loader_extra_config"
     r"|.*_template|default_chat_template_kwargs|.*_parser|tool_server|grammar_backend|random_seed"
     r"|log_.*|decode_log_interval|otlp_.*|bucket_.*|crash_dump_folder|kv_events_config|.*_timeout"
-    r"|dist_init_addr|node_rank|device|base_gpu_id|use_ray|sleep_on_idle|show_time_cost|trust_.*"
+    r"|dist_init_addr|node_rank|base_gpu_id|use_ray|sleep_on_idle|show_time_cost|trust_.*"
     r"|skip_server_warmup|warmups|speculative_ngram_.*|enable_(.*metrics.*|trace|cache_report"
     r"|p2p_check|request_time_stats_logging|multimodal)"
 )
@@ -59,7 +59,7 @@ _POLICIES = {"fcfs": "fcfs", "lpm": "lpm"} | {
 def _after(line: str, stated: Flags) -> Flags:
     """A restart begins afresh."""
     if start := re.search(r"server_args=(ServerArgs\(|\{)", line):
-        members = DIALECT.named(logged_members(line[start.end() :]))
+        members = SYNTAX.named(logged_members(line[start.end() :]))
         members.pop("config", None)  # its settings are among the others
         return {
             name: text
@@ -130,7 +130,7 @@ def _interpret(flags: Flags) -> Iterator[str]:
         )
 
 
-DIALECT = Dialect(
+SYNTAX = Syntax(
     engine="sglang",
     command=r"sglang serve|sglang(_router)?\.launch_server|dynamo\.sglang",
     image=r"sglang",

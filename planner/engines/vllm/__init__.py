@@ -75,6 +75,7 @@ VLLM = Engine(
     policy="running-first",
     keeps_to_budget=True,
     checked_against="vLLM 0.33.0",
+    needs_block_per_sequence=True,
     own_costs=True,
     sorts_for_top_p=lambda release: release < (0, 17),
     most_profiled_tokens=NO_BUDGET,

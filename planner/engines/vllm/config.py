@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from planner.deployment import flag
 from planner.deployment.json_flags import json_object
-from planner.engines.dialect import Dialect, Flags, logged_members
+from planner.engines.syntax import Flags, Syntax, logged_members
 
 _SAME = (
     *("model", "quantization", "kv_cache_dtype", "max_model_len", "hf_overrides"),
@@ -39,7 +39,7 @@ _SWITCHES = (
 )
 _HARMLESS = (
     r"host|port|uds|root_path|api_key|hf_token|ssl_.*|allow_credentials|allowed_.*|middleware|grpc"
-    r"|served_model_name|model_(name|dir)|(code_|tokenizer_)?revision|tokenizer(_mode)?|seed|device"
+    r"|served_model_name|model_(name|dir)|(code_|tokenizer_)?revision|tokenizer(_mode)?|seed"
     r"|download_dir|(load|config)_format|safetensors_.*|model_loader_extra_config|ignore_patterns"
     r"|(default_)?chat_template.*|response_role|tool_.*|reasoning_.*|structured_outputs_config"
     r"|guided_decoding_backend|(uvicorn_)?log_.*|logging_config|max_log_len|max_logprobs|swap_space"
@@ -76,7 +76,7 @@ def _after(line: str, stated: Flags) -> Flags:
         r"non-default args: \{|args: Namespace\(|LLM engine \(.{0,80}config:", line
     ):
         members = logged_members(line[start.end() :])
-        members = DIALECT.named({_LOGGED_AS.get(key, key): text for key, text in members.items()})
+        members = SYNTAX.named({_LOGGED_AS.get(key, key): text for key, text in members.items()})
         if "non-default" not in start[0]:
             read = (*_USED.values(), *_NOTABLE)
             members = {name: text for name, text in members.items() if name in read}
@@ -140,7 +140,7 @@ def _speculation(flags: Flags) -> Iterator[str]:
         )
 
 
-DIALECT = Dialect(
+SYNTAX = Syntax(
     engine="vllm",
     command=r"vllm(\.entrypoints\.cli\.main)? serve|vllm\.entrypoints\.[\w.]{0,40}api_server"
     r"|dynamo\.vllm|huggingfaceserver",

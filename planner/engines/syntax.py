@@ -25,7 +25,7 @@ _MEMBER = re.compile(r"""\s*['"]?(\w+)['"]?\s*[:=]\s*(.*)""", re.S)
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Syntax:
     """The patterns match whole names, with underscores."""
 
     engine: str
