@@ -144,6 +144,7 @@ def _allocation(pool: Deployment) -> int:
 
 def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Settings:
     engine, swap = engine_of(pool), 0.0
+    interrupted = pool.timeout_s is not None or pool.fail_replica_at_s is not None
     if pool.model and pool.preemption_mode == "swap":
         swap = (
             kv_bytes_per_token(pool.model, pool.tp) / pool.swap_gb_s / pool.pipeline_parallel_size
@@ -184,6 +185,7 @@ def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Set
         log_until=keep.steps[1],
         explain=keep.explain,
         fast_forward=keep.fast_forward,
+        runs_ahead=role == codes.COLOCATED and not (keep.explain or interrupted),
     )
 
 

@@ -151,7 +151,9 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
     settings, meter, batches = executor.settings, executor.meter, executor.batches
     stages, most, first_step = settings.stages, rotations * settings.stages, executor.steps
     kv, previous = executor.scheduler.kv, executor.last_delivery
-    used, held, calls, place, quiet_until = kv.pool.used(), kv.held, 0, 0, 0
+    used, held, calls, place, duration = kv.pool.used(), kv.held, 0, 0, 0
+    # An arrival only joins the queue, so the step under way need not be taken in full for it.
+    latest = NEVER if settings.runs_ahead else until
     launched = batches[0 if settings.overlap else stages - 1]
     visits = executor.stage_free[0] < settings.log_until or settings.sliding_groups > 0
     delivered = batches[0]
@@ -163,9 +165,7 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
         if settings.waits_for_tokens and settings.overlap and launched.size:
             start = max(start, launched.end)
         delivery = max(now, delivered.end) if executor.outstanding else start + duration
-        if delivery > until:
-            share = max(1, duration // stages)
-            quiet_until = now + min((most - calls) // stages, (NEVER - now) // share) * share
+        if delivery > latest:
             break
         executor.stage_free[0] = start
         repeats.busy_time += executor.occupy(launched, duration)
@@ -184,17 +184,21 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
             launched = batches[place] if settings.overlap else delivered
             delivered = batches[place]
         elif not (visits or meter.rates.window or meter.grouped()):
-            calls += _coast(executor, launched, wasted, most - calls, until)
+            calls += _coast(executor, launched, wasted, most - calls, until, latest)
+    share = max(1, duration // stages)
+    quiet_for = min((most - calls) // stages, max(0, NEVER - executor.now) // share) * share
     if calls:
         _settle(executor, wasted, previous, used, held)
         executor.scheduler.calls += calls
         for _ in range(place):
             executor.rotate(stages)
-    return executor.steps - first_step, quiet_until
+    return executor.steps - first_step, executor.now + quiet_for
 
 
 @kernel
-def _coast(executor: Executor, batch: Batch, wasted: Work, most: int, until: int) -> int:
+def _coast(
+    executor: Executor, batch: Batch, wasted: Work, most: int, until: int, latest: int
+) -> int:
     """More steps of a single stage's batch, while their gaps share a bin. Return how many.
 
     This loop writes no memory, so all that does not change is read once.
@@ -208,7 +212,7 @@ def _coast(executor: Executor, batch: Batch, wasted: Work, most: int, until: int
         delivery = free if overlap else free + duration
         if not steps:
             first_bin = gap_bin(delivery - now)
-        if delivery > until or gap_bin(delivery - now) != first_bin:
+        if delivery > latest or gap_bin(delivery - now) != first_bin:
             break
         now, free, steps = delivery, free + duration, steps + 1
     if steps:

@@ -50,6 +50,7 @@ class Settings(NamedTuple):
     log_until: int
     explain: bool
     fast_forward: bool
+    runs_ahead: bool  # may deliver a decode early, as nothing from outside depends on it meanwhile
 
 
 class KvSettings(NamedTuple):

@@ -57,11 +57,12 @@ def test_a_link_carries_every_setting_and_the_baseline(visit, log, servecast):
     first.set("More settings", "enable_prefix_caching")
     first.set("enable_prefix_caching", False)
     first.set("objectives", ["99%:ttft=1s,e2e=9s"])
-    first.set("replicas", 5)
+    first.set("replicas", 9)
     assert "--no-enable-prefix-caching" in first.command("replay")
     after = replayed(first, servecast)["slo"][0]["value_ms"]
+    assert after < 0.95 * before
     assert f"▼ {1 - after / before:.0%} from {ms(before)}" in first.text
-    assert "replicas 3 → 5" in first.text
+    assert "replicas 3 → 9" in first.text
     assert visit(**first.app.query_params).text == first.text
 
 
