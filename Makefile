@@ -24,7 +24,7 @@ profiles: .venv/.base
 
 # `profiles` rewrites the computed tables of docs/accuracy.md, and the tests check the others.
 accuracy: profiles .venv/.dev
-	SERVECAST_REFERENCE_DATA=$(SERVECAST_REFERENCE_DATA) $(BIN)/pytest -s \
+	SERVECAST_EVERY_SPLIT=1 SERVECAST_REFERENCE_DATA=$(SERVECAST_REFERENCE_DATA) $(BIN)/pytest -s \
 		tests/serving/test_accuracy.py tests/serving/test_refine.py tests/catalog/test_kv_capacity.py
 
 # ENGINES_PYTHON is an interpreter that can import vLLM and SGLang. No GPU is needed.

@@ -1,7 +1,7 @@
 """This checkout beside release 1, in one run: `python -m benchmarks.beside_release`.
 
-Each figure is a whole process. Exits with status 1 if the default replay takes more CPU or memory
-than release 1's, or if the first run takes longer than release 1's two builds.
+Each figure is a whole process, and the least of its rounds. Exits with status 1 if the default
+replay takes more CPU or memory than release 1's, or the first run longer than its two builds.
 """
 
 import os
@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 
 from benchmarks.side_by_side import Command, Usage, measure, ours, tiled
 from planner.trace.read import read_trace
@@ -38,20 +37,17 @@ def main(data: Path, folder: Path) -> None:
     print(f"{'Compiling everything':<40}{f'{builds:.1f} s':<24}{compiled:.1f} s")
 
     # Release 1 charged top-p as a sort, which would give it other steps to simulate.
-    flags, medians = "--replicas 8 --no-top-p-sampling", []
+    flags, least = "--replicas 8 --no-top-p-sampling", []
     for work, trace in (
         ("1.9 million requests", hundred),
         ("Mooncake hour", data / "traces" / "mooncake_conversation.jsonl"),
     ):
         trees = (release, CHECKOUT)
         rounds = [[using(tree, ours(trace, flags)) for tree in trees] for _ in range(ROUNDS)]
-        then, now = (
-            Usage(median(u.cpu_s for u in usages), median(u.peak_mib for u in usages))
-            for usages in zip(*rounds, strict=True)
-        )
+        then, now = (min(usages) for usages in zip(*rounds, strict=True))
         print(f"{work:<40}{then!s:<24}{now}")
-        medians.append((then, now))
-    then, now = medians[0]
+        least.append((then, now))
+    then, now = least[0]
     if compiled > builds or now.cpu_s > then.cpu_s or now.peak_mib > then.peak_mib:
         sys.exit("This checkout takes more than release 1.")
 

@@ -1,6 +1,7 @@
 """`calibrate refine`, judged on real runs that it did not see."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -18,14 +19,17 @@ def documented(start):
     return pytest.approx([float(n) / 100 for n in re.findall(r"([\d.]+)%", row)], abs=0.003)
 
 
+SPLITS = [
+    ("llama", "odd", 0.05, 0.09),  # misses the goal of 8%, as the page says
+    ("qwen", "even", 0.054, 0.08),  # misses the goal of 5%, as the page says
+    ("llama", "even", 0.05, 0.08),
+    ("qwen", "odd", 0.05, 0.08),
+]
+
+
 @pytest.mark.parametrize(
     ("model", "pairs", "tpot_bound", "ttft_bound"),
-    [
-        ("llama", "odd", 0.05, 0.09),  # misses the goal of 8%, as the page says
-        ("llama", "even", 0.05, 0.08),
-        ("qwen", "odd", 0.05, 0.08),
-        ("qwen", "even", 0.054, 0.08),  # misses the goal of 5%, as the page says
-    ],
+    SPLITS if os.environ.get("SERVECAST_EVERY_SPLIT") else SPLITS[:2],  # `make accuracy` sets it
 )
 def test_half_of_the_length_pairs_predict_the_other(
     model, pairs, tpot_bound, ttft_bound, servecast, reference_data, tmp_path
