@@ -11,6 +11,7 @@ from planner.catalog.mixers import Attention
 from planner.catalog.mlps import Experts, FeedForward
 from planner.catalog.model import Model
 from planner.catalog.ops import AttentionOp, Gemm, MoeOp, Op
+from planner.catalog.split import Split
 from planner.catalog.sublayer import Shard
 from planner.errors import InputError
 
@@ -29,7 +30,7 @@ class Kind:
 
 def check_supported(model: Model, tp: int) -> None:
     """Refuse what PyTorch has no kernel for, since timing something else would mislead."""
-    shard.check_tp(model, tp)
+    shard.check_split(model, Split(tp))
     if missing := next(_missing_kernels(model), None):
         raise InputError(
             f"The harness cannot time {model.name}: it has no kernel for {missing}. "

@@ -10,7 +10,7 @@ from calibration.harness.layout import check_supported
 from calibration.harness.records import Sample, SampleLog, achieved, beside
 from calibration.harness.settings import HarnessOptions
 from calibration.harness.shapes import BatchShape, Requests
-from planner.catalog.memory import with_precision
+from planner.catalog.methods import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
 from planner.errors import InputError

@@ -129,7 +129,7 @@ def _refine(
     deployment = deploy(runs[0].settings)
     model, gpu, base = deployment.model, deployment.gpu, pricing(deployment)
     assert model and gpu
-    rank = Rank(model, gpu, deployment.tp, deployment.enable_expert_parallel)
+    rank = Rank(model, gpu, deployment.split)
 
     def adjusted(multipliers: Floats) -> Pricing:
         cost = replace(base, step=rank.floored(_scaled(base.step, multipliers.tolist())))

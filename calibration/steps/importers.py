@@ -16,7 +16,7 @@ from calibration.harness.records import Header, Sample, read_lines
 from planner.catalog.config_layers import MOST_LAYERS
 from planner.catalog.flat import FlatModel
 from planner.catalog.gpus import gpu_key
-from planner.catalog.memory import with_precision
+from planner.catalog.methods import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
 from planner.cost.profile import model_label

@@ -18,6 +18,7 @@ from calibration.steps.composed import (
 from calibration.steps.live import FIRST_TOKEN, at_the_mean, doubts, with_front_end
 from calibration.steps.regression import ATTENTION_TERMS, TERM_WORDS, StepFit, fit_steps
 from planner.catalog.gpus import GPUS
+from planner.catalog.split import Split
 from planner.cost.profile import Coverage, Profile, Target
 from planner.cost.roofline import Rank
 from planner.cost.step import TERMS, StepCost
@@ -57,7 +58,7 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
     composed = bundled.step if bundled else None
     one_shard = "all_reduce" in run.details  # the harness times neither that nor the host
     engine, caveats = run.engine, list(run.details.get("caveats", ()))
-    rank = Rank(model, GPUS[run.gpu], tp) if composed and model else None
+    rank = Rank(model, GPUS[run.gpu], Split(tp)) if composed and model else None
     if rank and 0 < (impossible := _beat_the_roofline(steps, rank)).mean() < MISLABELLED:
         steps = steps[~impossible].reset_index(drop=True)
         caveats.append(

@@ -1,16 +1,16 @@
 """How vLLM divides a GPU's memory, and how many tokens of KV cache are left."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from planner.catalog import shard
 from planner.catalog.cache import cache_layout
 from planner.catalog.gpus import Gpu
 from planner.catalog.model import Model
-from planner.catalog.precision import KvCacheDtype, Precision, Quantization
-from planner.catalog.quantization import NVFP4
+from planner.catalog.precision import Precision
+from planner.catalog.split import Split
 from planner.catalog.sublayer import Scratch, Shard
-from planner.errors import InputError, check_range, unknown
+from planner.errors import InputError, check_range
 
 GIB = 2**30
 
@@ -21,21 +21,6 @@ _CUBLAS_BYTES = 32 * 2**20
 _MOST_SUGGESTED_STAGES = 8
 _ANY_BLOCK_SIZE = 16  # what a token takes does not depend on it
 _TOP_K_ROWS = 132  # the top-k kernel keeps a row of logits for each streaming multiprocessor
-
-# vLLM's --quantization, and the precision of each. Those that name a file format give None.
-_METHODS: dict[str, Quantization | None] = {
-    **dict.fromkeys(("fp8", "fbgemm_fp8", "fp8_per_tensor", "fp8_per_channel"), "fp8"),
-    **dict.fromkeys(("fp8_per_block", "modelopt"), "fp8"),
-    **dict.fromkeys(("awq", "awq_marlin", "auto_awq", "moe_wna16", "int4"), "int4"),
-    **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), "int4"),
-    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4", "fp4", "modelopt_fp4"), "mxfp4"),
-    "int8": "int8",
-    "compressed-tensors": None,
-}
-_CACHE_DTYPES: dict[str, KvCacheDtype] = {
-    **dict.fromkeys(("bfloat16", "float16"), "auto"),
-    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2"), "fp8"),
-}
 
 
 @dataclass(frozen=True)
@@ -50,43 +35,10 @@ class KvMemory:
     kv_bytes: int  # the pool on the GPU whose blocks are largest: blocks are this over their size
 
 
-def with_precision(model: Model, quantization: str | None, kv_cache_dtype: str | None) -> Model:
-    """Apply --quantization and --kv-cache-dtype. Unset, each follows the checkpoint."""
-    if (cache := (kv_cache_dtype or "auto").lower()) != "auto":
-        if cache not in _CACHE_DTYPES:
-            raise unknown("--kv-cache-dtype", cache, ["auto", *_CACHE_DTYPES])
-        model = replace(model, kv_cache_dtype=_CACHE_DTYPES[cache])
-    if (method := (quantization or "none").lower()) == "none":
-        return model
-    if method not in _METHODS:
-        raise unknown("--quantization", method, _METHODS)
-
-    wanted = _METHODS[method]
-    if model.quantization != "none":
-        eight_bit_gptq = "gptq" in method and model.quantization == "int8"
-        if wanted in (None, model.quantization) or eight_bit_gptq:
-            return model
-        raise InputError(
-            f"{model.name} is already quantized to {model.quantization}, so vLLM would refuse "
-            f"--quantization {method}. Leave the option out."
-        )
-    if wanted is None:
-        raise InputError(
-            f"--quantization {method} names a file format, and {model.name} is 16-bit. "
-            "Give the quantized checkpoint as the model, or a precision: fp8, int8, awq or gptq."
-        )
-    notes = [NVFP4] if method == "modelopt_fp4" else []
-    if not method.startswith(("fp8", "mxfp4")):  # the two that vLLM can apply while loading
-        notes.append(f"{model.name} is 16-bit: to run this, serve a {method} checkpoint of it.")
-    group = 128 if wanted == "int4" else 16 if method == "modelopt_fp4" else 0
-    model = model.quantized(Precision(wanted, group))
-    return replace(model, approximations=(*model.approximations, *notes))
-
-
-def weights_gib(model: Model, tp: int, expert_parallel: bool = False, pp: int = 1) -> float:
+def weights_gib(model: Model, split: Split) -> float:
     """What loading the model takes on the fullest GPU."""
-    rank = Shard(model.hidden, tp, expert_parallel)
-    return max(_stage_weights(model, rank, stage) for stage in shard.stages(model, pp)) / GIB
+    rank, stages = Shard.of(model.hidden, split), shard.stages(model, split.pp)
+    return max(_stage_weights(model, rank, stage) for stage in stages) / GIB
 
 
 def _stage_weights(model: Model, rank: Shard, stage: range) -> float:
@@ -123,16 +75,15 @@ def kv_bytes_per_token(model: Model, tp: int, pp: int = 1) -> int:
 def kv_memory(
     model: Model,
     gpu: Gpu,
-    tp: int,
+    split: Split,
     *,
     gpu_memory_utilization: float,
     max_num_batched_tokens: int,
     max_num_seqs: int,
-    expert_parallel: bool = False,
-    pp: int = 1,
 ) -> KvMemory:
     """Divide memory as vLLM does at start-up, and refuse a model that leaves no KV cache."""
-    shard.check_tp(model, tp, expert_parallel)
+    shard.check_split(model, split)
+    tp, pp, expert_parallel = split.tp, split.pp, split.ep > 1
     check_range("--gpu-memory-utilization", gpu_memory_utilization, 0, 1)
     check_range("--max-num-batched-tokens", max_num_batched_tokens, 1, 2**31)
     check_range("--max-num-seqs", max_num_seqs, 1, 2**31)
@@ -140,9 +91,11 @@ def kv_memory(
     limits = max_num_batched_tokens, max_num_seqs
 
     def divide(model: Model, tp: int, pp: int) -> KvMemory:
-        rank = Shard(model.hidden, tp, expert_parallel)
+        rank = Shard(
+            model.hidden, tp, split.dp, max(1, split.ep * tp // split.tp) if expert_parallel else 1
+        )
         layout, other = cache_layout(model, tp, _ANY_BLOCK_SIZE, pp), _CUDA_GIB
-        if tp > 1:
+        if tp * split.dp > 1:
             other += _NCCL_GIB
         found = []
         for stage, size in zip(shard.stages(model, pp), layout.stage_block_bytes, strict=True):
@@ -162,9 +115,9 @@ def kv_memory(
         remedies.append("a lower --max-num-seqs and --max-num-batched-tokens")
     if budget - memory.kv_gib < 0.95 * gpu.memory_gib:
         remedies.append("a higher --gpu-memory-utilization")
-    split = f"TP {tp} in {pp} stages" if pp > 1 else f"TP {tp}"
+    layout = f"TP {tp} in {pp} stages" if pp > 1 else f"TP {tp}"
     raise InputError(
-        f"{model.name} does not fit on {gpu.label} at {split}: each GPU needs "
+        f"{model.name} does not fit on {gpu.label} at {layout}: each GPU needs "
         f"{memory.weights_gib:,.1f} GiB for weights and "
         f"{memory.activation_gib + memory.other_gib:,.1f} GiB to work in, and may use "
         f"{budget:,.1f} GiB. Try {', or '.join(remedies) or 'a GPU with more memory'}."

@@ -76,12 +76,8 @@ class Experts(Sublayer):
 
     def routed(self, shard: Shard) -> MoeOp:
         """Expert parallelism deals out whole experts; without it a GPU has a slice of them all."""
-        if shard.expert_parallel:
-            ep, width = shard.tp, self.intermediate
-        else:
-            ep, width = 1, self.intermediate // shard.tp
-        hidden = self.latent or shard.hidden
-        return MoeOp(self.count, self.top_k, ep, width, hidden, self.gated, self.precision)
+        width, hidden = self.intermediate // shard.expert_tp, self.latent or shard.hidden
+        return MoeOp(self.count, self.top_k, shard.ep, width, hidden, self.gated, self.precision)
 
     def scratch(self, shard: Shard, tokens: int) -> Scratch:
         moe = self.routed(shard)
@@ -95,9 +91,9 @@ class Experts(Sublayer):
     def tp_problem(self, shard: Shard) -> str | None:
         if self.shared and (problem := self.shared.tp_problem(shard)):
             return problem
-        if shard.expert_parallel:
-            return f"it has only {self.count} experts" if shard.tp > self.count else None
-        return uneven(self.intermediate, "features per expert", shard.tp)
+        if shard.ep > self.count:
+            return f"it has only {self.count} experts"
+        return uneven(self.intermediate, "features per expert", shard.expert_tp)
 
     def parts(self) -> list[Sublayer]:
         return [self, self.shared] if self.shared else [self]

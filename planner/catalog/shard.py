@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from planner.catalog.model import Model
 from planner.catalog.ops import Gemm, MoeOp, Op, round_up
+from planner.catalog.split import Split
 from planner.catalog.sublayer import Shard, Sublayer, uneven
 from planner.errors import InputError
 
@@ -24,11 +25,11 @@ def sublayers(model: Model, stage: range | None = None) -> Counter[Sublayer]:
     return found
 
 
-def ops(model: Model, kind: type[AnyOp], tp: int, expert_parallel: bool = False) -> Counter[AnyOp]:
+def ops(model: Model, kind: type[AnyOp], split: Split) -> Counter[AnyOp]:
     """The layers' operations of one kind on one GPU, and how often a step runs each."""
     found: Counter[AnyOp] = Counter()
     for half, count in sublayers(model).items():
-        for op in half.ops(Shard(model.hidden, tp, expert_parallel)):
+        for op in half.ops(Shard.of(model.hidden, split)):
             if isinstance(op, kind):
                 found[op] += count
     return found
@@ -50,27 +51,27 @@ def stages(model: Model, pp: int) -> list[range]:
     return [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
-def check_tp(model: Model, tp: int, expert_parallel: bool = False) -> None:
-    """Refuse a TP at which vLLM would not start."""
-    if expert_parallel and not model.experts:
-        raise InputError(f"{model.name} has no experts. Leave expert parallelism off.")
-    if problem := _tp_problem(model, tp, expert_parallel):
-        working = ", ".join(map(str, valid_tps(model, expert_parallel)))
+def check_split(model: Model, split: Split) -> None:
+    """Refuse a layout that does not divide the model."""
+    if problem := split_problem(model, split):
+        working = ", ".join(map(str, valid_tps(model, split.ep > 1)))
+        ranks = f" and DP {split.dp}" if split.dp > 1 else ""
         raise InputError(
-            f"vLLM cannot run {model.name} at TP {tp}: {problem}. Valid TP: {working}."
+            f"vLLM cannot run {model.name} at TP {split.tp}{ranks}: {problem}. Valid TP: {working}."
         )
 
 
 def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
-    return [tp for tp in TP_CHOICES if not _tp_problem(model, tp, expert_parallel)]
+    splits = (Split(tp, ep=tp if expert_parallel else 1) for tp in TP_CHOICES)
+    return [split.tp for split in splits if not split_problem(model, split)]
 
 
-def _tp_problem(model: Model, tp: int, expert_parallel: bool) -> str | None:
-    if tp < 1:
+def split_problem(model: Model, split: Split) -> str | None:
+    if (tp := split.tp) < 1:
         return "TP must be at least 1"
-    if tp == 1:
+    if split.expert_gpus == 1:
         return None
-    shard = Shard(model.hidden, tp, expert_parallel)
+    shard = Shard.of(model.hidden, split)
     halves = [half for group in model.groups for half in group.sublayers]
     problems = [half.tp_problem(shard) for half in halves]
     problems.append(uneven(head(model, 1).n, "padded vocabulary entries", tp))

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from planner.catalog.ops import Gemm, Op
 from planner.catalog.precision import SIXTEEN_BIT, Precision
+from planner.catalog.split import Split
 
 Matrices = Mapping[str, tuple[str, ...]]
 
@@ -17,7 +18,17 @@ class Shard:
 
     hidden: int
     tp: int = 1
-    expert_parallel: bool = False
+    dp: int = 1
+    ep: int = 1
+
+    @classmethod
+    def of(cls, hidden: int, split: Split) -> Self:
+        return cls(hidden, split.tp, split.dp, split.ep)
+
+    @property
+    def expert_tp(self) -> int:
+        """The GPUs that slice each routed expert."""
+        return self.tp * self.dp // self.ep
 
 
 class LayerCache(NamedTuple):

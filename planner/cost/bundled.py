@@ -43,8 +43,8 @@ class Serving:
 
 @cache
 def bundled_profile(gpu: Gpu) -> Profile:
-    measured = gpu.name in GPUS
-    return Profile.load(FOLDER / f"{gpu.name}.json") if measured else datasheet_profile(gpu)
+    path = FOLDER / f"{gpu.name}.json"
+    return Profile.load(path) if gpu.name in GPUS and path.exists() else datasheet_profile(gpu)
 
 
 @cache

@@ -1,22 +1,21 @@
 """Sums one GPU's kernel times into the step cost of any model."""
 
 import math
-from collections import defaultdict
-from functools import cache
 
 import numpy as np
 
 from planner.catalog import shard
-from planner.catalog.gpus import Gpu
-from planner.catalog.ops import AttentionOp, Gemm, MoeOp, ScanOp
+from planner.catalog.ops import Gemm, MoeOp
 from planner.catalog.precision import Quantization
 from planner.cost import kernels, top_p
 from planner.cost.bundled import Overheads, serving
-from planner.cost.datasheet import DTYPES, datasheet_profile, scan_ms
-from planner.cost.kernels import KernelCosts, KernelTable
+from planner.cost.datasheet import DTYPES
+from planner.cost.kernels import KernelTable
+from planner.cost.mixers import mixer_terms
 from planner.cost.profile import Cost, Profile
-from planner.cost.roofline import Rank, attention_terms, bytes_per_ms
+from planner.cost.roofline import Rank, bytes_per_ms
 from planner.cost.step import Floats, StepCost
+from planner.cost.tables import Tables
 from planner.cost.unmeasured import THIN_EVIDENCE_BAND, with_unmeasured
 from planner.deployment import Deployment
 from planner.engines import sorts_for_top_p
@@ -32,10 +31,10 @@ def composed_cost(
     model, gpu, tp = deployment.model, deployment.gpu, deployment.tp
     if not (model and gpu):
         raise InputError(f"Profile {profile.name} holds kernel times. Give --model and --gpu too.")
-    composer = Composer(profile, Rank(model, gpu, tp, deployment.enable_expert_parallel))
+    composer = Composer(profile, Rank(model, gpu, deployment.split))
     sampler = top_p.SORT if sorts_for_top_p(deployment) else top_p.KERNEL
     step = composer.step_cost(overheads or serving().overheads, sampler)
-    thin = [f"{what} was not measured on {gpu.label}" for what in sorted(composer.estimated)]
+    thin = [f"{what} was not measured on {gpu.label}" for what in sorted(composer.tables.estimated)]
     thin += dict.fromkeys(part.CAVEAT for part in model.parts if part.CAVEAT)
     precisions = {part.precision for part in model.parts}
     if any(p.quantization == "fp8" and p.scale_group for p in precisions):
@@ -64,18 +63,12 @@ def kind_of(deployment: Deployment) -> str:
 class Composer:
     def __init__(self, profile: Profile, rank: Rank) -> None:
         assert profile.kernels
-        self.rank, self.measured = rank, profile.kernels.tables
-        self.estimated: set[str] = set()  # tables that the profile lacks
+        self.rank, self.tables = rank, Tables(profile.kernels.tables, rank.gpu)
         self.tokens = np.array(self.table("gemm", "none").knots, float)
 
     def step_cost(self, overheads: Overheads, sampler: top_p.TopP) -> StepCost:
         model, byte_ms = self.rank.model, 1 / bytes_per_ms(self.rank.gpu)
-        terms = self.attention()
-        terms["sequence_ms"] *= overheads.attention_setup
-        for scan, layers in self.rank.ops(ScanOp):
-            times = scan_ms(self.rank.gpu, scan)
-            for term, ms in zip(("fixed", "sequence_ms", "token"), times, strict=True):
-                terms[term] += layers * ms
+        terms = mixer_terms(self.rank, self.tables, overheads.attention_setup)
         head = self.gemm(shard.head(model, self.rank.tp), np.array([1.0, TYPICAL_BATCH]))
         terms["sequence_ms"] += max(0.0, head[1] - head[0]) / TYPICAL_BATCH
         passes, host_ms = overheads.logit_passes, overheads.host_ms
@@ -107,17 +100,13 @@ class Composer:
             frontend_token_ms=overheads.frontend_token_ms,
             frontend_sequence_ms=overheads.frontend_sequence_ms,
             graph_padding=True,
+            shared_ms=(),
             **{name: float(value) for name, value in terms.items()},
         )
         return self.rank.floored(cost)
 
     def table(self, op: str, quantization: Quantization) -> KernelTable:
-        key = f"{op}/{DTYPES[quantization]}"
-        return self.measured.get(key) or self.estimate(key)
-
-    def estimate(self, key: str) -> KernelTable:
-        self.estimated.add(key)
-        return _datasheet_tables(self.rank.gpu)[key]
+        return self.tables[f"{op}/{DTYPES[quantization]}"]
 
     def gemm(self, gemm: Gemm, tokens: Floats) -> Floats:
         table = self.table("gemm", gemm.precision.quantization)
@@ -134,36 +123,11 @@ class Composer:
         model, tp = self.rank.model, self.rank.tp
         if tp == 1:
             return 0.0
-        costs = KernelCosts(_datasheet_tables(self.rank.gpu) | self.measured)
-        if not any(key.startswith("all_reduce") for key in self.measured):
-            self.estimated.add("all_reduce")
+        table = self.tables[f"all_reduce/{min(8, 1 << (tp - 1).bit_length())}"]
         # After the embedding, and after each mixer and MLP.
-        return (model.sublayers + 1) * costs.all_reduce_ms(tp, 2 * model.hidden * self.tokens)
-
-    def attention(self) -> dict[str, float]:
-        """Attention's part of each term, with `fixed` and `token` for its part of the curve."""
-        cache = self.rank.cache_precision
-        decode, prefill = self.table("decode", cache), self.table("prefill", cache)
-        terms: dict[str, float] = defaultdict(float)
-        units = (0, 0), (1, 0), (0, 1)
-        for op, layers in self.rank.ops(AttentionOp):
-            cached = op.heads, op.kv_elements / (2 * op.head_dim), op.head_dim
-            fixed, sequence, kv_token = (
-                layers * decode.at_knots(kernels.decode_attention(*unit, *cached))[0]
-                for unit in units
-            )
-            computed = op.heads, op.prefill_head_dim
-            launch, token, pair = (
-                layers * prefill.at_knots(kernels.prefill_attention(*unit, *computed))[0]
-                for unit in units
-            )
-            kv_term, pair_term = attention_terms(op)
-            terms["fixed"] += fixed
-            terms["token"] += token - launch
-            terms["sequence_ms"] += max(0.0, (sequence - fixed) - (token - launch))
-            terms[kv_term] += kv_token - fixed
-            terms[pair_term] += pair - launch
-        return terms
+        return (model.sublayers + 1) * table.ms(
+            2 * model.hidden * self.tokens, kernels.all_reduce()
+        )
 
     def traffic(self) -> float:
         """Bytes that element-wise kernels must move for each token."""
@@ -172,13 +136,6 @@ class Composer:
         elements = 4.0 * model.hidden * model.sublayers
         elements += sum(1.5 * op.n * layers for op, layers in self.rank.ops(Gemm) if op.activated)
         return 2 * elements
-
-
-@cache
-def _datasheet_tables(gpu: Gpu) -> dict[str, KernelTable]:
-    estimates = datasheet_profile(gpu).kernels
-    assert estimates
-    return estimates.tables
 
 
 def _monotone(curve: Floats) -> Floats:

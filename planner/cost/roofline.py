@@ -13,6 +13,7 @@ from planner.catalog.gpus import Gpu
 from planner.catalog.model import Model
 from planner.catalog.ops import AttentionOp, Gemm, MoeOp, ScanOp
 from planner.catalog.precision import Quantization, bytes_per_weight
+from planner.catalog.split import Split
 from planner.cost.step import Floats, StepCost
 
 
@@ -32,12 +33,15 @@ class Rank:
 
     model: Model
     gpu: Gpu
-    tp: int = 1
-    expert_parallel: bool = False
+    split: Split
+
+    @property
+    def tp(self) -> int:
+        return self.split.tp
 
     def ops(self, kind: type[shard.AnyOp]) -> ItemsView[shard.AnyOp, int]:
         """Each operation of one kind, and the number of layers that run it."""
-        return shard.ops(self.model, kind, self.tp, self.expert_parallel).items()
+        return shard.ops(self.model, kind, self.split).items()
 
     def least_curve_ms(self, tokens: Floats) -> Floats:
         """Reading the weights that a step must touch, or multiplying by them."""

@@ -84,7 +84,7 @@ class Costs:
 
 
 def _hardware(pool: Deployment) -> tuple[object, ...]:
-    return pool.gpu, pool.tp, pool.pipeline_parallel_size
+    return pool.gpu, pool.split
 
 
 def _check_target(name: str, measured: Target, deployment: Deployment) -> None:

@@ -54,6 +54,9 @@ class StepCost:
     frontend_token_ms: float = 0.0  # per prompt token
     frontend_sequence_ms: float = 0.0  # per sequence in the batch, whose tokens stream together
     graph_padding: bool = False  # whether batches are padded to vLLM's CUDA-graph sizes
+    # With data-parallel ranks, what they do together: the routed experts and the traffic to them.
+    # It is tabulated at `curve_tokens`, by the sum of their tokens, and adds to the slowest rank.
+    shared_ms: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         for name in TERMS:
@@ -90,6 +93,9 @@ class StepCost:
     def curve(self, tokens: ArrayLike) -> Floats:
         return continued(tokens, self.curve_tokens, self.curve_ms)
 
+    def shared(self, tokens: ArrayLike) -> Floats:
+        return continued(tokens, self.curve_tokens, self.shared_ms or np.zeros(len(self.curve_ms)))
+
     def rates(self) -> Rates:
         return Rates(*(getattr(self, f"{name}_ms") for name in Rates._fields))
 
@@ -107,7 +113,8 @@ class StepCost:
     def scaled(self, factor: float) -> Self:
         """The same cost with every time multiplied."""
         terms = {name: getattr(self, name) * factor for name in TERMS}
-        return replace(self, curve_ms=tuple(ms * factor for ms in self.curve_ms), **terms)
+        curve, shared = (tuple(ms * factor for ms in c) for c in (self.curve_ms, self.shared_ms))
+        return replace(self, curve_ms=curve, shared_ms=shared, **terms)
 
 
 TERMS = tuple(field.name for field in fields(StepCost) if field.type is float)

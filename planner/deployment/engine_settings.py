@@ -58,6 +58,9 @@ class EngineSettings:
     num_speculative_tokens: int = setting(
         0, "Drafts that each decode step verifies.", "spec_tokens", within=(0, 64)
     )
+    speculative_method: str | None = setting(
+        None, "What drafts: mtp, eagle or ngram; by default mtp if the model has it, else ngram."
+    )
     kv_allocation: str = setting(
         "paged", "Blocks as needed, or reserved on admission up to a limit.", choices=ALLOCATIONS
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 
 from planner.catalog.gpus import Gpu
 from planner.catalog.model import Model
-from planner.catalog.shard import check_tp, stages
+from planner.catalog.shard import check_split, stages
 from planner.deployment.engine_settings import EngineSettings
 from planner.deployment.layout import ParallelLayout
 from planner.deployment.setting import MAX_REPLICAS, flag, setting
@@ -46,8 +46,15 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
                 check_range(flag(item.name), value, *notes["within"])
             if notes["choices"] and value not in notes["choices"]:
                 raise unknown(flag(item.name), value, notes["choices"])
+        if (split := self.split).expert_gpus % split.ep:
+            raise InputError(
+                f"--expert-parallel-size {split.ep} must divide the {split.expert_gpus} GPUs that "
+                "--tp and --data-parallel-size make."
+            )
         if self.model:
-            check_tp(self.model, self.tp, self.enable_expert_parallel)
+            if (self.enable_expert_parallel or split.ep > 1) and not self.model.experts:
+                raise InputError(f"{self.model.name} has no experts. Leave expert parallelism off.")
+            check_split(self.model, split)
             stages(self.model, self.pipeline_parallel_size)  # refuses more than its layers
         for why in self._conflicts():
             raise InputError(why)

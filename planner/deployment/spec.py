@@ -11,7 +11,14 @@ from planner.deployment.setting import MAX_REPLICAS, MAX_SECONDS, flag, setting
 
 ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", "prefix-aware")
 # The prefill pool may have its own of these, named with `prefill_`.
-_OVERRIDES = ("gpu", "tp", "pipeline_parallel_size")
+_OVERRIDES = (
+    "gpu",
+    "tp",
+    "pipeline_parallel_size",
+    "data_parallel_size",
+    "enable_expert_parallel",
+    "expert_parallel_size",
+)
 _POOL_SIZES = ("kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes")
 _OF_THE_PREFILL_POOL = (*(f"prefill_{name}" for name in _OVERRIDES), "kv_link_gb_s")
 
@@ -31,6 +38,17 @@ class Deployment(Clients, Pool):
     prefill_tp: int | None = setting(None, "That pool's TP; by default --tp.", within=(1, 64))
     prefill_pipeline_parallel_size: int | None = setting(
         None, "That pool's stages; by default --pipeline-parallel-size.", within=(1, 64)
+    )
+    prefill_data_parallel_size: int | None = setting(
+        None, "That pool's ranks; by default --data-parallel-size.", "prefill_dp", within=(1, 256)
+    )
+    prefill_enable_expert_parallel: bool | None = setting(
+        None, "Whether that pool deals whole experts; by default as the main one."
+    )
+    prefill_expert_parallel_size: int | None = setting(
+        None,
+        "That pool's groups of experts; by default --expert-parallel-size.",
+        within=(1, 16_384),
     )
     prefill_gpu: Gpu | None = setting(None, "That pool's GPU; by default --gpu.")
     kv_link_gb_s: float = setting(

@@ -67,11 +67,9 @@ def _pool_blocks(pool: Pool, layout: CacheLayout) -> int | None:
     memory = kv_memory(
         pool.model,
         pool.gpu,
-        pool.tp,
+        pool.split,
         gpu_memory_utilization=pool.gpu_memory_utilization,
         max_num_batched_tokens=min(pool.max_num_batched_tokens, engine.most_profiled_tokens),
         max_num_seqs=min(pool.max_num_seqs, engine.most_profiled_seqs),
-        expert_parallel=pool.enable_expert_parallel,
-        pp=pool.pipeline_parallel_size,
     )
     return memory.kv_bytes // layout.block_bytes

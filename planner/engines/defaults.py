@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from planner.catalog.gpus import find_gpu
-from planner.catalog.memory import with_precision
+from planner.catalog.methods import with_precision
 from planner.catalog.models import find_model
 from planner.deployment import MAX_COUNT, NAMED, Deployment, Pool
 from planner.engines.aliases import translate

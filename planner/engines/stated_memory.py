@@ -45,4 +45,4 @@ def _free_gib(pool: Pool, gpu: Gpu) -> float:
 
 
 def _weights_gib(pool: Pool, model: Model) -> float:
-    return weights_gib(model, pool.tp, pool.enable_expert_parallel, pool.pipeline_parallel_size)
+    return weights_gib(model, pool.split)

@@ -8,6 +8,7 @@ from planner.catalog.cache import cache_layout, request_cache
 from planner.catalog.gpus import GPUS
 from planner.catalog.memory import GIB, kv_memory, weights_gib
 from planner.catalog.models import MODELS
+from planner.catalog.split import Split
 
 LIMITS = {"gpu_memory_utilization": 0.9, "max_num_batched_tokens": 8192, "max_num_seqs": 256}
 
@@ -50,7 +51,7 @@ def test_qwen3_next_as_logged_on_two_h200s(published):
     layout = cache_layout(model, 2, 16)
     assert (layout.block_size, groups(layout)) == (544, (1, 0, 3))
     assert 44.59 * GIB / layout.block_bytes == pytest.approx(7160, abs=4)
-    assert weights_gib(model, 2) == pytest.approx(74.28, abs=0.15)
+    assert weights_gib(model, Split(2)) == pytest.approx(74.28, abs=0.15)
 
 
 def test_a_state_in_32_bits_raises_the_block_further_and_nothing_lowers_it(published):
@@ -66,7 +67,7 @@ def test_mamba_layers_hold_a_state_and_mlp_layers_nothing(published):
 
 def test_the_stage_with_the_most_layers_can_set_the_pool():
     model = MODELS["llama-3.1-405b"]  # 126 layers: 31, 32, 32 and 31
-    memory = kv_memory(model, GPUS["h200"], 8, pp=4, **LIMITS)
+    memory = kv_memory(model, GPUS["h200"], Split(8, pp=4), **LIMITS)
     layout = cache_layout(model, 8, 16, 4)
     assert layout.block_bytes == 32 * 16 * 512
     assert memory.kv_bytes == int(memory.kv_gib * GIB)
@@ -75,7 +76,7 @@ def test_the_stage_with_the_most_layers_can_set_the_pool():
 
 def test_a_stage_with_fewer_layers_can_set_the_pool():
     model = MODELS["llama-3.1-405b"]  # the last stage holds the head and runs the sampler
-    memory = kv_memory(model, GPUS["h200"], 8, pp=4, **LIMITS | {"max_num_seqs": 8192})
+    memory = kv_memory(model, GPUS["h200"], Split(8, pp=4), **LIMITS | {"max_num_seqs": 8192})
     layout = cache_layout(model, 8, 16, 4)
     blocks = int(memory.kv_gib * GIB) // (31 * 16 * 512)
     assert memory.kv_bytes // layout.block_bytes == blocks
@@ -84,5 +85,5 @@ def test_a_stage_with_fewer_layers_can_set_the_pool():
 def test_each_end_of_a_pipeline_holds_a_tied_table():
     model = MODELS["qwen3-0.6b"]
     table_gib = 151_936 * 1024 * 2 / GIB
-    layers_gib = weights_gib(model, 1) - table_gib
-    assert weights_gib(model, 1, pp=2) == pytest.approx(table_gib + layers_gib / 2, abs=0.01)
+    layers_gib = weights_gib(model, Split(1)) - table_gib
+    assert weights_gib(model, Split(1, pp=2)) == pytest.approx(table_gib + layers_gib / 2, abs=0.01)

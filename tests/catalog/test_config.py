@@ -10,6 +10,7 @@ from planner.catalog.memory import kv_bytes_per_token, weights_gib
 from planner.catalog.mixers import Attention
 from planner.catalog.mlps import Experts, SharedExperts
 from planner.catalog.models import MODELS, find_model
+from planner.catalog.split import Split
 from planner.errors import InputError
 
 
@@ -48,7 +49,9 @@ def test_nested_config_ignores_vision_heads_but_counts_vision_weights(published)
 
 def test_tying_stated_only_at_the_top_counts_the_table_once(configured, small_config):
     tied = configured(text_config=small_config, tie_word_embeddings=True)
-    assert (weights_gib(configured(), 1) - weights_gib(tied, 1)) * 2**30 == 32000 * 1024 * 2
+    assert (
+        weights_gib(configured(), Split(1)) - weights_gib(tied, Split(1))
+    ) * 2**30 == 32000 * 1024 * 2
 
 
 def test_gemma_4_gives_full_layers_their_own_heads(published):
@@ -56,7 +59,7 @@ def test_gemma_4_gives_full_layers_their_own_heads(published):
     shapes = [(group.count, group.mixer) for group in model.groups]
     assert shapes == [(25, Attention(16, 8, 256, 1024)), (5, Attention(16, 2, 512))]
     assert model.experts == Experts(128, 8, 704, SharedExperts(2112))
-    assert weights_gib(model, 1) * 2**30 / 2 == pytest.approx(26e9, rel=0.02)
+    assert weights_gib(model, Split(1)) * 2**30 / 2 == pytest.approx(26e9, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -186,5 +189,5 @@ def test_any_config_is_refused_or_can_be_sized(configured, changes):
     with contextlib.suppress(InputError):
         model = configured(**changes)
         for tp in shard.valid_tps(model):
-            assert weights_gib(model, tp) > 0
+            assert weights_gib(model, Split(tp)) > 0
             assert kv_bytes_per_token(model, tp) > 0

@@ -3,7 +3,7 @@
 import pytest
 
 from planner.catalog.digest import digest
-from planner.catalog.memory import with_precision
+from planner.catalog.methods import with_precision
 from planner.catalog.models import MODELS
 
 

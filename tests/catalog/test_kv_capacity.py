@@ -6,8 +6,10 @@ from statistics import mean
 from planner.catalog.config import parse_config
 from planner.catalog.fields import Fields
 from planner.catalog.gpus import find_gpu
-from planner.catalog.memory import kv_memory, with_precision
+from planner.catalog.memory import kv_memory
+from planner.catalog.methods import with_precision
 from planner.catalog.models import find_model
+from planner.catalog.split import Split
 
 
 def config(family, layers, hidden, heads, kv_heads, mlp, vocab, positions, **more):
@@ -73,11 +75,10 @@ def predict(row):
     return kv_memory(
         with_precision(model, row["quantization"], row["kv_cache_dtype"]),
         find_gpu(row["gpu"]),
-        int(row["tp"]),
+        Split(int(row["tp"]), pp=int(row["pp"])),
         gpu_memory_utilization=float(row["gpu_memory_utilization"]),
         max_num_batched_tokens=int(row["max_num_batched_tokens"]),
         max_num_seqs=1024,  # vLLM's default on H100
-        pp=int(row["pp"]),
     )
 
 

@@ -6,6 +6,7 @@ from planner.catalog import shard
 from planner.catalog.gpus import GPUS, Gpu
 from planner.catalog.memory import kv_memory
 from planner.catalog.models import MODELS
+from planner.catalog.split import Split
 from planner.errors import InputError
 
 ROOMY = Gpu("roomy", "Roomy", 2000, 1, 1, None, 1)
@@ -16,7 +17,7 @@ def memory(name, gpu=GPUS["h100"], tp=1, utilization=0.92, tokens=8192, seqs=102
     return kv_memory(
         MODELS[name],
         gpu,
-        tp,
+        Split(tp),
         gpu_memory_utilization=utilization,
         max_num_batched_tokens=tokens,
         max_num_seqs=seqs,

@@ -9,6 +9,7 @@ from planner.catalog import models
 from planner.catalog.cache import request_cache
 from planner.catalog.memory import kv_bytes_per_token, weights_gib
 from planner.catalog.models import MODELS, find_model
+from planner.catalog.split import Split
 from planner.errors import InputError
 
 
@@ -40,7 +41,7 @@ def test_built_ins_match_the_table_of_facts(reference_data):
         if not request_cache(model, 1).window:
             assert kv_bytes_per_token(model, 1) == int(row["kv_bytes_per_token_bf16"])
         if logged := row["weights_gib_logged_by_vllm"]:
-            assert weights_gib(model, 1) == pytest.approx(float(logged), rel=0.01)
+            assert weights_gib(model, Split(1)) == pytest.approx(float(logged), rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_built_ins_match_the_table_of_facts(reference_data):
     ],
 )
 def test_other_built_ins_have_their_published_size(name, billions):
-    assert weights_gib(MODELS[name], 1) * 2**30 / 2e9 == pytest.approx(billions, rel=0.003)
+    assert weights_gib(MODELS[name], Split(1)) * 2**30 / 2e9 == pytest.approx(billions, rel=0.003)
 
 
 def test_every_measured_model_resolves_offline(reference_data):

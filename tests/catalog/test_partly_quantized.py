@@ -7,6 +7,7 @@ import pytest
 
 from planner.catalog.memory import kv_bytes_per_token, weights_gib
 from planner.catalog.models import find_model
+from planner.catalog.split import Split
 
 CASE = Path(__file__).parents[1] / "cases" / "experts-only-nvfp4"
 # Weights in one of the small Llama's four layers.
@@ -28,11 +29,11 @@ def groups(*schemes, **more):
 def saved(configured, declared, **shape):
     plain, quantized = configured(**shape), configured(quantization_config=declared, **shape)
     assert kv_bytes_per_token(plain, 1) == kv_bytes_per_token(quantized, 1)
-    return (weights_gib(plain, 1) - weights_gib(quantized, 1)) * 2**30
+    return (weights_gib(plain, Split(1)) - weights_gib(quantized, Split(1))) * 2**30
 
 
 def test_gemma_4s_mlp_does_not_contain_its_experts():
-    assert 17.4 <= weights_gib(find_model(str(CASE)), 1) <= 17.9
+    assert 17.4 <= weights_gib(find_model(str(CASE)), Split(1)) <= 17.9
 
 
 @pytest.mark.parametrize(

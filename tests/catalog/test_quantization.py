@@ -2,9 +2,11 @@ import json
 
 import pytest
 
-from planner.catalog.memory import kv_bytes_per_token, weights_gib, with_precision
+from planner.catalog.memory import kv_bytes_per_token, weights_gib
+from planner.catalog.methods import with_precision
 from planner.catalog.models import MODELS, find_model
 from planner.catalog.precision import Precision
+from planner.catalog.split import Split
 from planner.errors import InputError
 
 LLAMA = MODELS["llama-3.1-8b"]
@@ -34,7 +36,7 @@ def test_published_precision(published, stem, weights, cache, unquantized):
 
 
 def test_partly_quantized_weights_match_the_log(published):
-    assert weights_gib(published("gpt-oss-120b"), 1) == pytest.approx(64.38, abs=0.5)
+    assert weights_gib(published("gpt-oss-120b"), Split(1)) == pytest.approx(64.38, abs=0.5)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,11 @@ def test_other_formats_are_refused(configured, declared, reason):
 def test_weight_and_cache_precision_are_separate():
     weights, cache = with_precision(LLAMA, "fp8", None), with_precision(LLAMA, None, "fp8_e4m3")
     assert kv_bytes_per_token(weights, 1) == 2 * kv_bytes_per_token(cache, 1) == 131_072
-    assert weights_gib(weights, 1) < weights_gib(cache, 1) == weights_gib(LLAMA, 1)
+    assert (
+        weights_gib(weights, Split(1))
+        < weights_gib(cache, Split(1))
+        == weights_gib(LLAMA, Split(1))
+    )
     assert weights.approximations == ()
 
 

@@ -8,6 +8,7 @@ import pytest
 from planner.catalog import shard
 from planner.catalog.memory import GIB, weights_gib
 from planner.catalog.model import Model
+from planner.catalog.split import Split
 from planner.errors import InputError
 from planner.files import read_json
 
@@ -40,7 +41,7 @@ MAMBA = {
     ],
 )
 def test_weights_are_those_in_the_name(published, stem, billions):
-    assert weights_gib(published(stem), 1) * GIB / 2e9 == pytest.approx(billions, rel=0.015)
+    assert weights_gib(published(stem), Split(1)) * GIB / 2e9 == pytest.approx(billions, rel=0.015)
 
 
 def test_a_checkpoint_can_leave_recurrent_layers_at_16_bits(published):

@@ -5,14 +5,19 @@ import pytest
 
 from planner.catalog import shard
 from planner.catalog.flat import FlatExperts, FlatModel
-from planner.catalog.memory import kv_bytes_per_token, weights_gib, with_precision
+from planner.catalog.memory import kv_bytes_per_token, weights_gib
+from planner.catalog.methods import with_precision
 from planner.catalog.models import MODELS
 from planner.catalog.ops import Gemm, MoeOp
+from planner.catalog.split import Split
+from planner.engines import deploy
 from planner.errors import InputError
 
 
 def shapes(name, tp):
-    return {(m.name, m.n, m.k, layers) for m, layers in shard.ops(MODELS[name], Gemm, tp).items()}
+    return {
+        (m.name, m.n, m.k, layers) for m, layers in shard.ops(MODELS[name], Gemm, Split(tp)).items()
+    }
 
 
 def qwen(**changes):
@@ -46,15 +51,17 @@ def test_latent_and_expert_matrices():
 def test_matrices_add_up_to_the_parameter_count(reference_data):
     for row in csv.DictReader((reference_data / "models.csv").read_text().splitlines()):
         model = MODELS[row["model"].lower()]
-        count = sum(m.n * m.k for m in shard.ops(model, Gemm, 1).elements())
+        count = sum(m.n * m.k for m in shard.ops(model, Gemm, Split()).elements())
         count += model.vocab * model.hidden * (1 if model.tied_embeddings else 2)
-        count += sum(m.experts * m.expert_weights for m in shard.ops(model, MoeOp, 1).elements())
+        count += sum(
+            m.experts * m.expert_weights for m in shard.ops(model, MoeOp, Split()).elements()
+        )
         # The rest is norms and biases.
         assert count == pytest.approx(int(row["params_computed"]), rel=4e-4), model.name
 
 
 def experts(model, tp, expert_parallel):
-    found = shard.ops(model, MoeOp, tp, expert_parallel)
+    found = shard.ops(model, MoeOp, Split(tp, ep=tp if expert_parallel else 1))
     return [(moe.local_experts, moe.intermediate, layers) for moe, layers in found.items()]
 
 
@@ -62,7 +69,7 @@ def test_experts_are_sliced_or_dealt_out_but_never_copied():
     model = MODELS["qwen3-30b-a3b"]
     assert experts(model, 4, False) == [(128, 192, 48)]
     assert experts(model, 4, True) == [(32, 768, 48)]
-    assert weights_gib(model, 4, True) == pytest.approx(56.88 / 4, rel=0.01)
+    assert weights_gib(model, Split(4, ep=4)) == pytest.approx(56.88 / 4, rel=0.01)
     assert experts(MODELS["qwen3-8b"], 4, False) == []
 
 
@@ -105,12 +112,12 @@ def test_kv_heads_are_copied_once_tp_exceeds_them():
 def test_tp_that_vllm_refuses(model, tp, reason):
     assert tp not in shard.valid_tps(model)
     with pytest.raises(InputError, match=reason):
-        shard.check_tp(model, tp)
+        shard.check_split(model, Split(tp))
 
 
 def test_expert_parallelism_needs_enough_experts():
-    shard.check_tp(MODELS["mixtral-8x7b"], 16)
+    shard.check_split(MODELS["mixtral-8x7b"], Split(16))
     with pytest.raises(InputError, match="only 8 experts"):
-        shard.check_tp(MODELS["mixtral-8x7b"], 16, expert_parallel=True)
+        shard.check_split(MODELS["mixtral-8x7b"], Split(16, ep=16))
     with pytest.raises(InputError, match="has no experts"):
-        shard.check_tp(MODELS["qwen3-8b"], 2, expert_parallel=True)
+        deploy({"model": "qwen3-8b", "tp": 2, "enable_expert_parallel": True})

@@ -22,7 +22,7 @@ from calibration.harness.model import Builder, Kernels, Transformer
 from calibration.harness.settings import HarnessOptions
 from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog.flat import FlatExperts, FlatModel
-from planner.catalog.memory import with_precision
+from planner.catalog.methods import with_precision
 from planner.catalog.models import find_model
 from planner.cost.work import LARGEST_GRAPH, padded
 from planner.errors import InputError

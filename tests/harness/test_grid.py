@@ -10,6 +10,7 @@ from calibration.harness.shapes import BatchShape, Requests
 from planner.catalog.gpus import find_gpu
 from planner.catalog.memory import kv_memory
 from planner.catalog.models import find_model
+from planner.catalog.split import Split
 from planner.errors import InputError
 
 H100 = Limits(8192, 1024, 131_072, 450_000)
@@ -68,7 +69,7 @@ def test_the_pool_on_an_h100_is_as_large_as_vllms(name, tp):
     model = find_model(name)
     engine = {"gpu_memory_utilization": 0.92, "max_num_batched_tokens": 8192, "max_num_seqs": 1024}
     assert layers.total() == model.layers
-    assert limits.kv_tokens >= kv_memory(model, find_gpu("h100"), tp, **engine).tokens
+    assert limits.kv_tokens >= kv_memory(model, find_gpu("h100"), Split(tp), **engine).tokens
 
 
 def test_a_model_too_large_gets_fewer_layers_of_every_kind():

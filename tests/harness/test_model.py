@@ -16,6 +16,7 @@ from planner.catalog import memory, shard
 from planner.catalog.flat import FlatExperts, FlatModel, Window
 from planner.catalog.mlps import Experts
 from planner.catalog.models import find_model
+from planner.catalog.split import Split
 from planner.cost.work import LARGEST_GRAPH, padded
 
 DENSE = FlatModel("dense", 2, 64, 4, 2, 16, 96, 128, 64)
@@ -134,5 +135,5 @@ def test_a_large_step_reads_the_whole_shard(name, tp):
     model = find_model(name)
     layout, head = Layout(model, tp, 2), shard.head(model, tp)
     read = layout.bytes_moved(BatchShape((Requests(1, 4096, 0),)), layout.layers)
-    held = memory.weights_gib(model, tp) * 2**30 - 2 * head.n * head.k  # less the embedding
+    held = memory.weights_gib(model, Split(tp)) * 2**30 - 2 * head.n * head.k  # less the embedding
     assert read == pytest.approx(held, rel=0.002)

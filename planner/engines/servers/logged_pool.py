@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from planner.catalog.cache import CacheLayout, cache_layout
-from planner.catalog.memory import GIB, with_precision
+from planner.catalog.memory import GIB
+from planner.catalog.methods import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
 from planner.deployment import Pool
