@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from planner.deployment.setting import MAX_COUNT, MAX_SECONDS, setting
 
 POLICIES = ("fcfs", "priority", "shortest-prompt", "fair-share", "lpm")
+DRAFT_METHODS = ("mtp", "eagle", "ngram")
 ALLOCATIONS = ("paged", "max-tokens", "max-model-len")
 
 
@@ -59,7 +60,9 @@ class EngineSettings:
         0, "Drafts that each decode step verifies.", "spec_tokens", within=(0, 64)
     )
     speculative_method: str | None = setting(
-        None, "What drafts: mtp, eagle or ngram; by default mtp if the model has it, else ngram."
+        None,
+        "What drafts; by default mtp if the model has it, else ngram.",
+        choices=DRAFT_METHODS,
     )
     kv_allocation: str = setting(
         "paged", "Blocks as needed, or reserved on admission up to a limit.", choices=ALLOCATIONS

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from fractions import Fraction
 
 from planner.catalog.gpus import Gpu
 from planner.catalog.model import Model
@@ -44,7 +45,7 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
             value, notes = getattr(self, item.name), item.metadata
             if notes["within"]:
                 check_range(flag(item.name), value, *notes["within"])
-            if notes["choices"] and value not in notes["choices"]:
+            if notes["choices"] and value not in (*notes["choices"], item.default):
                 raise unknown(flag(item.name), value, notes["choices"])
         if (split := self.split).expert_gpus % split.ep:
             raise InputError(
@@ -62,6 +63,27 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
     @property
     def length_limit(self) -> int | None:
         return self.max_model_len or (self.model.max_positions if self.model else None)
+
+    @property
+    def draft_method(self) -> str | None:
+        """One of `DRAFT_METHODS`, or None without speculation."""
+        if not self.num_speculative_tokens:
+            return None
+        return self.speculative_method or "ngram"
+
+    @property
+    def gpus_per_node(self) -> int:
+        return 8
+
+    @property
+    def nodes_per_replica(self) -> int:
+        return math.ceil(self.gpus_per_replica / self.gpus_per_node)
+
+    @property
+    def node_share(self) -> Fraction:
+        """The nodes that its replicas fill. Small ones share a node, and none straddles two."""
+        on_one_node = max(1, self.gpus_per_node // self.gpus_per_replica)
+        return Fraction(self.replicas * self.nodes_per_replica, on_one_node)
 
     def _conflicts(self) -> Iterator[str]:
         """Those that hold for every engine."""

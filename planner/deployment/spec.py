@@ -1,5 +1,6 @@
 """A deployment: a main pool, an optional prefill pool, and what sends them requests."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Self
@@ -68,6 +69,15 @@ class Deployment(Clients, Pool):
     def gpus(self) -> int:
         prefill = self.prefill_pool
         return self.replicas * self.gpus_per_replica + (prefill.gpus if prefill else 0)
+
+    @property
+    def nodes(self) -> int:
+        """Two pools share nodes if they have the same GPU."""
+        if not (prefill := self.prefill_pool):
+            return math.ceil(self.node_share)
+        if prefill.gpu == self.gpu:
+            return math.ceil(self.node_share + prefill.node_share)
+        return math.ceil(self.node_share) + prefill.nodes
 
     @property
     def prefill_pool(self) -> Self | None:

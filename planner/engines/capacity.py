@@ -1,10 +1,10 @@
-"""How much a replica can hold, and whether its engine would start at all."""
+"""How much one data-parallel rank can hold, and whether its engine would start at all."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
 
 from planner.catalog.cache import CacheLayout
-from planner.catalog.memory import kv_memory
+from planner.catalog.memory import kv_memory, weights_gib
 from planner.deployment import NO_BUDGET, Deployment, Pool
 from planner.engines.kv_plan import KvPlan, kv_plan, layout_of
 from planner.engines.registry import engine_of
@@ -18,6 +18,7 @@ class Capacity:
     longest: int | None  # the longest request that fits alone
     most_seqs: int | None  # the highest --max-num-seqs with which it starts, if there is one
     refusals: tuple[str, ...]  # why the engine would not start
+    weights_gib: float | None  # on the fullest GPU, the drafter's included
 
 
 def capacity(deployment: Deployment) -> Capacity:
@@ -44,7 +45,8 @@ def capacity(deployment: Deployment) -> Capacity:
         others = [why for why in capacity(pool).refusals if why not in refusals]
         refusals += [f"in the prefill pool {why}" for why in others]
     with_null = None if pooled is None else blocks + _spare_null_block(deployment)
-    return Capacity(plan, with_null, tokens, longest, most_seqs, tuple(refusals))
+    weights = weights_gib(deployment.model, deployment.split) if deployment.model else None
+    return Capacity(plan, with_null, tokens, longest, most_seqs, tuple(refusals), weights)
 
 
 def longest_request(plan: KvPlan, blocks: int) -> int:

@@ -7,13 +7,13 @@ from typing import Any
 from planner.catalog.gpus import find_gpu
 from planner.catalog.methods import with_precision
 from planner.catalog.models import find_model
-from planner.deployment import MAX_COUNT, NAMED, Deployment, Pool
+from planner.deployment import MAX_COUNT, MAX_REPLICAS, NAMED, Deployment, Pool
 from planner.engines.aliases import translate
 from planner.engines.engine import Engine, Settings
 from planner.engines.overrides import overridden
 from planner.engines.registry import ENGINES, find_engine
 from planner.engines.stated_memory import stated_tokens
-from planner.errors import InputError
+from planner.errors import InputError, check_range
 
 
 def deploy(settings: Settings) -> Deployment:
@@ -25,6 +25,7 @@ def deploy(settings: Settings) -> Deployment:
         if overrides := given.get("hf_overrides"):
             model = overridden(model, overrides)
         given["model"] = with_precision(model, *precision)
+    given = _ranks_as_replicas(given)
     engine = find_engine(given.get("scheduler", Pool.scheduler))
     deployment = Deployment(**_defaults(engine, given) | given)
     for pool in filter(None, (deployment, deployment.prefill_pool)):
@@ -42,6 +43,19 @@ def resolve_names(settings: Settings) -> dict[str, Any]:
     for name in NAMED:
         if isinstance(given.get(name), str):
             given[name] = (find_model if name == "model" else find_gpu)(given[name])
+    return given
+
+
+def _ranks_as_replicas(given: dict[str, Any]) -> dict[str, Any]:
+    """Data-parallel ranks that share no experts never wait for each other."""
+    model, dealt = given.get("model"), given.get("expert_parallel_size", 1) > 1
+    if model.experts if model else (dealt or given.get("enable_expert_parallel")):
+        return given
+    ranks = given.pop("data_parallel_size", 1)
+    check_range("--data-parallel-size", ranks, 1, MAX_REPLICAS)
+    given["replicas"] = given.get("replicas", 1) * ranks
+    if given.get("prefill_replicas"):
+        given["prefill_replicas"] *= given.pop("prefill_data_parallel_size", ranks)
     return given
 
 
