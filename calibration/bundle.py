@@ -34,11 +34,12 @@ PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 
 def main(data: Path, keep_fits: bool) -> None:
     runs = reference_runs(data)
+    measured = [name for name, gpu in GPUS.items() if bundled_profile(gpu).source == "composed"]
     if keep_fits:
-        profiles = {name: bundled_profile(gpu) for name, gpu in GPUS.items()}
+        profiles = {name: bundled_profile(GPUS[name]) for name in measured}
         overheads, folds = serving().overheads, serving().folds
     else:
-        profiles = {name: _kernel_profile(data, name) for name in GPUS}
+        profiles = {name: _kernel_profile(data, name) for name in measured}
         fit = fitter(runs, profiles)
         overheads = fit(None)
         folds = {fold: fit(fold) for fold in dict.fromkeys(run.fold for run in runs)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from planner.catalog.mixers import Attention, LatentAttention, Mixer
 from planner.catalog.mlps import DenseMlp, Experts, FeedForward, SharedExperts
 from planner.catalog.model import Model, Nominal, grouped
-from planner.catalog.precision import KvCacheDtype, Precision, Quantization
+from planner.catalog.precision import NVFP4, KvCacheDtype, Precision, Quantization
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,10 @@ class FlatModel:
             vision_params=self.vision_params,
             top_p=self.top_p,
         )
-        return model.quantized(Precision(self.quantization, self.scale_group), self.unquantized)
+        precision = Precision(self.quantization, self.scale_group)
+        if precision == Precision("mxfp4", NVFP4.scale_group):  # as older runs wrote NVFP4
+            precision = NVFP4
+        return model.quantized(precision, self.unquantized)
 
     def _mixer(self, layer: int) -> Mixer:
         if self.latent:

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from planner.catalog.model import Model
-from planner.catalog.precision import KvCacheDtype, Precision, Quantization
-from planner.catalog.quantization import NVFP4
+from planner.catalog.precision import NVFP4, KvCacheDtype, Precision, Quantization
 from planner.errors import InputError, unknown
 
 # vLLM's --quantization, and the precision of each. Those that name a file format give None.
@@ -13,9 +12,16 @@ _METHODS: dict[str, Quantization | None] = {
     **dict.fromkeys(("fp8_per_block", "modelopt"), "fp8"),
     **dict.fromkeys(("awq", "awq_marlin", "auto_awq", "moe_wna16", "int4"), "int4"),
     **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), "int4"),
-    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4", "fp4", "modelopt_fp4"), "mxfp4"),
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4", "fp4"), "mxfp4"),
+    **dict.fromkeys(("nvfp4", "modelopt_fp4"), "nvfp4"),
     "int8": "int8",
     "compressed-tensors": None,
+    "modelopt_mixed": None,
+}
+# Methods that also load a checkpoint of another precision than their own.
+_ALSO: dict[str, Quantization] = {
+    **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq"), "int8"),
+    **dict.fromkeys(("fp4", "modelopt"), "nvfp4"),
 }
 _CACHE_DTYPES: dict[str, KvCacheDtype] = {
     **dict.fromkeys(("bfloat16", "float16"), "auto"),
@@ -36,8 +42,7 @@ def with_precision(model: Model, quantization: str | None, kv_cache_dtype: str |
 
     wanted = _METHODS[method]
     if model.quantization != "none":
-        eight_bit_gptq = "gptq" in method and model.quantization == "int8"
-        if wanted in (None, model.quantization) or eight_bit_gptq:
+        if wanted is None or model.quantization in (wanted, _ALSO.get(method)):
             return model
         raise InputError(
             f"{model.name} is already quantized to {model.quantization}, so vLLM would refuse "
@@ -48,9 +53,9 @@ def with_precision(model: Model, quantization: str | None, kv_cache_dtype: str |
             f"--quantization {method} names a file format, and {model.name} is 16-bit. "
             "Give the quantized checkpoint as the model, or a precision: fp8, int8, awq or gptq."
         )
-    notes = [NVFP4] if method == "modelopt_fp4" else []
+    notes = []
     if not method.startswith(("fp8", "mxfp4")):  # the two that vLLM can apply while loading
         notes.append(f"{model.name} is 16-bit: to run this, serve a {method} checkpoint of it.")
-    group = 128 if wanted == "int4" else 16 if method == "modelopt_fp4" else 0
+    group = {"int4": 128, "nvfp4": NVFP4.scale_group}.get(wanted, 0)
     model = model.quantized(Precision(wanted, group))
     return replace(model, approximations=(*model.approximations, *notes))

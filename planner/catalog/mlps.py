@@ -84,7 +84,7 @@ class Experts(Sublayer):
         widths = max(moe.up_width, moe.hidden) + max(moe.intermediate, moe.hidden)
         buffers = 2 * tokens * self.top_k * widths
         shared = self.shared.scratch(shard, tokens) if self.shared else Scratch()
-        if self.precision.quantization == "mxfp4":  # its kernel frees them; the others do not
+        if self.precision.quantization in ("mxfp4", "nvfp4"):  # only their kernels free them
             return shared._replace(experts=buffers)
         return shared._replace(kept=buffers)
 

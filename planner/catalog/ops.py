@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from planner.catalog.precision import NVFP4_GROUP, SIXTEEN_BIT, Precision, bytes_per_weight
+from planner.catalog.precision import SIXTEEN_BIT, Precision, bytes_per_weight
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -81,7 +81,7 @@ class MoeOp(Op):
         matrices = [(self.up_width, self.hidden), (self.hidden, self.intermediate)]
         quantization = self.precision.quantization
         # MXFP4's kernels pad to tiles, of a size that fits the gpt-oss logs. NVFP4's hardly do.
-        if quantization == "mxfp4" and self.precision.scale_group != NVFP4_GROUP:
+        if quantization == "mxfp4":
             matrices = [(round_up(n, 256), round_up(k, 128)) for n, k in matrices]
         size = bytes_per_weight(quantization, self.precision.scale_group)
         return sum(n * k for n, k in matrices) * self.local_experts * size

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# "none" is 16-bit. int4 and mxfp4 compress weights only; fp8 and int8 also compute in 8 bits.
-Quantization = Literal["none", "fp8", "int8", "int4", "mxfp4"]
+# "none" is 16-bit. int4 and mxfp4 compress weights only; the others also compute in their width.
+Quantization = Literal["none", "fp8", "int8", "int4", "mxfp4", "nvfp4"]
 KvCacheDtype = Literal["auto", "fp8"]
 
 
@@ -15,7 +15,7 @@ class Precision:
 
 
 SIXTEEN_BIT = Precision()
-NVFP4_GROUP = 16  # NVFP4 is held as "mxfp4" with groups of this size
+NVFP4 = Precision("nvfp4", 16)
 
 
 def bytes_per_weight(quantization: Quantization, scale_group: int = 0) -> float:
@@ -24,4 +24,6 @@ def bytes_per_weight(quantization: Quantization, scale_group: int = 0) -> float:
         return 0.5 + 2 / (scale_group or 128)
     if quantization == "mxfp4":
         return 0.5 + 1 / (scale_group or 32)
+    if quantization == "nvfp4":
+        return 0.5 + 1 / NVFP4.scale_group
     return 2 if quantization == "none" else 1

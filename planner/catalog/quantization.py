@@ -9,12 +9,11 @@ from typing import NamedTuple
 from planner.catalog.fields import Fields
 from planner.catalog.model import Model
 from planner.catalog.modules import ModuleList, ModuleNames
-from planner.catalog.precision import NVFP4_GROUP, SIXTEEN_BIT, Precision, bytes_per_weight
+from planner.catalog.precision import NVFP4, SIXTEEN_BIT, Precision, bytes_per_weight
 from planner.catalog.sublayer import Sublayer
 from planner.errors import InputError
 
 _WEIGHT_ONLY = "8-bit weights with 16-bit activations are costed as if computed in 8 bits."
-NVFP4 = "NVFP4 is costed as MXFP4, which computes in 16 bits."
 
 _EXCLUSIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 _EVERY_MODULE = "re:"
@@ -123,7 +122,7 @@ def _scheme(declared: Fields) -> _Scheme:
     if method == "mxfp4":
         return _Scheme(Precision("mxfp4"))
     if method in ("nvfp4", "w4a16_nvfp4"):
-        return _Scheme(Precision("mxfp4", NVFP4_GROUP), NVFP4)
+        return _Scheme(NVFP4)
     if method in ("awq", "gptq", "auto-round"):
         bits = declared.count("bits", "w_bit", default=4)
         if bits == 4:
@@ -144,7 +143,7 @@ def _compressed(group: Fields) -> _Scheme:
         caveat = "" if group.section("input_activations") else _WEIGHT_ONLY
         return _Scheme(Precision("fp8" if floating else "int8", size), caveat)
     if bits == 4 and floating:
-        return _Scheme(Precision("mxfp4", size), NVFP4 if size == NVFP4_GROUP else "")
+        return _Scheme(NVFP4 if size == NVFP4.scale_group else Precision("mxfp4", size))
     if bits == 4:
         return _Scheme(Precision("int4", size))
     raise _unsupported(group, f"{bits}-bit weights")

@@ -44,7 +44,8 @@ class Serving:
 @cache
 def bundled_profile(gpu: Gpu) -> Profile:
     path = FOLDER / f"{gpu.name}.json"
-    return Profile.load(path) if gpu.name in GPUS and path.exists() else datasheet_profile(gpu)
+    built_in = GPUS.get(gpu.name) == gpu  # a datasheet file may bear a built-in's name
+    return Profile.load(path) if built_in and path.exists() else datasheet_profile(gpu)
 
 
 @cache

@@ -26,6 +26,7 @@ DTYPES: dict[Quantization, str] = {
     "int8": "int8",
     "int4": "int4_wo",
     "mxfp4": "w4a16_mxfp4",
+    "nvfp4": "nvfp4",
 }
 
 

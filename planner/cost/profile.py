@@ -46,7 +46,10 @@ class Target:
     def nameless(self) -> Self:
         """Equal for models of one architecture, whatever they are called."""
         known = MODELS.get(self.model)
-        return replace(self, model=digest(known) if known else self.model.rpartition("@")[2])
+        model = digest(known) if known else self.model.rpartition("@")[2]
+        # Stored profiles may call NVFP4 "mxfp4".
+        quantization = "mxfp4" if self.quantization == "nvfp4" else self.quantization
+        return replace(self, model=model, quantization=quantization)
 
     def __str__(self) -> str:
         experts = ", expert parallel" if self.enable_expert_parallel else ""

@@ -22,8 +22,8 @@ def bytes_per_ms(gpu: Gpu) -> float:
 
 
 def flops_per_ms(gpu: Gpu, quantization: Quantization = "none") -> float:
-    """Four-bit weights are widened to be multiplied, as is fp8 without hardware for it."""
-    rates = {"fp8": gpu.fp8_tflops, "int8": 2 * gpu.bf16_tflops}
+    """Weights are widened to be multiplied where the GPU has no hardware for their format."""
+    rates = {"fp8": gpu.fp8_tflops, "int8": 2 * gpu.bf16_tflops, "nvfp4": gpu.fp4_tflops}
     return (rates.get(quantization) or gpu.bf16_tflops) * 1e9
 
 

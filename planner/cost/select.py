@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from planner.catalog.gpus import gpu_key
 from planner.cost.bundled import bundled_profile
 from planner.cost.compose import composed_cost
 from planner.cost.profile import Cost, Profile, Target, model_label
@@ -48,7 +49,7 @@ class Costs:
             return Cost.given(self.step)
         profile, caveats = (self.profile, ()) if self.profile else self._best(deployment)
         gpu = deployment.gpu
-        if gpu and gpu.name != profile.gpu:
+        if gpu and gpu.name != gpu_key(profile.gpu):
             raise InputError(
                 f"Profile {profile.name} is for {profile.gpu}, not {gpu.name}. Give --gpu "
                 "its name or a datasheet with that name, or leave --gpu out."

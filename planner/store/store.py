@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sqlalchemy import Connection, Executable, Select, delete, func, insert, select, update
 from sqlalchemy.orm import Session
 
-from planner.catalog.gpus import GPUS
+from planner.catalog.gpus import GPUS, gpu_key
 from planner.cost.bundled import bundled_profile
 from planner.cost.profile import Profile
 from planner.errors import InputError, unknown
@@ -139,8 +139,8 @@ class Store:
         return self._all(SavedProfile, query)
 
     def profiles(self, gpu: str) -> list[Profile]:
-        """Newest first."""
-        return [saved.profile() for saved in self.list_profiles(gpu=gpu)]
+        """Newest first. Those stored before their GPU was built in hold another of its names."""
+        return [saved.profile() for saved in self.list_profiles() if gpu_key(saved.gpu) == gpu]
 
     def load_profile(self, name: str) -> Profile:
         """A stored one, or else a bundled one, which goes by its GPU's name."""

@@ -45,7 +45,7 @@ def test_partly_quantized_weights_match_the_log(published):
         ({"quant_method": "awq", "bits": 4, "group_size": 64}, "int4", 64, None),
         ({"quant_method": "gptq", "bits": 4, "group_size": -1}, "int4", 0, None),
         ({"quant_method": "gptq", "bits": 8}, "int8", 0, "16-bit activations"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "mxfp4", 16, "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4", 16, None),
         (compressed(8, "float"), "fp8", 0, None),
         (compressed(8, "int"), "int8", 0, None),
         (compressed(8, "int", activations=False), "int8", 0, "16-bit activations"),

@@ -49,7 +49,7 @@ def test_importing_and_fitting_gives_the_bundled_kernels(servecast, reference_da
     assert new == pytest.approx(old, rel=0.01)
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", ["h100", "h200", "b200", "a100", "l40s"])
 def test_bundled_fits_follow_the_measured_gemms(gpu, reference_data):
     path = sorted(reference_data.glob(f"kernels/{gpu}*/gemm/vllm/*/*.parquet"))[-1]
     rows = pd.read_parquet(path).query("gemm_dtype == 'bfloat16' and n == 12288 and k == 4096")
