@@ -54,7 +54,7 @@ _MODELS = (
               experts=FlatExperts(64, 6, 1408, 2816, 1),
               latent=FlatLatent(None, 512, 64, 128, 128)),
     FlatModel("deepseek-v3",       61,  7168, 128, 128, 192, 18432, 129280, 163840,
-              source="deepseek-ai/DeepSeek-V3", quantization="fp8", scale_group=128,
+              source="deepseek-ai/DeepSeek-V3", quantization="fp8", scale_group=128, mtp_layers=1,
               experts=FlatExperts(256, 8, 2048, 2048, 3),
               latent=FlatLatent(1536, 512, 64, 128, 128)),
     FlatModel("gpt-oss-20b",       24,  2880,  64,   8,  64,  2880, 201088, 131072,

@@ -84,6 +84,14 @@ def parse_config(top: Fields, name: str) -> Model:
         tied_embeddings=config.flag("tie_word_embeddings"),
         vision_params=vision_params,
         approximations=tuple(notes),
+    ).with_mtp(
+        config.count(
+            "num_nextn_predict_layers",
+            "mtp_num_hidden_layers",
+            "num_mtp_modules",
+            default=0,
+            high=64,
+        )
     )
 
 

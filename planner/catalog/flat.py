@@ -62,6 +62,7 @@ class FlatModel:
     unquantized: tuple[str, ...] = ()
     top_p: bool = True
     scale_group: int = 0
+    mtp_layers: int = 0
 
     def model(self) -> Model:
         model = Model(
@@ -81,7 +82,7 @@ class FlatModel:
         precision = Precision(self.quantization, self.scale_group)
         if precision == Precision("mxfp4", NVFP4.scale_group):  # as older runs wrote NVFP4
             precision = NVFP4
-        return model.quantized(precision, self.unquantized)
+        return model.with_mtp(self.mtp_layers).quantized(precision, self.unquantized)
 
     def _mixer(self, layer: int) -> Mixer:
         if self.latent:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from planner.catalog.ops import AttentionOp, Gemm, Op, ScanOp
+from planner.catalog.ops import AttentionOp, Gemm, LatentAttentionOp, Op, ScanOp
 from planner.catalog.sublayer import LayerCache, Matrices, Scratch, Shard, Sublayer, uneven
 
 
@@ -84,7 +84,7 @@ class LatentAttention(Sublayer):
             # Without a query rank, it reads the hidden state.
             self._column("q_b", heads * key_dim, q_rank or hidden, activated=True),
             self._column("kv_b", heads * (self.nope_dim + self.v_dim), self.kv_rank),
-            AttentionOp(heads, 1, cached, (key_dim + self.v_dim) / 2, cached),
+            LatentAttentionOp(heads, self.kv_rank, self.rope_dim, self.nope_dim, self.v_dim),
             self._row("o", hidden, heads * self.v_dim),
         ]
 
@@ -121,10 +121,10 @@ class Recurrent(Sublayer):
         outputs = sum(op.n for op in self.ops(shard) if isinstance(op, Gemm))
         return Scratch(projections=2 * tokens * outputs)
 
-    def _scan(self, features: int, state_elements: int) -> ScanOp:
-        convolution = 2 * features * (self.conv_kernel - 1)
-        state = state_elements * self.state_element_bytes
-        return ScanOp(features, state_elements, convolution + state)
+    def _scan(self, kind: Literal["gdn", "mamba2", "kda"], *sizes: int) -> ScanOp:
+        heads, key_heads, key_dim, value_dim = sizes
+        state = self.conv_kernel, self.state_element_bytes
+        return ScanOp(kind, heads, key_heads, key_dim, value_dim, *state)
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class GatedDelta(Recurrent):
         return [
             self._column("in_proj_qkvz", 2 * keys + 2 * values, shard.hidden),
             Gemm("in_proj_ba", 2 * heads, shard.hidden),
-            self._scan(2 * keys + values, values * self.key_dim),
+            self._scan("gdn", heads, self.key_heads // shard.tp, self.key_dim, self.value_dim),
             self._row("out_proj", shard.hidden, values),
         ]
 
@@ -173,7 +173,7 @@ class Mamba2(Recurrent):
         convolved = inner + 2 * groups * self.state_size
         return [
             self._column("in_proj", inner + convolved + heads, shard.hidden),
-            self._scan(convolved, inner * self.state_size),
+            self._scan("mamba2", heads, groups, self.state_size, self.head_dim),
             self._row("out_proj", shard.hidden, inner),
         ]
 

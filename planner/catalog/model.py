@@ -73,6 +73,11 @@ class Model:
     approximations: tuple[str, ...] = ()  # sentences that every result repeats
     vision_params: int = 0  # an image encoder's 16-bit weights, idle under text traffic
     top_p: bool = True  # its generation config has vLLM sample with top-p
+    mtp: LayerGroup | None = None  # multi-token prediction layers, loaded only to draft tokens
+
+    @property
+    def mtp_layers(self) -> int:
+        return self.mtp.count if self.mtp else 0
 
     @property
     def layers(self) -> int:
@@ -113,7 +118,8 @@ class Model:
             return SIXTEEN_BIT if part.PART in unquantized else precision
 
         groups = tuple(LayerGroup(g.layers, *g.quantized(precision_of)) for g in self.groups)
-        return replace(self, groups=groups, quantization=precision.quantization)
+        mtp = LayerGroup(self.mtp.layers, *self.mtp.quantized(precision_of)) if self.mtp else None
+        return replace(self, groups=groups, mtp=mtp, quantization=precision.quantization)
 
     def with_precisions(self, precision_of: Callable[[int, Sublayer, str], Precision]) -> Self:
         """By layer, part and matrix. Embeddings, routers and the output head stay at 16 bits."""
@@ -122,4 +128,14 @@ class Model:
             for group in self.groups
             for layer in group.layers
         }
-        return replace(self, groups=grouped(layers[layer] for layer in sorted(layers)))
+        if mtp := self.mtp:
+            mtp = LayerGroup(mtp.layers, *mtp.quantized(partial(precision_of, mtp.layers[0])))
+        return replace(self, groups=grouped(layers[layer] for layer in sorted(layers)), mtp=mtp)
+
+    def with_mtp(self, count: int) -> Self:
+        """With so many more layers for drafting, like its last attention and its last MLP."""
+        in_order = sorted(self.groups, key=lambda group: -group.layers[-1])
+        mixer = next(g.mixer for g in in_order if g.mixer and g.mixer.PART == "attention")
+        mlp = next((group.mlp for group in in_order if group.mlp), None)
+        places = tuple(range(self.layers, self.layers + count))
+        return replace(self, mtp=LayerGroup(places, mixer, mlp) if count else None)

@@ -1,6 +1,7 @@
 """The operations that a layer runs on one GPU. `planner.cost` knows the time of each."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from planner.catalog.precision import SIXTEEN_BIT, Precision, bytes_per_weight
 
@@ -43,12 +44,94 @@ class AttentionOp(Op):
 
 
 @dataclass(frozen=True)
+class LatentAttentionOp(Op):
+    """MLA. A decode reads one vector for each token; a prefill expands them to keys and values."""
+
+    heads: int
+    kv_rank: int
+    rope_dim: int
+    nope_dim: int
+    v_dim: int
+
+    @property
+    def kv_elements(self) -> int:
+        return self.kv_rank + self.rope_dim
+
+    @property
+    def prefill_head_dim(self) -> float:
+        return (self.nope_dim + self.rope_dim + self.v_dim) / 2
+
+
+@dataclass(frozen=True)
+class SparseAttentionOp(Op):
+    """Attention over some of the cache's entries, each of which stands for `ratio` tokens.
+
+    dsa: latent vectors that an indexer chose (DeepSeek-V3.2, GLM-5).
+    msa: blocks of ordinary keys and values that an indexer chose (MiniMax-M3).
+    csa: compressed entries that an indexer chose, and the last tokens (DeepSeek-V4).
+    hca: all of the heavily compressed entries, and the last tokens (DeepSeek-V4).
+    swa: the last tokens alone (DeepSeek-V4).
+    """
+
+    kind: Literal["dsa", "msa", "csa", "hca", "swa"]
+    heads: int
+    kv_heads: int
+    head_dim: int  # of the keys
+    v_dim: int
+    kv_elements: int  # of one entry
+    top_k: int  # the most entries that a query reads; 0 for all
+    ratio: int = 1  # 0 where there are no entries
+    window: int = 0  # the last tokens, which it also reads, uncompressed
+
+
+@dataclass(frozen=True)
+class IndexerOp(Op):
+    """Scores one cached key for each `ratio` tokens of context, and chooses the best."""
+
+    heads: int
+    head_dim: int
+    top_k: int  # keys
+    key_bytes: int
+    ratio: int = 1
+
+
+@dataclass(frozen=True)
 class ScanOp(Op):
     """A short convolution, and a recurrence that updates one state for each request."""
 
-    features: int  # that each token feeds it
-    state_elements: int
-    state_bytes: int
+    kind: Literal["gdn", "mamba2", "kda"]
+    heads: int  # each has a state of `key_dim` by `value_dim`
+    key_heads: int  # Mamba's groups
+    key_dim: int  # Mamba's state size
+    value_dim: int  # Mamba's head size
+    conv_kernel: int = 4
+    state_element_bytes: int = 2
+
+    @property
+    def features(self) -> int:
+        """That each token feeds it."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def state_elements(self) -> int:
+        return self.heads * self.key_dim * self.value_dim
+
+    @property
+    def state_bytes(self) -> int:
+        convolution = 2 * self.features * (self.conv_kernel - 1)
+        return convolution + self.state_elements * self.state_element_bytes
+
+
+@dataclass(frozen=True)
+class HyperConnectionOp(Op):
+    """Mixes several residual streams before and after one half of a layer, on every GPU."""
+
+    streams: int
+    hidden: int
+
+    @property
+    def weight_bytes(self) -> float:
+        return 4 * (2 + self.streams) * self.streams**2 * self.hidden
 
 
 @dataclass(frozen=True)

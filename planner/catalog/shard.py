@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import TypeVar
 
 from planner.catalog.model import Model
-from planner.catalog.ops import Gemm, MoeOp, Op, round_up
+from planner.catalog.ops import AttentionOp, Gemm, MoeOp, Op, SparseAttentionOp, round_up
 from planner.catalog.split import Split
 from planner.catalog.sublayer import Shard, Sublayer, uneven
 from planner.errors import InputError
@@ -29,10 +29,17 @@ def ops(model: Model, kind: type[AnyOp], split: Split) -> Counter[AnyOp]:
     """The layers' operations of one kind on one GPU, and how often a step runs each."""
     found: Counter[AnyOp] = Counter()
     for half, count in sublayers(model).items():
-        for op in half.ops(Shard.of(model.hidden, split)):
+        for op in half.all_ops(Shard.of(model.hidden, split)):
             if isinstance(op, kind):
                 found[op] += count
     return found
+
+
+def work_window(model: Model) -> int:
+    """The context beyond which windowed and sparse attention read no more; 0 without either."""
+    windows = [op.window for op in ops(model, AttentionOp, Split())]
+    sparse = ops(model, SparseAttentionOp, Split())
+    return max((*windows, *(max(op.top_k * op.ratio, op.window) for op in sparse)), default=0)
 
 
 def head(model: Model, tp: int) -> Gemm:
@@ -57,7 +64,7 @@ def check_split(model: Model, split: Split) -> None:
         working = ", ".join(map(str, valid_tps(model, split.ep > 1)))
         ranks = f" and DP {split.dp}" if split.dp > 1 else ""
         raise InputError(
-            f"vLLM cannot run {model.name} at TP {split.tp}{ranks}: {problem}. Valid TP: {working}."
+            f"{model.name} cannot run at TP {split.tp}{ranks}: {problem}. Valid TP: {working}."
         )
 
 

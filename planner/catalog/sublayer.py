@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
-from planner.catalog.ops import Gemm, Op
+from planner.catalog.ops import Gemm, HyperConnectionOp, Op
 from planner.catalog.precision import SIXTEEN_BIT, Precision
 from planner.catalog.split import Split
 
@@ -60,6 +60,8 @@ class Sublayer(ABC):
 
     precision: Precision = SIXTEEN_BIT
     other_precisions: tuple[tuple[str, Precision], ...] = ()  # of the matrices that differ from it
+    streams: int = 1  # of the residual; hyper-connections mix several
+    fused_inputs: int = 0  # vectors that a drafter's first half projects to one
 
     @abstractmethod
     def ops(self, shard: Shard) -> list[Op]:
@@ -69,8 +71,17 @@ class Sublayer(ABC):
     def tp_problem(self, shard: Shard) -> str | None:
         """Why vLLM cannot split it so."""
 
+    def all_ops(self, shard: Shard) -> list[Op]:
+        """With what joins it to the residual stream."""
+        found = self.ops(shard)
+        if self.streams > 1:
+            found.append(HyperConnectionOp(self.streams, shard.hidden))
+        if self.fused_inputs:
+            found.append(Gemm("fuse", shard.hidden, self.fused_inputs * shard.hidden))
+        return found
+
     def weight_bytes(self, shard: Shard) -> float:
-        return sum(op.weight_bytes for op in self.ops(shard))
+        return sum(op.weight_bytes for op in self.all_ops(shard))
 
     def cache(self, shard: Shard) -> LayerCache:
         return LayerCache()

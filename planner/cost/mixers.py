@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from planner.catalog.ops import AttentionOp, ScanOp
+from planner.catalog.ops import ScanOp
 from planner.cost import kernels
 from planner.cost.datasheet import DTYPES, scan_ms
 from planner.cost.roofline import Rank, attention_terms
@@ -28,7 +28,7 @@ def _attention(rank: Rank, tables: Tables) -> dict[str, float]:
     decode, prefill = tables[f"decode/{cache}"], tables[f"prefill/{cache}"]
     terms: dict[str, float] = defaultdict(float)
     units = (0, 0), (1, 0), (0, 1)
-    for op, layers in rank.ops(AttentionOp):
+    for op, layers in rank.attention_ops():
         cached = op.heads, op.kv_elements / (2 * op.head_dim), op.head_dim
         fixed, sequence, kv_token = (
             layers * decode.at_knots(kernels.decode_attention(*unit, *cached))[0] for unit in units

@@ -11,7 +11,7 @@ from planner.catalog import shard
 from planner.catalog.cache import kv_element_bytes
 from planner.catalog.gpus import Gpu
 from planner.catalog.model import Model
-from planner.catalog.ops import AttentionOp, Gemm, MoeOp, ScanOp
+from planner.catalog.ops import AttentionOp, Gemm, LatentAttentionOp, MoeOp, ScanOp
 from planner.catalog.precision import Quantization, bytes_per_weight
 from planner.catalog.split import Split
 from planner.cost.step import Floats, StepCost
@@ -43,6 +43,13 @@ class Rank:
         """Each operation of one kind, and the number of layers that run it."""
         return shard.ops(self.model, kind, self.split).items()
 
+    def attention_ops(self) -> list[tuple[AttentionOp, int]]:
+        """With latent attention as ordinary attention of the same size."""
+        return list(self.ops(AttentionOp)) + [
+            (AttentionOp(op.heads, 1, op.kv_elements, op.prefill_head_dim, op.kv_elements), layers)
+            for op, layers in self.ops(LatentAttentionOp)
+        ]
+
     def least_curve_ms(self, tokens: Floats) -> Floats:
         """Reading the weights that a step must touch, or multiplying by them."""
         read, multiply = shard.head(self.model, self.tp).weight_bytes, 0.0
@@ -60,7 +67,7 @@ class Rank:
         byte_ms = 1 / bytes_per_ms(self.gpu)
         rate = flops_per_ms(self.gpu, self.cache_precision)
         least: dict[str, float] = defaultdict(float)
-        for op, layers in self.ops(AttentionOp):
+        for op, layers in self.attention_ops():
             reading = op.kv_elements * kv_element_bytes(self.model) * byte_ms
             kv_term, pair_term = attention_terms(op)
             least[kv_term] += layers * max(reading, 4 * op.heads * op.head_dim / rate)
