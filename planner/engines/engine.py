@@ -8,6 +8,7 @@ from typing import Any, Literal
 from planner.deployment import Deployment, Pool, Release, release_of
 
 Policy = Literal["running-first", "decode-first", "sglang", "tgi", "whole-batch"]
+Balancer = Literal["in-turn", "fewest-requests", "kv-pressure"]
 Settings = Mapping[str, Any]
 
 
@@ -37,6 +38,7 @@ class Engine:
     # How it schedules.
     policy: Policy  # the simulator's
     unchunked_policy: Policy | None = None  # if it is another without chunked prefill
+    balancer: Balancer = "fewest-requests"  # which data-parallel rank gets a request
     allocates_whole_prompt: bool = False  # when paged: on admission, not chunk by chunk
     reserves_for_max_tokens: bool = False  # even when paged
     waits_for_batch: bool = False  # for up to --batch-window-ms

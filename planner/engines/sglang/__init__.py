@@ -104,6 +104,7 @@ SGLANG = Engine(
     label="SGLang",
     version="1.0.1",
     policy="sglang",
+    balancer="in-turn",
     reserves_for_max_tokens=True,
     budget_covers_decodes=False,
     pool_holds_null_block=False,

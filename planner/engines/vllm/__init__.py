@@ -73,6 +73,7 @@ VLLM = Engine(
     label="vLLM",
     version="0.33.0",
     policy="running-first",
+    balancer="kv-pressure",
     keeps_to_budget=True,
     checked_against="vLLM 0.33.0",
     needs_block_per_sequence=True,
