@@ -18,7 +18,7 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
     """Columns with one value for each of `points` equal stretches; None where there is none.
 
     `time_s` is each stretch's start, from the first arrival. `queue` is the mean number of waiting
-    requests in the fleet, `batch_size` that of running ones on a busy replica, and `kv_use` the
+    requests in the fleet, `batch_size` that of running ones on a busy rank, and `kv_use` the
     share of blocks in use. Latencies are those of the completed requests that arrived in it.
     """
     if not replay.settings.explain:
@@ -37,7 +37,7 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
     live = np.full(points, float(deployment.replicas))
     if deployment.fail_replica_at_s is not None:
         live -= np.clip((edges[1:] - deployment.fail_replica_at_s * NS) / width, 0, 1)
-    blocks = replay.kv.blocks * live if replay.capacity.blocks else np.nan
+    blocks = replay.kv.blocks * replay.settings.ranks * live if replay.capacity.blocks else np.nan
     with np.errstate(invalid="ignore", divide="ignore"):
         columns = {
             "time_s": edges[:-1] / NS,

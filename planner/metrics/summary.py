@@ -33,7 +33,8 @@ def summary_and_notices(
 ) -> tuple[ReplaySummary, list[Notice]]:
     requests, totals, done = replay.requests, replay.measured.totals, replay.completed
     span_ns = max(1, int(requests["last_token"][done].max(initial=0) - requests["arrival"].min()))
-    seconds, replica_ns = span_ns / NS, float(span_ns) * replay.deployment.replicas
+    settings = replay.settings
+    seconds, rank_ns = span_ns / NS, float(span_ns) * settings.replicas * settings.ranks
     good = done.copy()
     for objective in objectives:
         good &= on_time(replay, objective)
@@ -42,9 +43,8 @@ def summary_and_notices(
     priorities, priority_notes = _groups(replay, replay.trace.priority, "priorities")
     notices = warnings(replay) + tenant_notes + priority_notes + doubts
     itl = samples(replay, "itl").served()
-    settings = replay.settings
     blocks, slots = max(1, replay.kv.blocks), max(1, int(totals.steps)) * settings.max_num_seqs
-    kv_use = KvUse(mean=totals.block_time / replica_ns / blocks, peak=totals.peak_blocks / blocks)
+    kv_use = KvUse(mean=totals.block_time / rank_ns / blocks, peak=totals.peak_blocks / blocks)
     summary: ReplaySummary = {
         "requests": counts(done),
         "ttft_ms": statistics(samples(replay, "ttft").served()),
@@ -85,7 +85,7 @@ def summary_and_notices(
 def _prefill_pool(replay: Replay, span_ns: int) -> PrefillPoolUse | None:
     if not (pool := replay.prefill):
         return None
-    time = float(span_ns) * pool.settings.replicas
+    time = float(span_ns) * pool.settings.replicas * pool.settings.ranks
     return {"busy_share": pool.measured.totals.busy_time / time, "link_use": pool.link_time / time}
 
 

@@ -36,6 +36,11 @@ _POLICIES = {
     "tgi": codes.TGI,
     "whole-batch": codes.WHOLE_BATCH,
 }
+_BALANCERS = {
+    "in-turn": codes.IN_TURN,
+    "fewest-requests": codes.FEWEST_REQUESTS,
+    "kv-pressure": codes.KV_PRESSURE,
+}
 
 
 @dataclass(frozen=True)
@@ -113,7 +118,7 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
     )
     tiers = rows.tiers(trace, order)
     tenants = int(tiers.max()) + 1 if order == codes.FAIR_SHARE else 0
-    if tenants * pool.replicas > MAX_TENANT_QUEUES:
+    if tenants * pool.replicas * pool.split.dp > MAX_TENANT_QUEUES:
         raise InputError("Too many tenants and replicas for fair-share. Group the tenants.")
     settings = _settings(trace, pool, role, keep)._replace(
         tenants=tenants,
@@ -129,6 +134,7 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
         Rates(*(ms * NS_PER_MS for ms in cost.step.rates())),
         _pricing(cost, pool),
         step_curve(cost.step, pool),
+        _shared_curve(cost.step),
         rows.requests(trace, pool, settings, room.plan, kv.blocks, tiers),
         tiers,
         PrefixIds(np.array(offsets, np.int64), np.array(ids, np.int64)),
@@ -144,18 +150,26 @@ def _allocation(pool: Deployment) -> int:
 
 def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Settings:
     engine, swap = engine_of(pool), 0.0
+    if engine.whole_batches and pool.split.dp > 1:
+        raise InputError(
+            "Static and dynamic batching have no data-parallel ranks. Use --replicas instead."
+        )
     interrupted = pool.timeout_s is not None or pool.fail_replica_at_s is not None
     if pool.model and pool.preemption_mode == "swap":
         swap = (
             kv_bytes_per_token(pool.model, pool.tp) / pool.swap_gb_s / pool.pipeline_parallel_size
         )
+    policy, speculates = _POLICIES[engine.policy_of(pool)], pool.num_speculative_tokens > 0
+    mixes = role == codes.DECODE_POOL  # it has no prefill batches to keep apart
     return Settings(
         role=role,
         replicas=pool.replicas,
+        ranks=pool.split.dp,
         router=ROUTERS.index(pool.router),
+        balancer=_BALANCERS[engine.balancer],
         max_queued=pool.max_queued_requests or UNLIMITED,
         max_concurrent=pool.max_concurrent_requests or UNLIMITED,
-        policy=_POLICIES[engine.policy_of(pool)],
+        policy=policy,
         order=POLICIES.index(pool.scheduling_policy),
         tenants=0,
         max_num_seqs=pool.max_num_seqs,
@@ -175,8 +189,8 @@ def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Set
         batch_window=round(pool.batch_window_ms * NS_PER_MS) if engine.waits_for_batch else NEVER,
         last_arrival=int(trace.arrival_ns[-1]),
         pad_prompts=pool.pad_prompts,
-        # A decode pool has no prefill batches to keep apart.
-        mixed_chunk=pool.enable_mixed_chunk or role == codes.DECODE_POOL,
+        mixed_chunk=pool.enable_mixed_chunk or mixes,
+        prefills_apart=policy == codes.SGLANG and speculates and pool.split.dp > 1 and not mixes,
         new_token_ratio=min(1.0, NEW_TOKEN_RATIO * pool.schedule_conservativeness),
         ignore_eos=pool.ignore_eos,
         waiting_served_ratio=pool.waiting_served_ratio,
@@ -199,11 +213,19 @@ def step_curve(cost: StepCost, pool: Deployment) -> Array:
     return cost.curve(tokens) * NS_PER_MS
 
 
+def _shared_curve(cost: StepCost) -> Array:
+    """Nanoseconds by the sum of the ranks' tokens."""
+    count = min(cost.curve_tokens[-1], LONGEST_TABLE) + 1 if cost.shared_ms else 0
+    return cost.shared(np.arange(count)) * NS_PER_MS
+
+
 def _pricing(cost: Cost, pool: Deployment) -> Pricing:
     covered = cost.profile.coverage or Coverage(UNLIMITED, UNLIMITED, UNLIMITED)
     rise, run = (ends[-1] - ends[-2] for ends in (cost.step.curve_ms, cost.step.curve_tokens))
+    shared_rise = float(np.diff(cost.step.shared(cost.step.curve_tokens[-2:]))[0])
     return Pricing(
         token=rise / run * NS_PER_MS,
+        shared_token=shared_rise / run * NS_PER_MS,
         window=request_cache(pool.model, pool.tp).window if pool.model else 0,
         covered_tokens=min(covered.tokens, UNLIMITED),
         covered_sequences=min(covered.sequences, UNLIMITED),

@@ -16,7 +16,7 @@ from planner.simulator.jit import (
     zeros,
 )
 from planner.simulator.ledger import Ledger
-from planner.simulator.meter import LONGEST_STEP, Meter, Step
+from planner.simulator.meter import LONGEST_STEP, Meter, Step, Timing
 from planner.simulator.request import (
     CALL_MASK,
     COMPLETED,
@@ -31,7 +31,7 @@ from planner.simulator.settings import PERCENT, SGLANG
 
 @struct
 class Executor:
-    number: int  # of the replica
+    number: int  # of its rank, in the pool
     settings: Record
     requests: Array
     scheduler: Scheduler
@@ -39,35 +39,28 @@ class Executor:
     ledger: Ledger
     now: int
     last_delivery: int
-    steps: int
+    steps: int  # of the replica, counted on its first rank
     batches: list[Batch]  # one for each stage, and one more if asynchronous; oldest first
     outstanding: int  # of those. Empty ones hold a place too.
     stage_free: Array  # when each stage has finished what it was given
 
-    def launch(self, wasted: Work) -> bool:
-        """Queue the planned step on the GPUs. False if nothing was planned."""
+    def launch(self, work: Work, wasted: Work, stored: int, timing: Timing) -> None:
+        """Queue the batch that was filled on the GPUs."""
         scheduler, meter, batch = self.scheduler, self.meter, self.batches[self.outstanding]
-        work, stored = self.fill(batch)
-        if self.settings.waits_for_tokens and self.continues_oldest(batch):
-            self.stage_free[0] = max(self.stage_free[0], self.batches[0].end)
-        start, swapping = max(self.now, self.stage_free[0]), 0
-        if scheduler.swapped:
-            swapping = wide(min(scheduler.swapped * self.settings.swap, LONGEST_STEP))
-        duration = meter.duration(add(work, wasted)) if batch.size else 0
-        busy = self.occupy(batch, swapping + duration)
+        busy = self.occupy(batch, timing.start, timing.duration)
         if batch.size:
             meter.count_steps(wide(1), busy, work, wasted)
         empty = self.empty_slots(scheduler.kv.held * self.settings.block_size, stored)
         meter.count_memory(busy, scheduler.running.size, scheduler.kv.pool.used(), wide(0), empty)
-        if self.logs(start):
-            self.log_batch(batch, (self.number, self.steps, start, batch.end))
+        if self.logs(timing.start):
+            self.log_batch(batch, (self.number, timing.number, timing.start, batch.end))
         if self.settings.explain:
-            self.ledger.charge_step(batch, start, swapping, self.stage_free[0])
+            self.ledger.charge_step(batch, timing, self.stage_free[0])
         self.outstanding += 1
-        if not (batch.size or scheduler.victims.size):
-            return False
-        self.steps += 1
-        return True
+
+    def swapping(self) -> int:
+        """The time that the planned step waits for KV to move to or from the host."""
+        return wide(min(self.scheduler.swapped * self.settings.swap, LONGEST_STEP))
 
     def continues_oldest(self, batch: Batch) -> bool:
         """Whether a batch decodes a token that is still in the pipeline, and so in the oldest."""
@@ -126,11 +119,11 @@ class Executor:
         return min(accepted(carry, wide(1), acceptance), drafts + 1)
 
     @inlined
-    def occupy(self, batch: Batch, duration: int) -> int:
+    def occupy(self, batch: Batch, start: int, duration: int) -> int:
         """Pass a batch through every stage in turn. Return the time that it adds to being busy."""
-        free, stages, time = self.stage_free, len(self.stage_free), self.now
+        free, stages, time = self.stage_free, len(self.stage_free), start
         last = unsigned(stages - 1)
-        idle_from = max(time, free[0], free[last])
+        idle_from = max(start, free[last])
         for stage in range(stages - 1):
             share = duration // (stages - stage)
             time = free[stage] = max(time, free[stage]) + share

@@ -9,7 +9,7 @@ from planner.cost.work import Work, add, request_work
 from planner.simulator.batch import Batch, accepted
 from planner.simulator.executor import Executor
 from planner.simulator.jit import Record, inlined, kernel, outlined, unsigned, wide
-from planner.simulator.meter import Step, gap_bin
+from planner.simulator.meter import Step, Timing, gap_bin
 from planner.simulator.request import CALL_MASK, NEVER, NOT_SAMPLED, RUNNING
 from planner.simulator.settings import LIMIT, PERCENT, SGLANG
 
@@ -111,7 +111,7 @@ def _context(settings: Record, request: Record, deliveries: int) -> int:
 
 
 @inlined
-def _work(executor: Executor, batch: Batch, deliveries: int) -> Work:
+def repeated_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
     if executor.meter.rates.window:
         return _windowed_work(executor, batch, deliveries)
     return _summed_work(executor, batch, deliveries)
@@ -154,24 +154,21 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
     used, held, calls, place, duration = kv.pool.used(), kv.held, 0, 0, 0
     # An arrival only joins the queue, so the step under way need not be taken in full for it.
     latest = NEVER if settings.runs_ahead else until
-    launched = batches[0 if settings.overlap else stages - 1]
-    visits = executor.stage_free[0] < settings.log_until or settings.sliding_groups > 0
-    delivered = batches[0]
+    launched, delivered, visits = next_batch(executor), batches[0], _visits(executor)
     while calls < most and executor.now < until:
         now, repeats, duration = executor.now, launched.repeats[0], 0
         if launched.size:
-            duration = meter.duration(add(_work(executor, launched, repeats.deliveries), wasted))
+            duration = meter.duration(
+                add(repeated_work(executor, launched, repeats.deliveries), wasted)
+            )
         start = max(now, executor.stage_free[0])
         if settings.waits_for_tokens and settings.overlap and launched.size:
             start = max(start, launched.end)
         delivery = max(now, delivered.end) if executor.outstanding else start + duration
         if delivery > latest:
             break
-        executor.stage_free[0] = start
-        repeats.busy_time += executor.occupy(launched, duration)
-        repeats.launches += 1
         calls += 1
-        launched.call = executor.scheduler.calls + calls
+        _launch(executor, launched, start, duration, calls)
         if launched.size:
             if visits:
                 _visit(executor, launched, (executor.number, executor.steps, start, launched.end))
@@ -184,19 +181,50 @@ def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -
             launched = batches[place] if settings.overlap else delivered
             delivered = batches[place]
         elif not (visits or meter.rates.window or meter.grouped()):
-            calls += _coast(executor, launched, wasted, most - calls, until, latest)
+            calls += _tight_loop(executor, launched, wasted, most - calls, until, latest)
     share = max(1, duration // stages)
     quiet_for = min((most - calls) // stages, max(0, NEVER - executor.now) // share) * share
     if calls:
-        _settle(executor, wasted, previous, used, held)
-        executor.scheduler.calls += calls
+        settle(executor, wasted, calls, previous, used, held)
         for _ in range(place):
             executor.rotate(stages)
     return executor.steps - first_step, executor.now + quiet_for
 
 
 @kernel
-def _coast(
+def repeat_step(executor: Executor, timing: Timing, calls: int, delivery: int) -> None:
+    """One such step of a rank that others keep time with."""
+    batch = next_batch(executor)
+    _launch(executor, batch, timing.start, timing.duration, calls)
+    if batch.size and _visits(executor):
+        _visit(executor, batch, (executor.number, timing.number, timing.start, batch.end))
+    _deliver(executor, executor.batches[0], delivery)
+    executor.rotate(executor.settings.stages)
+    executor.meter.fuel -= 1
+
+
+@inlined
+def next_batch(executor: Executor) -> Batch:
+    """The one to launch again."""
+    return executor.batches[0 if executor.settings.overlap else wide(executor.settings.stages) - 1]
+
+
+@inlined
+def _launch(executor: Executor, batch: Batch, start: int, duration: int, calls: int) -> None:
+    repeats = batch.repeats[0]
+    repeats.busy_time += executor.occupy(batch, start, duration)
+    repeats.launches += 1
+    batch.call = executor.scheduler.calls + calls
+
+
+@inlined
+def _visits(executor: Executor) -> bool:
+    settings = executor.settings
+    return bool(executor.stage_free[0] < settings.log_until or settings.sliding_groups > 0)
+
+
+@kernel
+def _tight_loop(
     executor: Executor, batch: Batch, wasted: Work, most: int, until: int, latest: int
 ) -> int:
     """More steps of a single stage's batch, while their gaps share a bin. Return how many.
@@ -260,7 +288,9 @@ def _deliver(executor: Executor, batch: Batch, now: int) -> None:
 
 
 @kernel
-def _settle(executor: Executor, wasted: Work, previous: int, used: int, held: int) -> None:
+def settle(
+    executor: Executor, wasted: Work, calls: int, previous: int, used: int, held: int
+) -> None:
     """Bring the requests and the totals up to date. The pool began with `used` and `held`."""
     settings, meter, scheduler = executor.settings, executor.meter, executor.scheduler
     kv, busy_time, stored = scheduler.kv, 0, 0
@@ -268,7 +298,7 @@ def _settle(executor: Executor, wasted: Work, previous: int, used: int, held: in
         batch = executor.batches[place]
         repeats = batch.repeats[0]
         if batch.size and repeats.launches:
-            last = _work(executor, batch, max(0, repeats.deliveries - 1))
+            last = repeated_work(executor, batch, max(0, repeats.deliveries - 1))
             meter.count_steps(repeats.launches, repeats.busy_time, last, wasted)
         busy_time += repeats.busy_time
         stored += repeats.context + batch.size + _catch_up(executor, batch, previous)
@@ -281,6 +311,7 @@ def _settle(executor: Executor, wasted: Work, previous: int, used: int, held: in
             executor.ledger.charge_decodes(executor.batches[place])
         executor.ledger.elapse(executor.stage_free[0], kv.pool.used() - grown // 2)
         executor.ledger.idle(executor.now)
+    scheduler.calls += calls
     scheduler.futile = 0
 
 

@@ -4,8 +4,8 @@ Known arrivals stream from the sorted requests, and their timeouts follow in the
 holds what the run creates. Replicas are lazy: only where they can create events, in a closed loop
 or with two pools, is each advanced to its horizon before any later event.
 
-With two pools, a prefill's KV crosses its replica's link as soon as it is ready, and is then routed
-in the decode pool. It stays in the prefill replica's memory until a decode replica admits it.
+With two pools, a prefill's KV crosses its rank's link as soon as it is ready, and is then routed
+in the decode pool. It stays in that rank's memory until a decode replica admits it.
 """
 
 from planner.simulator.events import (
@@ -127,13 +127,13 @@ class Fleet:
 
     def time_out(self, index: int, now: int) -> bool:
         pool = self.entry if self.entry.requests[index].status < COMPLETED else self.main
-        number = wide(pool.arrays.replica_of[index])
+        number = pool.where(index)[0]
         if number == NOBODY:  # on a link
             pool.end(index, wide(TIMED_OUT))
         elif not pool.advance(number, now):
             return False
         elif pool.requests[index].status < COMPLETED:
-            pool.abort(number, index, wide(TIMED_OUT), now)
+            pool.abort(index, wide(TIMED_OUT), now)
         return True
 
     def fail(self, now: int) -> bool:
@@ -147,10 +147,10 @@ class Fleet:
 
     def release_kv(self, index: int, now: int) -> bool:
         if self.entry.requests[index].blocks:
-            number = wide(self.entry.arrays.replica_of[index])
+            number, place = self.entry.where(index)
             if not self.entry.advance(number, now):
                 return False
-            self.entry.replicas[number].scheduler.unpark(index)
+            self.entry.replicas[number].caught_up(place).unpark(index)
             self.entry.replicas[number].wake(now)
             self.entry.take_stock(number)
         return True
@@ -182,7 +182,8 @@ class Fleet:
             self.main.end(index, wide(prefilled.status))
             return
         request.num_computed_tokens = request.prompt
-        sender = self.entry.replicas[wide(self.entry.arrays.replica_of[index])].scheduler
+        number, place = self.entry.where(index)
+        sender = self.entry.replicas[number].ranks[place].scheduler
         landing = max(sender.link_free, request.last_token) + self.transfers[index]
         sender.link_free = landing
         self.link_time += self.transfers[index]

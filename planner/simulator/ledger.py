@@ -6,10 +6,10 @@ wait is how far those clocks moved between its arrival and its admission.
 
 import numpy as np
 
-from planner.cost.work import NO_WORK, add, request_work
+from planner.cost.work import NO_WORK, Work, add, request_work
 from planner.simulator.batch import Batch, row_work
 from planner.simulator.jit import Array, Record, kernel, outlined, record_type, struct, wide
-from planner.simulator.meter import Meter
+from planner.simulator.meter import Meter, Timing
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import BATCHING, KV_CACHE, Scheduler
 from planner.simulator.settings import PERCENT, WHOLE_BATCH
@@ -73,21 +73,25 @@ class Ledger:
         self.clocks[KV_TRANSFER if part == KV_CACHE else part] += sending
         self.clocks[part] += until - self.settled - sending
 
-    @outlined
-    def charge_step(self, batch: Batch, start: int, swapping: int, next_start: int) -> None:
-        """Split a launched step for each running request, by what it would take with less."""
-        scheduler, meter, requests = self.scheduler, self.meter, self.scheduler.requests
-        self.idle(start)
-        prefills = decodes = NO_WORK
+    def split(self, batch: Batch) -> tuple[Work, Work]:
+        """The prefills and the decodes of the batch that was filled last."""
+        requests, prefills, decodes = self.scheduler.requests, NO_WORK, NO_WORK
         for row in batch.all():
-            work = row_work(row, requests[row.request], meter.rates.window)
+            work = row_work(row, requests[row.request], self.meter.rates.window)
             if _prefills(row, requests[row.request]):
                 prefills = add(prefills, work)
             else:
                 decodes = add(decodes, work)
-        prefill_time, decode_time = 0, meter.duration(decodes)
-        if prefills.tokens:
-            prefill_time, self.last_prefill_end = meter.duration(prefills), batch.end
+        return prefills, decodes
+
+    @outlined
+    def charge_step(self, batch: Batch, timing: Timing, next_start: int) -> None:
+        """Split a launched step for each running request, by what it would take with less."""
+        scheduler, requests = self.scheduler, self.scheduler.requests
+        _, start, _, swapping, prefill_time, decode_time = timing
+        self.idle(start)
+        if prefill_time:
+            self.last_prefill_end = batch.end
         for row in batch.all():
             self.end_wait(wide(row.request), start)
             self.charge_row(row, batch.end, swapping, prefill_time, decode_time)

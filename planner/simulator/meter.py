@@ -1,5 +1,7 @@
 """Times steps, and keeps what a replay measures beyond each request's own timestamps."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from planner.cost.work import Work, gpu_time, host_time
@@ -23,7 +25,7 @@ GAP_BINS = 64 << (52 - GAP_SHIFT)
 GAP_OF_ONE = 1023 << (52 - GAP_SHIFT)
 GAP = record_type(tokens=np.int64, total=np.float64)
 
-# Sums over all replicas. Fields ending in `_time` are weighted by nanoseconds.
+# Sums over all ranks of all replicas. Fields ending in `_time` are weighted by nanoseconds.
 TOTALS = record_type(
     steps=np.int64,
     request_steps=np.int64,
@@ -46,12 +48,35 @@ STEP_ROW = record_type(
     end=np.int64,
     step=np.int64,
     replica=np.int32,
+    rank=np.int32,
     request=np.int32,
     scheduled=np.int32,  # 0 for a victim
     computed=np.int32,
     drafts=np.int32,  # among the scheduled tokens
 )
-Step = tuple[int, int, int, int]  # replica, number, start, end
+Step = tuple[int, int, int, int]  # the rank's number in its pool, the step's, start, end
+
+
+class Load(NamedTuple):
+    """What decides the length of a step, over the ranks that take it together."""
+
+    gpu: float  # the slowest rank's own time
+    host: float
+    tokens: int  # in sum
+
+
+NO_LOAD = Load(0.0, 0.0, 0)
+
+
+class Timing(NamedTuple):
+    """Of one step, on every rank."""
+
+    number: int
+    start: int
+    duration: int
+    swapping: int  # of that
+    prefill_time: int  # what its prefills would take alone, if latency is explained
+    decode_time: int
 
 
 @inlined
@@ -59,10 +84,19 @@ def gap_bin(gap: int) -> int:
     return wide((np.float64(max(gap, 1)).view(np.int64) >> GAP_SHIFT) - GAP_OF_ONE)
 
 
+@inlined
+def _look_up(table: Array, slope: float, tokens: int) -> float:
+    tabulated = min(tokens, len(table) - 1)
+    time: float = table[unsigned(tabulated)] + slope * (tokens - tabulated)
+    return time
+
+
 @struct
 class Meter:
     rates: Record  # `Rates` in nanoseconds, and `Pricing`
     curve: Array  # nanoseconds by batched tokens
+    shared: Array  # what ranks do together, by the sum of their tokens; empty if nothing
+    ranks: int
     overlap: bool
     gaps: Array  # one histogram after another
     totals: Array
@@ -72,10 +106,25 @@ class Meter:
 
     @inlined
     def duration(self, work: Work) -> int:
+        """Of a step in which no other rank has work."""
+        return self.lasts(self.load(work))
+
+    @inlined
+    def load(self, work: Work) -> Load:
         rates = self.rates
-        tabulated = min(work.tokens, len(self.curve) - 1)
-        curve = self.curve[unsigned(tabulated)] + rates.token * (work.tokens - tabulated)
-        gpu, host = gpu_time(curve, rates, work), host_time(rates, work)
+        curve = _look_up(self.curve, rates.token, work.tokens)
+        return Load(gpu_time(curve, rates, work), host_time(rates, work), work.tokens)
+
+    @inlined
+    def joined(self, load: Load, work: Work) -> Load:
+        own = self.load(work)
+        return Load(max(load.gpu, own.gpu), max(load.host, own.host), load.tokens + own.tokens)
+
+    @inlined
+    def lasts(self, load: Load) -> int:
+        gpu, host = load.gpu, load.host
+        if len(self.shared):
+            gpu += _look_up(self.shared, self.rates.shared_token, load.tokens)
         return max(1, wide(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
 
     def count_steps(self, steps: int, time: int, last: Work, padding: Work) -> None:
@@ -119,7 +168,8 @@ class Meter:
         if self.rows_used == len(self.rows):
             self.grow()
         row = self.rows[self.rows_used]
-        row.replica, row.step, row.start, row.end = step
+        number, row.step, row.start, row.end = step
+        row.replica, row.rank = number // self.ranks, number % self.ranks
         row.request, row.scheduled, row.computed, row.drafts = request, scheduled, computed, drafts
         self.rows_used += 1
         self.fuel -= 1

@@ -11,9 +11,9 @@ from planner.simulator.jit import Array, Record, allocating, struct, wide, zeros
 from planner.simulator.kv_cache import new_kv_cache
 from planner.simulator.ledger import PARTS, STEP_UNDER_WAY, Ledger
 from planner.simulator.meter import STEP_ROW, Meter
-from planner.simulator.policies import new_policy
 from planner.simulator.queue import new_queue
-from planner.simulator.replica import Replica
+from planner.simulator.rank import new_rank
+from planner.simulator.replica import Replica, new_replica
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import new_scheduler
 from planner.simulator.timeline import Timeline
@@ -26,12 +26,13 @@ class PoolArrays(NamedTuple):
     settings: Array  # one record of `Settings` and `KvSettings`
     rates: Array  # one record of `Rates` and `Pricing`
     curve: Array
+    shared: Array
     requests: Array
     tiers: Array
     prefixes: PrefixIds
     draws: Array  # two random numbers for each request
     sliding_states: Array
-    replica_of: Array
+    rank_of: Array  # each request's, numbered through the pool
     gaps: Array
     totals: Array
     bins: Array
@@ -53,19 +54,19 @@ class ReplicaSet:
     horizons: Tournament
     ended: Indices  # requests that the fleet has yet to collect
     received: Indices
-    chosen: int  # the replica of the latest request
+    chosen: int  # the rank of the latest request, numbered through the pool
 
     def advance(self, number: int, until: int) -> bool:
         """False if out of fuel."""
         replica = self.replicas[number]
         done = replica.advance(until)
-        self.loads.set(number, replica.scheduler.unfinished())
+        self.loads.set(number, replica.unfinished())
         self.horizons.set(number, replica.horizon() if done else replica.executor.now)
         return done
 
     def take_stock(self, number: int) -> None:
         replica = self.replicas[number]
-        self.loads.set(number, replica.scheduler.unfinished())
+        self.loads.set(number, replica.unfinished())
         self.horizons.set(number, replica.horizon())
 
     def end(self, index: int, status: int) -> None:
@@ -73,14 +74,23 @@ class ReplicaSet:
         self.requests[index].status = status
         self.ended.append(index)
 
-    def abort(self, number: int, index: int, status: int, now: int) -> None:
-        self.replicas[number].scheduler.finish(index, status)
+    def where(self, index: int) -> tuple[int, int]:
+        """A request's replica, and its rank there. The first is NOBODY until it has one."""
+        rank, ranks = wide(self.arrays.rank_of[index]), wide(self.settings.ranks)
+        return rank // ranks, rank % ranks
+
+    def abort(self, index: int, status: int, now: int) -> None:
+        number, place = self.where(index)
+        self.replicas[number].caught_up(place).finish(index, status)
         self.replicas[number].wake(now)
         self.take_stock(number)
 
     def lose_replica(self, now: int, retries: Indices) -> None:
         self.live -= 1
-        self.replicas[self.live].evacuate(now, retries)
+        replica = self.replicas[self.live]
+        for place in range(self.settings.ranks):
+            replica.caught_up(place)
+            replica.ranks[place].evacuate(now, retries)
         self.meter.totals[0].retries += retries.size
         self.loads.set(self.live, wide(NEVER))
         self.horizons.set(self.live, wide(NEVER))
@@ -91,27 +101,39 @@ def new_replica_set(arrays: PoolArrays) -> ReplicaSet:
     settings, requests = arrays.settings[0], arrays.requests
     rows, ended, received = zeros(16, STEP_ROW), no_indices(), no_indices()
     meter = Meter(
-        arrays.rates[0], arrays.curve, settings.overlap, arrays.gaps, arrays.totals, rows, 0, 0
+        arrays.rates[0],
+        arrays.curve,
+        arrays.shared,
+        settings.ranks,
+        settings.overlap,
+        arrays.gaps,
+        arrays.totals,
+        rows,
+        rows_used=0,
+        fuel=0,
     )
     timeline = Timeline(arrays.bins, requests[0].arrival, 1)
     replicas = []
     for number in range(settings.replicas):
-        kv = new_kv_cache(settings, requests, arrays.prefixes, arrays.sliding_states)
-        scheduler = new_scheduler(kv, new_queue(settings, requests, arrays.tiers), ended, received)
-        ledger = Ledger(
-            scheduler,
-            meter,
-            timeline,
-            arrays.accounts,
-            arrays.parts,
-            arrays.first_parts,
-            clocks=zeros(PARTS, np.int64),
-            settled=0,
-            idle_part=STEP_UNDER_WAY,
-            last_prefill_end=0,
-        )
-        executor = new_executor(number, scheduler, meter, ledger)
-        replicas.append(Replica(settings, scheduler, new_policy(scheduler), executor, False, 0, 0))
+        ranks = []
+        for rank in range(number * settings.ranks, (number + 1) * settings.ranks):
+            kv = new_kv_cache(settings, requests, arrays.prefixes, arrays.sliding_states)
+            waiting = new_queue(settings, requests, arrays.tiers)
+            scheduler = new_scheduler(kv, waiting, ended, received)
+            ledger = Ledger(
+                scheduler,
+                meter,
+                timeline,
+                arrays.accounts,
+                arrays.parts,
+                arrays.first_parts,
+                clocks=zeros(PARTS, np.int64),
+                settled=0,
+                idle_part=STEP_UNDER_WAY,
+                last_prefill_end=0,
+            )
+            ranks.append(new_rank(new_executor(rank, scheduler, meter, ledger)))
+        replicas.append(new_replica(ranks))
     loads, horizons = filled(settings.replicas, wide(0)), filled(settings.replicas, wide(NEVER))
     live = settings.replicas
     return ReplicaSet(

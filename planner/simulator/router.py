@@ -1,12 +1,23 @@
-"""Which of a pool's replicas gets a request."""
+"""Which of a pool's replicas gets a request, and which of that replica's ranks."""
 
 from planner.simulator.jit import kernel, outlined, wide
+from planner.simulator.replica import Replica
 from planner.simulator.replica_set import ReplicaSet
-from planner.simulator.request import COMPLETED, NO_REPLICA, SHED
-from planner.simulator.settings import LEAST_LOADED, POWER_OF_TWO, RANDOM, ROUND_ROBIN
+from planner.simulator.request import COMPLETED, NEVER, NO_REPLICA, SHED
+from planner.simulator.settings import (
+    IN_TURN,
+    KV_PRESSURE,
+    LEAST_LOADED,
+    PREFIX_AWARE,
+    RANDOM,
+    ROUND_ROBIN,
+)
 
-# The prefix-aware router passes over a replica with more than this, given the least load.
+# The prefix-aware router passes over a rank with more than this, given the least load.
 IMBALANCE_FACTOR, IMBALANCE_SLACK = 1.5, 4
+
+# vLLM counts a waiting request so many times more for each share of KV memory used beyond half.
+PRESSURE_WEIGHT, PRESSURE_FROM = 6.0, 0.5
 
 OUT_OF_FUEL = -1
 
@@ -24,23 +35,41 @@ def route(pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, 
     if request.status >= COMPLETED or not pool.live:  # rejected at the door
         pool.end(index, wide(request.status) if request.status >= COMPLETED else NO_REPLICA)
         return True
-    number = pool.chosen if sibling else _choose(pool, index, turn, samples, now)
-    if number == OUT_OF_FUEL or not pool.advance(number, now):
+    chosen = _choose_rank(pool, index, turn, samples, sibling, now)
+    number = chosen // settings.ranks
+    if chosen == OUT_OF_FUEL:
         return False
-    pool.chosen, scheduler = number, pool.replicas[number].scheduler
-    queue_full = scheduler.waiting.size >= settings.max_queued
-    if queue_full or scheduler.unfinished() >= settings.max_concurrent:
+    replica, pool.chosen = pool.replicas[number], chosen
+    rank = replica.ranks[chosen - number * settings.ranks]
+    queue_full = rank.scheduler.waiting.size >= settings.max_queued
+    if queue_full or replica.unfinished() >= settings.max_concurrent:
         pool.end(index, wide(SHED))
         return True
-    if len(pool.arrays.replica_of):
-        pool.arrays.replica_of[index] = number
-    pool.replicas[number].add(index, now)
+    if len(pool.arrays.rank_of):
+        pool.arrays.rank_of[index] = chosen
+    replica.add(rank, index, now)
     pool.take_stock(number)
     return True
 
 
 @kernel
-def _choose(pool: ReplicaSet, index: int, turn: int, samples: int, now: int) -> int:
+def _choose_rank(
+    pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, now: int
+) -> int:
+    """Numbered through the pool. Its replica is advanced to `now`."""
+    ranks = wide(pool.settings.ranks)
+    if pool.settings.router == PREFIX_AWARE and pool.live * ranks > 1 and not sibling:
+        return _longest_prefix(pool, index, now)
+    number = pool.chosen // ranks if sibling else _choose_replica(pool, turn, samples, now)
+    if number == OUT_OF_FUEL or not pool.advance(number, now):
+        return OUT_OF_FUEL
+    if sibling:
+        return pool.chosen
+    return number if ranks == 1 else number * ranks + _balance(pool.replicas[number])
+
+
+@kernel
+def _choose_replica(pool: ReplicaSet, turn: int, samples: int, now: int) -> int:
     router, draws, live = pool.settings.router, pool.arrays.draws, pool.live
     if router == ROUND_ROBIN or live == 1:
         return turn // samples % live
@@ -48,26 +77,61 @@ def _choose(pool: ReplicaSet, index: int, turn: int, samples: int, now: int) -> 
         return pool.loads.least()
     if router == RANDOM:
         return wide(draws[2 * turn]) % live
-    if router == POWER_OF_TWO:
-        first = wide(draws[2 * turn]) % live
-        second = (first + 1 + wide(draws[2 * turn + 1]) % (live - 1)) % live
-        if not (pool.advance(first, now) and pool.advance(second, now)):
-            return OUT_OF_FUEL
-        return second if pool.loads.values[second] < pool.loads.values[first] else first
-    return _longest_prefix(pool, index, now)
+    first = wide(draws[2 * turn]) % live  # the power of two choices
+    second = (first + 1 + wide(draws[2 * turn + 1]) % (live - 1)) % live
+    if not (pool.advance(first, now) and pool.advance(second, now)):
+        return OUT_OF_FUEL
+    return second if pool.loads.values[second] < pool.loads.values[first] else first
 
 
 @outlined
 def _longest_prefix(pool: ReplicaSet, index: int, now: int) -> int:
-    """Among replicas that are not far busier than others."""
+    """Among the ranks of all replicas that are not far busier than others."""
+    ranks, least = wide(pool.settings.ranks), wide(NEVER)
     for number in range(pool.live):
         if not pool.advance(number, now):
             return OUT_OF_FUEL
-    most = pool.loads.lowest() * IMBALANCE_FACTOR + IMBALANCE_SLACK
+        for rank in pool.replicas[number].ranks:
+            least = min(least, rank.scheduler.unfinished())
     chosen, best = 0, (-1, 0)
     for number in range(pool.live):
-        if pool.loads.values[number] <= most:
-            hits = pool.replicas[number].scheduler.kv.cached_prefix(index)
-            if (hits, -pool.loads.values[number]) > best:
-                chosen, best = number, (hits, -pool.loads.values[number])
+        replica = pool.replicas[number]
+        for place in range(ranks):
+            load = replica.ranks[place].scheduler.unfinished()
+            if load <= least * IMBALANCE_FACTOR + IMBALANCE_SLACK:
+                hits = replica.caught_up(place).kv.cached_prefix(index)
+                if (hits, -load) > best:
+                    chosen, best = number * ranks + place, (hits, -load)
     return chosen
+
+
+@outlined
+def _balance(replica: Replica) -> int:
+    """The engine's own choice among its ranks. Equals take turns."""
+    settings, first = replica.settings, replica.turn
+    replica.turn = (first + 1) % settings.ranks
+    if settings.balancer == IN_TURN:
+        return first
+    while True:
+        chosen, best = first, _score(replica, first)
+        for offset in range(1, settings.ranks):
+            place = (first + offset) % settings.ranks
+            score = _score(replica, place)
+            if score < best:
+                chosen, best = place, score
+        rank = replica.ranks[chosen]
+        if not (settings.balancer == KV_PRESSURE and rank.coasts and rank.scheduler.waiting.size):
+            return chosen
+        replica.caught_up(chosen)
+
+
+@kernel
+def _score(replica: Replica, place: int) -> float:
+    """A rank's load; at most that, if it coasts and has yet to take the blocks that it grew by."""
+    settings, scheduler = replica.settings, replica.ranks[place].scheduler
+    if settings.balancer != KV_PRESSURE or not scheduler.waiting.size:
+        return float(scheduler.unfinished())
+    if settings.sliding_groups:  # it may have yet to free some too
+        replica.caught_up(place)
+    pressure = max(0.0, scheduler.kv.pool.used() / max(1, wide(settings.blocks)) - PRESSURE_FROM)
+    return scheduler.unfinished() + scheduler.waiting.size * PRESSURE_WEIGHT * pressure

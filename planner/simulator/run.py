@@ -33,6 +33,7 @@ class PoolJob:
     rates: Rates  # in nanoseconds
     pricing: Pricing
     curve: Array
+    shared: Array
     requests: Array
     tiers: Array
     prefixes: PrefixIds
@@ -117,12 +118,13 @@ def _arrays(pool: PoolJob, job: Job) -> PoolArrays:
         boxed(pool.settings, pool.kv),
         boxed(pool.rates, pool.pricing),
         pool.curve,
+        pool.shared,
         pool.requests,
         pool.tiers,
         pool.prefixes,
         pool.draws,
         sliding_states=np.zeros(count if pool.kv.sliding_groups else 0, SLIDING_STATE),
-        replica_of=np.full(count if tracked else 0, NOBODY, np.int32),
+        rank_of=np.full(count if tracked else 0, NOBODY, np.int32),
         gaps=np.zeros(groups * GAP_BINS, GAP),
         totals=np.zeros(1, TOTALS),
         bins=no_bins(),

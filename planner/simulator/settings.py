@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 ROUND_ROBIN, LEAST_LOADED, RANDOM, POWER_OF_TWO, PREFIX_AWARE = range(5)  # router
+IN_TURN, FEWEST_REQUESTS, KV_PRESSURE = range(3)  # balancer: the choice among a replica's ranks
 RUNNING_FIRST, DECODE_FIRST, SGLANG, TGI, WHOLE_BATCH = range(5)  # policy
 FCFS, PRIORITY, SHORTEST_PROMPT, FAIR_SHARE, LONGEST_PREFIX = range(5)  # order of the queue
 CHUNK, PROMPT, LIMIT = range(3)  # allocation: what a request gets blocks for when it is admitted
@@ -16,9 +17,11 @@ class Settings(NamedTuple):
 
     role: int
     replicas: int
+    ranks: int  # of each, which step together. The scheduler's limits are for one.
     router: int
-    max_queued: int
-    max_concurrent: int
+    balancer: int
+    max_queued: int  # on a rank
+    max_concurrent: int  # on a replica
     policy: int
     order: int
     tenants: int
@@ -41,6 +44,7 @@ class Settings(NamedTuple):
     last_arrival: int
     pad_prompts: bool
     mixed_chunk: bool
+    prefills_apart: bool  # no rank decodes while another prefills
     new_token_ratio: float
     ignore_eos: bool
     waiting_served_ratio: float
@@ -54,7 +58,7 @@ class Settings(NamedTuple):
 
 
 class KvSettings(NamedTuple):
-    """One replica's KV memory. A block holds `block_size` tokens of one group of layers."""
+    """One rank's KV memory. A block holds `block_size` tokens of one group of layers."""
 
     block_size: int
     blocks: int  # usable ones
@@ -74,6 +78,7 @@ class Pricing(NamedTuple):
     """What `Rates` and the curve leave out, and the range that the profile covers."""
 
     token: float  # beyond the tabulated curve
+    shared_token: float  # likewise, for what ranks do together
     window: int
     covered_tokens: int
     covered_sequences: int

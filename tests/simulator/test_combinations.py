@@ -12,11 +12,12 @@ from planner.deployment.engine_settings import ALLOCATIONS
 from planner.deployment.spec import ROUTERS
 from planner.engines import ENGINES, SCHEDULERS, deploy
 from planner.metrics.attribution import parts_ns
-from planner.replay import replay
+from planner.replay import ClosedLoop, replay
 from planner.simulator import request as state
 from planner.simulator import run
 from tests.simulator.workloads import (
     COST,
+    EXPERTS,
     RECURRENT,
     draw_workload,
     settings_of,
@@ -28,7 +29,7 @@ DENSE = find_model("llama-3.1-8b")
 HYBRIDS = (windowed(7, layers=16), windowed(20, layers=24), windowed(9, layers=32), RECURRENT)
 MEASURED = replace(COST, profile=replace(COST.profile, source="measured"))
 OUTCOME = ["status", "first_token", "last_token", "num_tokens", "preemptions", "cached"]
-STEP = ["replica", "step", "start", "end", "request", "scheduled", "computed", "drafts"]
+STEP = ["replica", "rank", "step", "start", "end", "request", "scheduled", "computed", "drafts"]
 seeds = st.integers(0, 2**32)
 
 
@@ -92,6 +93,19 @@ def draw(seed, **fixed):
     return trace, deploy(chosen | fixed)
 
 
+def draw_ranks(seed):
+    """The same, for an expert model whose ranks step together."""
+    rng = np.random.default_rng((seed, 2))
+    scheduler = str(rng.choice(["vllm", "sglang", "trtllm"]))
+    trace, deployment = draw(seed, scheduler=scheduler)
+    model = deployment.model
+    groups = tuple(replace(group, mlp=EXPERTS.groups[0].mlp) for group in model.groups)
+    ranks = {"data_parallel_size": int(rng.integers(2, 5)), "enable_expert_parallel": True}
+    if deployment.prefill_replicas:
+        ranks["prefill_data_parallel_size"] = int(rng.integers(1, 4))
+    return trace, replace(deployment, model=replace(model, groups=groups), **ranks)
+
+
 def cost_for(trace):
     """The same times, but in a pipeline only a profile's make a decode wait for its token."""
     return MEASURED if len(trace) % 2 else COST
@@ -103,7 +117,7 @@ def served(trace, deployment, **options):
 
 def steps_of(result):
     rows = result.measured.step_rows
-    return rows[np.lexsort((rows["step"], rows["replica"]))][STEP].tolist()
+    return rows[np.lexsort((rows["rank"], rows["step"], rows["replica"]))][STEP].tolist()
 
 
 def check_invariants(result):
@@ -155,16 +169,20 @@ def test_invariants_hold_in_every_combination(scheduler, allocation, router, req
         check_invariants(served(*case))
 
 
-@settings(max_examples=400)
-@given(seeds)
-def test_fast_forwarding_changes_nothing(seed):
-    quick, slow = (served(*draw(seed), fast_forward=on) for on in (True, False))
+def check_alike(quick, slow):
     assert quick.requests[OUTCOME].tolist() == slow.requests[OUTCOME].tolist()
     assert steps_of(quick) == steps_of(slow)
     assert quick.measured.gaps.tolist() == slow.measured.gaps.tolist()
     for name in ("steps", "request_steps", "tokens", "padding_tokens", "busy_time"):
         assert quick.measured.totals[name] == slow.measured.totals[name]
     assert quick.measured.totals.peak_blocks == slow.measured.totals.peak_blocks
+
+
+@settings(max_examples=400)
+@given(seeds)
+def test_fast_forwarding_changes_nothing(seed):
+    quick, slow = (served(*draw(seed), fast_forward=on) for on in (True, False))
+    check_alike(quick, slow)
     # A stretch is split by its first and last steps, and drafts pass unevenly between them.
     parts = [parts_ns(result, "e2e")[result.completed] for result in (quick, slow)]
     if quick.settings.stages > 1:  # its batches can each meet another limit, and one stands for all
@@ -180,3 +198,28 @@ def test_neither_slicing_nor_explaining_changes_anything(seed):
         patch.setattr(run, "SLICE_FUEL", 3)
         sliced = served(*draw(seed))
     assert sliced.requests[OUTCOME].tolist() == whole.requests[OUTCOME].tolist()
+
+
+@settings(max_examples=150)
+@given(seeds)
+def test_invariants_hold_with_ranks(seed):
+    check_invariants(served(*draw_ranks(seed)))
+
+
+def coasted(seed, **options):
+    """Ranks fast-forward only where latency is not explained. Some cases are closed loops."""
+    trace, deployment = draw_ranks(seed)
+    cost = cost_for(trace)
+    cost = replace(cost, step=replace(cost.step, shared_ms=(1, 1.03), window_kv_token_ms=0.001))
+    loop = ClosedLoop(1 + seed % 11) if seed % 3 == 0 and deployment.parallel_samples == 1 else None
+    return replay(trace, deployment, cost, keep_steps=True, loop=loop, **options)
+
+
+@settings(max_examples=400)
+@given(seeds)
+def test_fast_forwarding_ranks_changes_nothing(seed):
+    quick = coasted(seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "SLICE_FUEL", 3)
+        slow = coasted(seed, fast_forward=False, explain=True)
+    check_alike(quick, slow)

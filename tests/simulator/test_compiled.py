@@ -14,7 +14,7 @@ from numba.core.runtime import rtsys
 
 from planner import simulator
 from planner.simulator.jit import allocating, entry, kernel, zeros
-from tests.simulator.test_combinations import draw, served
+from tests.simulator.test_combinations import coasted, draw, draw_ranks, served
 
 
 def in_another_process(function, **environment):
@@ -28,6 +28,8 @@ def in_another_process(function, **environment):
 
 def fingerprint():
     results = [served(*draw(seed)) for seed in range(60)]
+    results += [served(*draw_ranks(seed)) for seed in range(10)]
+    results += [coasted(seed) for seed in range(30)]
     return [(r.requests.tolist(), r.measured.parts.tolist()) for r in results]
 
 
@@ -65,6 +67,7 @@ def leaks():
         return unfreed_after(compiled)
 
     replays = unfreed_after(lambda: [served(*draw(seed)) for seed in range(300)])
+    replays += unfreed_after(lambda: [coasted(seed) for seed in range(40)])
     return replays, probe(allocating), probe(kernel)
 
 

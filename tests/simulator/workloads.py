@@ -19,6 +19,7 @@ COST = Cost.given(StepCost.parse(STEP_COST))
 RENAMED = {"policy": "scheduling_policy", "num_gpu_blocks": "num_gpu_blocks_override"}
 
 
+EXPERTS = find_model("mixtral-8x7b")
 RECURRENT = find_model(
     str(Path(__file__).parents[1] / "cases/vllm-more/07_recurrent_state/model.json")
 )

@@ -27,6 +27,7 @@ class Sglang:
     chunked: int  # the half-done prompt
     orderings: int  # passes that have ordered the queue
     keys: Indices  # for sorting
+    decoders: int  # running requests that decode
     # The prefill batch being planned.
     taken: int  # pages that its members have taken
     current: int  # tokens that it will take
@@ -34,18 +35,27 @@ class Sglang:
 
     @outlined
     def schedule(self) -> None:
-        scheduler = self.scheduler
-        decoders = self.tidy()
-        prefills = self.prefill(decoders)
+        if not self.schedule_prefills():
+            self.schedule_decodes()
+
+    def schedule_prefills(self) -> bool:
+        """False if there are none."""
+        scheduler, decoders = self.scheduler, self.tidy()
+        self.decoders, prefills = decoders, self.prefill(decoders)
         scheduler.kv.radix.evict_down_to(scheduler.kv.pool.free)
         if not prefills:
-            self.decode(decoders, True)
-        elif scheduler.settings.mixed_chunk and self.decode(decoders, False):
+            return False
+        if scheduler.settings.mixed_chunk and self.decode(decoders, False):
             for _ in range(decoders):  # they follow the prompts
                 scheduler.running.append(scheduler.running.pop(wide(0)))
             scheduler.batch_is_full = False
         elif self.chunked != NOBODY or not decoders:
             scheduler.batch_is_full = False
+        return True
+
+    def schedule_decodes(self) -> None:
+        """Once no prefills were found."""
+        self.decode(self.decoders, True)
 
     def tidy(self) -> int:
         """Store the half-done prompt's latest chunk, and count the requests that decode."""
@@ -254,4 +264,6 @@ class Sglang:
 @allocating
 def new_sglang(scheduler: Scheduler) -> Sglang:
     ratio = scheduler.settings.new_token_ratio
-    return Sglang(scheduler, ratio, NOBODY, 0, no_indices(), taken=0, current=0, total=0.0)
+    return Sglang(
+        scheduler, ratio, NOBODY, 0, no_indices(), decoders=0, taken=0, current=0, total=0.0
+    )
