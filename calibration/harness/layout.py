@@ -44,6 +44,12 @@ def _missing_kernels(model: Model) -> Iterator[str]:
             yield part.LABEL
         elif isinstance(part, Attention) and part.output_gate:
             yield "attention with an output gate"
+        elif isinstance(part, Attention) and part.indexer:
+            yield "sparse attention"
+        elif isinstance(part, Attention) and part.v_dim:
+            yield "attention whose keys and values differ in width"
+        elif part.streams > 1:
+            yield "hyper-connections"
         elif isinstance(part, Experts) and part.latent:
             yield "experts in a latent space"
     if not all(group.mixer and group.mlp for group in model.groups):

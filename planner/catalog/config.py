@@ -1,19 +1,23 @@
 """Reading a model's architecture from its Hugging Face config.json."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
-from planner.catalog.config_layers import EXPERT_COUNTS, read_layers, understood
+from planner.catalog.config_layers import read_layers
+from planner.catalog.config_limits import left_out, refuse_unsupported
 from planner.catalog.fields import Fields
 from planner.catalog.mixers import Attention
+from planner.catalog.mlps import DenseMlp
 from planner.catalog.model import Model
-from planner.errors import InputError
+from planner.catalog.sparse import CompressedAttention
 
 # Model types whose layout is known. Any other is read like Llama, and the result says so.
 _GATED = re.compile(
     r"llama|llama4_text|mistral|mixtral|qwen[23](_moe)?|qwen(2|2_5|3)_vl(_moe)?(_text)?"
     r"|gemma[23]?|gemma[34]_text|deepseek_v[23]|kimi_k2|gpt_oss|granite|phi3|cohere2?|glm4_moe"
-    r"|qwen3_next|qwen3_5(_moe)?(_text)?"
+    r"|qwen3_next|qwen3_5(_moe)?(_text)?|deepseek_(v32|v4|v41_text|ref)|glm_moe_dsa|glm5_next_text"
+    r"|glm4_moe_lite|kimi_linear|minimax_m[23](_text)?|mimo_v2(_flash)?|step3p[57]"
 )
 _UNGATED = ("gpt2", "gpt_bigcode", "gpt_neox", "opt", "phi", "starcoder2", "nemotron", "nemotron_h")
 
@@ -24,7 +28,8 @@ _QWEN_HYBRID = {"attn_output_gate": True, "full_attention_interval": 4}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("gpt2", "gpt_bigcode", "opt", "starcoder2", "cohere", "gemma4_text"), _TIED),
     "cohere2": {**_TIED, "sliding_window_pattern": 4},
-    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), _QWEN_HYBRID),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN_HYBRID),
+    "qwen3_next": {**_QWEN_HYBRID, "num_nextn_predict_layers": 1},
     "gemma": _GEMMA,
     "gemma2": {**_GEMMA, "sliding_window_pattern": 2},
     "gemma3_text": {
@@ -37,44 +42,29 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 
-# What cannot be modelled, by the keys and layer types that give it away.
-_REFUSED = {
-    "unknown linear-attention layers": r"linear_(att|key|num|conv).*|lightning.*|layer_group_size",
-    "unknown Mamba layers": r"(mamba|ssm).*|hybrid_override_pattern|state_size",
-    "convolution or recurrent layers": r"conv|conv_L_cache|lru_width",
-    "shapes that differ by layer": r"block_configs|swa_.*|num_query_heads",
-    "per-layer embeddings": r"hidden_size_per_layer_input",
-    "sparse attention": r"index_topk|sparse_(attention_)?config",
-    "layers that share a KV cache": r"num_kv_shared_layers|use_cla",
-    "cross-attention": r"is_encoder_decoder|(add_)?cross_attention(_layers)?",
+# Step's own spellings.
+_STEP = {
+    "moe_num_experts": "num_experts",
+    "moe_top_k": "num_experts_per_tok",
+    "num_attention_groups": "num_key_value_heads",
 }
+_MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
 def parse_config(top: Fields, name: str) -> Model:
     """The model at 16 bits."""
     config = language_section(top)
     family = config.text("model_type")
+    spellings = _STEP if family.startswith("step3p") else {}
     tied = {key: top.values[key] for key in _TIED if top.first(key)}
-    given = {key: value for key, value in config.values.items() if value is not None}
+    given = {spellings.get(k, k): value for k, value in config.values.items() if value is not None}
     config = Fields({**_DEFAULTS.get(family, {}), **tied, **given}, config.origin)
-    _refuse_unsupported(top, config)
+    refuse_unsupported(top, config)
 
     positions = _max_positions(config)
     nominal, groups = read_layers(config, positions, gated=family not in _UNGATED)
-    vision_params = _vision_params(top.section("vision_config"))
-
-    notes = []
-    if not (_GATED.fullmatch(family) or family in _UNGATED):
-        notes.append(f"Model type {family!r} is unknown, and is taken to be laid out like Llama.")
-    windowed = any(isinstance(group.mixer, Attention) and group.mixer.window for group in groups)
-    if windowed and config.first("attention_chunk_size"):
-        notes.append("Chunked attention is treated as a sliding window of the same length.")
-    if top.first("vision_config", "audio_config"):
-        notes.append(
-            "Only text is modelled. Image and audio encoders are "
-            f"taken to weigh {vision_params / 2**29:.1f} GiB and to need no working memory."
-        )
-    return Model(
+    mixers = [group.mixer for group in groups]
+    model = Model(
         name=name,
         groups=groups,
         hidden=config.count("hidden_size", "n_embd"),
@@ -82,17 +72,22 @@ def parse_config(top: Fields, name: str) -> Model:
         max_positions=positions,
         nominal=nominal,
         tied_embeddings=config.flag("tie_word_embeddings"),
-        vision_params=vision_params,
-        approximations=tuple(notes),
-    ).with_mtp(
-        config.count(
-            "num_nextn_predict_layers",
-            "mtp_num_hidden_layers",
-            "num_mtp_modules",
-            default=0,
-            high=64,
-        )
+        kv_cache_dtype="fp8" if isinstance(mixers[0], CompressedAttention) else "auto",
+        vision_params=_vision_params(top.section("vision_config")),
     )
+    mtp_layers = config.count(*_MTP_COUNTS, default=0, high=64)
+    if not config.first("dspark_block_size"):  # whose layers draft in another way
+        model = model.with_mtp(mtp_layers, DenseMlp(nominal.intermediate) if spellings else None)
+
+    notes = []
+    if not (_GATED.fullmatch(family) or family in _UNGATED):
+        notes.append(f"Model type {family!r} is unknown, and is taken to be laid out like Llama.")
+    windowed = any(isinstance(mixer, Attention) and mixer.window for mixer in mixers)
+    if windowed and config.first("attention_chunk_size") and not config.first("sliding_window"):
+        notes.append("Chunked attention is treated as a sliding window of the same length.")
+    if top.first("vision_config", "audio_config"):
+        notes.append(text_only(model.vision_params))
+    return replace(model, approximations=(*notes, *left_out(config)))
 
 
 def language_section(top: Fields) -> Fields:
@@ -100,36 +95,11 @@ def language_section(top: Fields) -> Fields:
     return top.section("text_config", "llm_config", "language_config") or top
 
 
-def _refuse_unsupported(top: Fields, config: Fields) -> None:
-    def refusal(reason: str) -> InputError:
-        return InputError(
-            f"Cannot model {top.origin}: {reason}. servecast derives memory and step costs only "
-            "for decoders with full, sliding-window or latent attention, gated-delta linear "
-            "attention as in Qwen3-Next, or Mamba-2 layers as in Nemotron-H."
-        )
-
-    kinds = set(config.items("layer_types", "layers_block_type"))
-    layer_types = {kind for kind in kinds if not understood(config, kind)}
-    keys = [key for key, value in config.values.items() if value and not understood(config, key)]
-    signs = sorted(layer_types) + keys
-    if 0 in config.items("attn_type_list", of=int):  # MiniMax
-        signs.append("linear_attention")
-    for feature, pattern in _REFUSED.items():
-        if sign := next((sign for sign in signs if re.fullmatch(pattern, sign)), None):
-            raise refusal(f"it has {feature} ({sign})")
-    if odd := layer_types - {
-        "attention",
-        "full_attention",
-        "sliding_attention",
-        "chunked_attention",
-    }:
-        raise refusal(f"it has layers of type {min(odd)!r}")
-    classes = top.items("architectures")
-    if classes and not re.search("CausalLM|LMHead|ConditionalGeneration|Chat", " ".join(classes)):
-        raise refusal(f"{classes[0]} is not a text-generating decoder")
-    expert_keys = [sign for sign in signs if re.search("expert|moe_|ffn_config", sign)]
-    if expert_keys and not config.first(*EXPERT_COUNTS):
-        raise refusal(f"its experts are described in an unknown way ({expert_keys[0]})")
+def text_only(vision_params: int) -> str:
+    return (
+        "Only text is modelled. Image and audio encoders are "
+        f"taken to weigh {vision_params / 2**29:.1f} GiB and to need no working memory."
+    )
 
 
 def _max_positions(config: Fields) -> int:

@@ -4,9 +4,10 @@ import hashlib
 import json
 from dataclasses import astuple, fields
 
-from planner.catalog.mixers import Attention, LatentAttention
+from planner.catalog.mixers import Attention, LatentAttention, Mixer
 from planner.catalog.mlps import DenseMlp, Experts
 from planner.catalog.model import Model
+from planner.catalog.sparse import Indexer
 from planner.catalog.sublayer import Sublayer
 
 
@@ -17,9 +18,13 @@ def digest(model: Model) -> str:
     summaries = _experts(model), _latent(model), _window(model)
     facts: list[object] = [attention, sizes, summaries, sorted(model.unquantized)]
     # The summaries are enough only where every layer is attention and an MLP.
-    if not all(g.mlp and isinstance(g.mixer, Attention | LatentAttention) for g in model.groups):
+    if not all(group.mlp and _is_plain(group.mixer) for group in model.groups):
         facts.append([(g.count, [_sizes(half) for half in g.sublayers]) for g in model.groups])
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
+
+
+def _is_plain(mixer: Mixer | None) -> bool:
+    return isinstance(mixer, Attention | LatentAttention) and not mixer.indexer
 
 
 def _experts(model: Model) -> tuple[int, ...] | None:
@@ -46,4 +51,5 @@ def _sizes(half: Sublayer) -> list[object]:
     """Without those at their default, so that a class can gain a field."""
     values = [(field, getattr(half, field.name)) for field in fields(half)]
     sizes = {f.name: value for f, value in values if isinstance(value, int) and value != f.default}
-    return [half.PART, sorted(sizes.items())]
+    indexers = [astuple(value) for _, value in values if isinstance(value, Indexer)]
+    return [half.PART, sorted(sizes.items()), *indexers]

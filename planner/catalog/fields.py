@@ -1,7 +1,7 @@
 """Typed access to a config.json, whose values may be anything."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ class Fields:
 
     values: dict[str, Any]
     origin: str
+    asked: set[str] = field(default_factory=set, compare=False)  # the keys that were looked for
 
     @classmethod
     def read(cls, path: Path, origin: str) -> "Fields":
@@ -36,9 +37,12 @@ class Fields:
         return bool(self.values)
 
     def first(self, *keys: str) -> str | None:
+        self.asked.update(keys)
         return next((key for key in keys if self.values.get(key) is not None), None)
 
-    def count(self, *keys: str, default: int | None = None, high: int = 10_000_000) -> int:
+    def count(
+        self, *keys: str, default: int | None = None, low: int = 1, high: int = 10_000_000
+    ) -> int:
         """A positive whole number. Zero is allowed where it is also the default."""
         key = self.first(*keys)
         if key is None:
@@ -48,7 +52,7 @@ class Fields:
                     "transformer in Hugging Face format."
                 )
             return default
-        value, low = self.values[key], 0 if default == 0 else 1
+        value, low = self.values[key], 0 if default == 0 else low
         if type(value) is not int or not low <= value <= high:
             raise self.wrong(key, f"a whole number from {low} to {high:,}")
         return value
@@ -68,6 +72,13 @@ class Fields:
         if any(type(item) is not of for item in found):
             raise self.wrong(str(self.first(*keys)), expected)
         return found
+
+    def places(self, key: str, layers: int, *wanted: str | int) -> list[int]:
+        """The layers that a list marks with a wanted value. It may go on to layers for drafting."""
+        marks = self.items(key, of=type(wanted[0]))
+        if not layers <= len(marks) <= layers + self.count("num_nextn_predict_layers", default=0):
+            raise self.wrong(key, f"a list with one entry for each of {layers} layers")
+        return [place for place, mark in enumerate(marks[:layers]) if mark in wanted]
 
     def wrong(self, key: str, expected: str) -> InputError:
         shown = json.dumps(self.values.get(key))

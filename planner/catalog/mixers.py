@@ -1,15 +1,26 @@
 """The half of a layer that mixes tokens: attention, or a recurrent state."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, Self
 
-from planner.catalog.ops import AttentionOp, Gemm, LatentAttentionOp, Op, ScanOp
+from planner.catalog.ops import (
+    AttentionOp,
+    Gemm,
+    IndexerOp,
+    LatentAttentionOp,
+    Op,
+    SparseAttentionOp,
+)
+from planner.catalog.recurrent import GatedDelta, KimiDelta, Mamba2
+from planner.catalog.sparse import CompressedAttention, Indexer
 from planner.catalog.sublayer import LayerCache, Matrices, Scratch, Shard, Sublayer, uneven
+
+_SPARSE_LATENT_BLOCK, _SPARSE_BLOCK = 64, 128  # tokens
 
 
 @dataclass(frozen=True)
 class Attention(Sublayer):
-    """Over the whole context, or over a sliding window."""
+    """Over the whole context, a sliding window, or the blocks that an indexer chooses."""
 
     LABEL = "attention"
     PART = "attention"
@@ -23,25 +34,39 @@ class Attention(Sublayer):
     head_dim: int
     window: int = 0  # tokens; 0 for full attention
     output_gate: bool = False
+    v_dim: int = 0  # where the values are not as wide as the keys
+    indexer: Indexer | None = None
     kind: Literal["attention"] = "attention"
 
     def ops(self, shard: Shard) -> list[Op]:
-        attend = self.attention(shard)
-        q_width = attend.heads * self.head_dim
-        gate = q_width if self.output_gate else 0
+        attend, v_dim = self.attention(shard), self.v_dim or self.head_dim
+        heads, kv_heads, cached = attend.heads, attend.kv_heads, attend.kv_elements
+        width = heads * self.head_dim + cached + (heads * v_dim if self.output_gate else 0)
+        mixing: list[Op] = [attend]
+        if index := self.indexer:  # a query for each KV head, and one 16-bit key
+            width += (kv_heads + 1) * index.head_dim
+            mixing = [
+                IndexerOp(kv_heads, index.head_dim, index.top_k, 2 * index.head_dim),
+                SparseAttentionOp(
+                    "msa", heads, kv_heads, self.head_dim, v_dim, cached, index.top_k
+                ),
+            ]
         return [
-            self._column("qkv", q_width + gate + attend.kv_elements, shard.hidden, activated=True),
-            attend,
-            self._row("o", shard.hidden, q_width),
+            self._column("qkv", width, shard.hidden, activated=True),
+            *mixing,
+            self._row("o", shard.hidden, heads * v_dim),
         ]
 
     def attention(self, shard: Shard) -> AttentionOp:
         heads, kv_heads = self.heads // shard.tp, max(1, self.kv_heads // shard.tp)
-        dim = self.head_dim
-        return AttentionOp(heads, kv_heads, dim, dim, 2 * kv_heads * dim, self.window)
+        both = self.head_dim + (self.v_dim or self.head_dim)
+        return AttentionOp(heads, kv_heads, self.head_dim, both / 2, kv_heads * both, self.window)
 
     def cache(self, shard: Shard) -> LayerCache:
-        return LayerCache(self.attention(shard).kv_elements, self.window)
+        cache = LayerCache(self.attention(shard).kv_elements, self.window)
+        if self.indexer:
+            return cache._replace(index_bytes=2 * self.indexer.head_dim, kernel_block=_SPARSE_BLOCK)
+        return cache
 
     def rotary_dim(self) -> int:
         return self.head_dim
@@ -74,27 +99,55 @@ class LatentAttention(Sublayer):
     rope_dim: int
     nope_dim: int
     v_dim: int
+    output_gate: bool = False
+    indexer: Indexer | None = None
     kind: Literal["latent"] = "latent"
 
     def ops(self, shard: Shard) -> list[Op]:
         heads, hidden, cached = self.heads // shard.tp, shard.hidden, self.kv_rank + self.rope_dim
         q_rank, key_dim = self.q_rank or 0, self.nope_dim + self.rope_dim
+        gate = heads * self.v_dim if self.output_gate else 0
         return [
-            self._column("qkv_a", q_rank + cached, hidden),  # not split
+            self._column("qkv_a", q_rank + cached + gate, hidden),  # only the gate is split
             # Without a query rank, it reads the hidden state.
             self._column("q_b", heads * key_dim, q_rank or hidden, activated=True),
             self._column("kv_b", heads * (self.nope_dim + self.v_dim), self.kv_rank),
-            LatentAttentionOp(heads, self.kv_rank, self.rope_dim, self.nope_dim, self.v_dim),
+            *self._mixing(heads, hidden),
             self._row("o", hidden, heads * self.v_dim),
         ]
 
+    def _mixing(self, heads: int, hidden: int) -> list[Op]:
+        if not (index := self.indexer):
+            return [
+                LatentAttentionOp(heads, self.kv_rank, self.rope_dim, self.nope_dim, self.v_dim)
+            ]
+        cached = self.kv_rank + self.rope_dim
+        attend = SparseAttentionOp("dsa", heads, 1, cached, self.kv_rank, cached, index.top_k)
+        if index.shared:
+            return [attend]
+        gate = index.head_dim if index.pool > 1 else 0
+        keys = Gemm("index_k", index.head_dim + gate + index.heads, hidden)
+        return [keys, *index.ops(self.q_rank or hidden, self._precision("q_b")), attend]
+
     def cache(self, shard: Shard) -> LayerCache:
-        return LayerCache(self.kv_rank + self.rope_dim)
+        cache = LayerCache(self.kv_rank + self.rope_dim)
+        if not self.indexer:
+            return cache
+        # In fp8 the rotary part stays at 16 bits, and the rest has a scale for each 128.
+        return cache._replace(
+            fp8_scale_bytes=self.rope_dim + self.kv_rank // 32,
+            index_bytes=self.indexer.entry_bytes,
+            kernel_block=_SPARSE_LATENT_BLOCK,
+        )
 
     def scratch(self, shard: Shard, tokens: int) -> Scratch:
-        """Room to expand 64k cached tokens into keys and values."""
+        """Room to expand 64k cached tokens into keys and values, and for an indexer's scores."""
         width = self.heads // shard.tp * (self.nope_dim + self.v_dim)
-        return Scratch(attention=2 * 65_536 * width)
+        scores = self.indexer.scratch_bytes if self.indexer else 0
+        return Scratch(attention=2 * 65_536 * width + scores)
+
+    def for_drafting(self) -> Self:
+        return replace(self, indexer=replace(self.indexer, shared=False)) if self.indexer else self
 
     def rotary_dim(self) -> int:
         return self.rope_dim
@@ -103,86 +156,5 @@ class LatentAttention(Sublayer):
         return uneven(self.heads, "attention heads", shard.tp)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recurrent(Sublayer):
-    """Keeps a state for each request, and the last inputs of a short convolution."""
-
-    PART = "recurrent"
-    CAVEAT = "no measurement covers recurrent layers, whose time is estimated from the datasheet"
-
-    conv_kernel: int
-    state_element_bytes: int = 2
-
-    def cache(self, shard: Shard) -> LayerCache:
-        scans = [op for op in self.ops(shard) if isinstance(op, ScanOp)]
-        return LayerCache(state_bytes=sum(scan.state_bytes for scan in scans))
-
-    def scratch(self, shard: Shard, tokens: int) -> Scratch:
-        outputs = sum(op.n for op in self.ops(shard) if isinstance(op, Gemm))
-        return Scratch(projections=2 * tokens * outputs)
-
-    def _scan(self, kind: Literal["gdn", "mamba2", "kda"], *sizes: int) -> ScanOp:
-        heads, key_heads, key_dim, value_dim = sizes
-        state = self.conv_kernel, self.state_element_bytes
-        return ScanOp(kind, heads, key_heads, key_dim, value_dim, *state)
-
-
-@dataclass(frozen=True)
-class GatedDelta(Recurrent):
-    LABEL = "gated-delta linear attention"
-    MATRICES: ClassVar[Matrices] = {
-        "in_proj_qkvz": ("in_proj_qkvz", "in_proj_qkv"),
-        "out_proj": ("out_proj",),
-    }
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    kind: Literal["gated_delta"] = "gated_delta"
-
-    def ops(self, shard: Shard) -> list[Op]:
-        heads = self.value_heads // shard.tp
-        keys, values = self.key_heads // shard.tp * self.key_dim, heads * self.value_dim
-        return [
-            self._column("in_proj_qkvz", 2 * keys + 2 * values, shard.hidden),
-            Gemm("in_proj_ba", 2 * heads, shard.hidden),
-            self._scan("gdn", heads, self.key_heads // shard.tp, self.key_dim, self.value_dim),
-            self._row("out_proj", shard.hidden, values),
-        ]
-
-    def tp_problem(self, shard: Shard) -> str | None:
-        keys = uneven(self.key_heads, "linear-attention key heads", shard.tp)
-        return keys or uneven(self.value_heads, "linear-attention value heads", shard.tp)
-
-
-@dataclass(frozen=True)
-class Mamba2(Recurrent):
-    LABEL = "Mamba-2 layers"
-    MATRICES: ClassVar[Matrices] = {"out_proj": ("out_proj",), "in_proj": ("in_proj",)}
-
-    heads: int
-    head_dim: int
-    state_size: int
-    groups: int
-    kind: Literal["mamba2"] = "mamba2"
-
-    def ops(self, shard: Shard) -> list[Op]:
-        heads, groups = self.heads // shard.tp, max(1, self.groups // shard.tp)
-        inner = heads * self.head_dim
-        convolved = inner + 2 * groups * self.state_size
-        return [
-            self._column("in_proj", inner + convolved + heads, shard.hidden),
-            self._scan("mamba2", heads, groups, self.state_size, self.head_dim),
-            self._row("out_proj", shard.hidden, inner),
-        ]
-
-    def tp_problem(self, shard: Shard) -> str | None:
-        if problem := uneven(self.heads, "Mamba heads", shard.tp):
-            return problem
-        # vLLM copies a lone group to every GPU.
-        return None if self.groups == 1 else uneven(self.groups, "Mamba groups", shard.tp)
-
-
 # `kind` tells them apart in a stored run.
-Mixer = Attention | LatentAttention | GatedDelta | Mamba2
+Mixer = Attention | LatentAttention | CompressedAttention | GatedDelta | Mamba2 | KimiDelta

@@ -54,8 +54,8 @@ class Experts(Sublayer):
     PART = "experts"
     # vLLM gives all of a layer's routed experts one precision.
     MATRICES: ClassVar[Matrices] = {
-        "to_latent": ("fc1_latent_proj",),
-        "from_latent": ("fc2_latent_proj",),
+        "to_latent": ("fc1_latent_proj", "routed_expert_down_proj"),
+        "from_latent": ("fc2_latent_proj", "routed_expert_up_proj"),
         "routed": ("experts", "experts.down_proj", "experts.0.down_proj", "experts.0.w2"),
     }
 
@@ -100,7 +100,8 @@ class Experts(Sublayer):
 
     def quantized(self, precision_of: Callable[[Sublayer, str], Precision]) -> Self:
         shared = self.shared.quantized(precision_of) if self.shared else None
-        return replace(super().quantized(precision_of), shared=shared)
+        quantized = replace(super().quantized(precision_of), shared=shared)
+        return quantized if self.latent else replace(quantized, other_precisions=())
 
 
 FeedForward = DenseMlp | Experts

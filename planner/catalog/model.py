@@ -132,10 +132,10 @@ class Model:
             mtp = LayerGroup(mtp.layers, *mtp.quantized(partial(precision_of, mtp.layers[0])))
         return replace(self, groups=grouped(layers[layer] for layer in sorted(layers)), mtp=mtp)
 
-    def with_mtp(self, count: int) -> Self:
-        """With so many more layers for drafting, like its last attention and its last MLP."""
+    def with_mtp(self, count: int, mlp: FeedForward | None = None) -> Self:
+        """With so many layers for drafting, like its last attention and by default its last MLP."""
         in_order = sorted(self.groups, key=lambda group: -group.layers[-1])
         mixer = next(g.mixer for g in in_order if g.mixer and g.mixer.PART == "attention")
-        mlp = next((group.mlp for group in in_order if group.mlp), None)
+        mlp = mlp or next((group.mlp for group in in_order if group.mlp), None)
         places = tuple(range(self.layers, self.layers + count))
-        return replace(self, mtp=LayerGroup(places, mixer, mlp) if count else None)
+        return replace(self, mtp=LayerGroup(places, mixer.for_drafting(), mlp) if count else None)

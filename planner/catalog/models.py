@@ -111,7 +111,9 @@ def _from_files(
     if not declared and sidecar:
         declared = Fields.read(sidecar, f"{sidecar.name} of {name}")
     if declared:
-        return quantize(model, declared, ModuleNames(top))
+        stated = {"expert_dtype": language_section(top).text("expert_dtype")}
+        declared = Fields(stated | declared.values, declared.origin)
+        return quantize(model, declared, ModuleNames(top, model.layers))
     if _LOOKS_QUANTIZED.search(name):
         note = (
             f"{name} is named like a quantized model, but its config declares no quantization: "

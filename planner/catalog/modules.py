@@ -16,7 +16,15 @@ _USUAL = {
     "experts": ["mlp"],
     "shared": ["mlp.shared_experts", "mlp.shared_expert"],
 }
+_SPARSE_BLOCK = {
+    "recurrent": ["self_attn"],
+    "experts": ["block_sparse_moe", "mlp"],
+    "shared": ["block_sparse_moe.shared_experts", "mlp.shared_experts"],
+}
+_DEEPSEEK_V4 = {"attention": ["attn"], "experts": ["ffn"], "shared": ["ffn.shared_experts"]}
+_STEP = {"experts": ["moe"], "shared": ["share_expert"]}
 _OWN = {
+    "glm5_next_text": {"recurrent": ["self_attn"]},
     # `mlp` is the dense MLP beside the experts, and does not contain them.
     "gemma4_text": {"experts": ["", "moe"], "shared": ["mlp"]},
     "llama4_text": {
@@ -29,6 +37,9 @@ _OWN = {
         family: {"experts": ["block_sparse_moe"]}
         for family in ("mixtral", "minimax_m2", "phimoe", "granitemoe")
     },
+    **dict.fromkeys(("kimi_linear", "minimax_m3", "minimax_m3_text"), _SPARSE_BLOCK),
+    **dict.fromkeys(("deepseek_v4", "deepseek_v41_text", "deepseek_ref"), _DEEPSEEK_V4),
+    **dict.fromkeys(("step3p5", "step3p7"), _STEP),
     "gpt2": {"attention": ["attn"]},
     "gpt_bigcode": {"attention": ["attn"]},
     "gpt_neox": {"attention": ["attention"]},
@@ -46,17 +57,20 @@ _NESTED = ["model.language_model.layers", "language_model.model.layers", "model.
 
 
 class ModuleNames:
-    def __init__(self, config: Fields) -> None:
+    def __init__(self, config: Fields, layers: int) -> None:
         family = language_section(config).text("model_type")
         nested = config.first("text_config", "llm_config", "language_config", "vision_config")
         self.stacks = _STACKS.get(family, _NESTED if nested else ["model.layers"])
         self.holders = _USUAL | _OWN.get(family, {})
+        self.layers = layers
+        self.mtp = "mtp.0" if _OWN.get(family) is _DEEPSEEK_V4 else "mtp.layers.0"
 
     def of(self, layer: int, part: Sublayer, matrix: str) -> list[str]:
         """Each spelling of the matrix's path."""
-        spellings = product(
-            self.stacks, [str(layer)], self.holders[part.PART], part.MATRICES[matrix]
-        )
+        places = [f"{stack}.{layer}" for stack in self.stacks]
+        if layer >= self.layers:  # those for drafting may be numbered apart
+            places.append(self.mtp)
+        spellings = product(places, self.holders[part.PART], part.MATRICES[matrix])
         return [".".join(filter(None, words)) for words in spellings]
 
 
@@ -67,14 +81,16 @@ class ModuleList:
         # Some lists name every expert of every layer, which a set looks up at once.
         self.plain: set[str] = set()
         self.patterns: list[re.Pattern[str]] = []
+        globs = []
         for entry in entries:
             if entry.startswith("re:"):
                 self.patterns.append(re.compile(entry.removeprefix("re:")))
             elif re.search(r"[*?]", entry):
-                glob = re.escape(entry.rstrip(".")).replace(r"\*", ".*").replace(r"\?", ".")
-                self.patterns.append(re.compile(rf"(?:.*\.)?{glob}(?:\.|$)"))
+                globs.append(re.escape(entry.rstrip(".")).replace(r"\*", ".*").replace(r"\?", "."))
             else:
                 self.plain.add(entry.strip(".").removesuffix(".weight"))
+        if globs:
+            self.patterns.append(re.compile(rf"(?:.*\.)?(?:{'|'.join(globs)})(?:\.|$)"))
 
     def picks(self, paths: Iterable[str]) -> bool:
         return any(

@@ -12,6 +12,12 @@ KvCacheDtype = Literal["auto", "fp8"]
 class Precision:
     quantization: Quantization = "none"
     scale_group: int = 0  # input features that share a quantization scale; 0 if all, or unknown
+    weight_only: bool = False  # NVFP4 that multiplies 16-bit activations
+
+    @property
+    def kernel(self) -> Quantization:
+        """The format whose kernels multiply it. Weight-only NVFP4 runs on Marlin, as int4 does."""
+        return "int4" if self.weight_only else self.quantization
 
 
 SIXTEEN_BIT = Precision()

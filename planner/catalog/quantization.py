@@ -15,7 +15,7 @@ from planner.errors import InputError
 
 _WEIGHT_ONLY = "8-bit weights with 16-bit activations are costed as if computed in 8 bits."
 
-_EXCLUSIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
+_EXCLUSIONS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 _EVERY_MODULE = "re:"
 
 
@@ -41,7 +41,8 @@ def quantize(model: Model, declared: Fields, names: ModuleNames) -> Model:
     def precision_of(layer: int, part: Sublayer, matrix: str) -> Precision:
         paths = names.of(layer, part, matrix)
         scheme = next((scheme for modules, scheme in rules if modules.picks(paths)), _Scheme())
-        used[scheme] = None
+        if layer < model.layers:
+            used[scheme] = None
         return scheme.precision
 
     model = model.with_precisions(precision_of)
@@ -59,20 +60,29 @@ def quantize(model: Model, declared: Fields, names: ModuleNames) -> Model:
     return replace(
         model,
         quantization=narrowest,
-        kv_cache_dtype="fp8" if fp8_cache else "auto",
+        kv_cache_dtype="fp8" if fp8_cache else model.kv_cache_dtype,
         approximations=(*model.approximations, *notes),
     )
 
 
 def _rules(declared: Fields) -> Iterator[_Rule]:
     """The first rule that names a matrix decides it. One that none names stays at 16 bits."""
+    if declared.text("quant_method") == "fp8" and declared.text("expert_dtype") == "fp4":
+        yield from _four_bit_experts(declared)
+        return
     yield [entry for key in _EXCLUSIONS for entry in declared.items(key)], _Scheme()
+    if declared.text("format") == "mxfp4-pack-quantized":  # Kimi K3's list leaves these out
+        yield ["routed_expert_*_proj"], _Scheme()
     method = declared.text("quant_algo", "quant_method").lower()
     groups = declared.section("config_groups")
     if method == "mixed_precision" and declared.section("quantized_layers"):
         yield from _by_module(declared.section("quantized_layers"), declared)
     elif method == "compressed-tensors" or (groups and method in ("mixed_precision", "modelopt")):
         yield from _by_target(groups)  # none at all where only the KV cache is quantized
+    elif method == "quark":
+        layers = declared.section("layer_quant_config")
+        yield from (([name], _quark(layers.section(name))) for name in layers.values)
+        yield [_EVERY_MODULE], _quark(declared.section("global_quant_config"))
     else:
         dynamic = declared.section("dynamic") if method == "gptq" else Fields({}, "")
         for entry in dynamic.values:  # `-:` leaves modules out, and `+:` gives them other settings
@@ -80,6 +90,13 @@ def _rules(declared: Fields) -> Iterator[_Rule]:
             yield [f"re:{re.sub('^[-+]:', '', entry)}"], scheme
         yield from _by_module(declared.section("extra_config"), declared)  # AutoRound's
         yield _gptq_targets(declared) or [_EVERY_MODULE], _scheme(declared)
+
+
+def _four_bit_experts(declared: Fields) -> Iterator[_Rule]:
+    """DeepSeek-V4 is fp8 with MXFP4 experts. What ModelOpt did not convert from that stays so."""
+    yield from _by_module(declared.section("quantized_layers"), declared)
+    yield ["experts"], _Scheme(Precision("mxfp4"))
+    yield [_EVERY_MODULE], _Scheme(Precision("fp8", _block(declared, "weight_block_size")))
 
 
 def _by_module(modules: Fields, declared: Fields) -> Iterator[_Rule]:
@@ -119,10 +136,12 @@ def _scheme(declared: Fields) -> _Scheme:
     method = declared.text("quant_algo", "quant_method").lower()
     if method in ("fp8", "fbgemm_fp8", "fp8_per_channel_per_token"):
         return _Scheme(Precision("fp8", _block(declared, "weight_block_size")))
+    if method in ("fp8_pb_wo", "mxfp8"):
+        return _Scheme(Precision("fp8", 32 if method == "mxfp8" else 128))
     if method == "mxfp4":
         return _Scheme(Precision("mxfp4"))
     if method in ("nvfp4", "w4a16_nvfp4"):
-        return _Scheme(NVFP4)
+        return _Scheme(replace(NVFP4, weight_only=method == "w4a16_nvfp4"))
     if method in ("awq", "gptq", "auto-round"):
         bits = declared.count("bits", "w_bit", default=4)
         if bits == 4:
@@ -142,11 +161,24 @@ def _compressed(group: Fields) -> _Scheme:
     if bits == 8:
         caveat = "" if group.section("input_activations") else _WEIGHT_ONLY
         return _Scheme(Precision("fp8" if floating else "int8", size), caveat)
+    if bits == 4 and floating and size == NVFP4.scale_group:
+        return _Scheme(replace(NVFP4, weight_only=not group.section("input_activations")))
     if bits == 4 and floating:
-        return _Scheme(NVFP4 if size == NVFP4.scale_group else Precision("mxfp4", size))
+        return _Scheme(Precision("mxfp4", size))
     if bits == 4:
         return _Scheme(Precision("int4", size))
     raise _unsupported(group, f"{bits}-bit weights")
+
+
+def _quark(scheme: Fields) -> _Scheme:
+    """AMD's quantizer."""
+    weights = scheme.section("weight")
+    dtype, size = weights.text("dtype"), _group(weights) or _block(weights, "block_size")
+    if dtype == "fp4":
+        return _Scheme(NVFP4 if size == NVFP4.scale_group else Precision("mxfp4"))
+    if dtype == "fp8_e4m3":
+        return _Scheme(Precision("fp8", size))
+    raise _unsupported(scheme, f"Quark's {dtype or 'unnamed'} weights")
 
 
 def _unsupported(declared: Fields, method: str) -> InputError:

@@ -34,9 +34,17 @@ class Shard:
 class LayerCache(NamedTuple):
     """What one layer keeps for a request, on one GPU."""
 
-    kv_elements: int = 0  # for each token
+    kv_elements: float = 0  # for each token
     window: int = 0  # the most tokens that it needs; 0 for all
-    state_bytes: int = 0  # whatever the request's length
+    state_bytes: int = 0  # a recurrent state, whatever the request's length
+    index_bytes: float = 0  # for each token, whatever the cache's type
+    fp8_scale_bytes: float = 0  # for each token, beyond a byte for each element of an fp8 cache
+    buffer_bytes: int = 0  # the last tokens, where the others are kept compressed
+    kernel_block: int = 1  # its kernels take blocks in multiples of this many tokens
+
+    def token_bytes(self, element_bytes: int) -> float:
+        scales = self.fp8_scale_bytes if element_bytes == 1 else 0
+        return self.kv_elements * element_bytes + scales + self.index_bytes
 
 
 class Scratch(NamedTuple):
@@ -92,6 +100,10 @@ class Sublayer(ABC):
     def rotary_dim(self) -> int:
         """The width of the table of rotary embeddings that it needs."""
         return 0
+
+    def for_drafting(self) -> Self:
+        """Its like in a layer that drafts tokens."""
+        return self
 
     def parts(self) -> list["Sublayer"]:
         """Itself, and whatever it holds that has a precision of its own."""

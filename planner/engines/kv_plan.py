@@ -47,7 +47,7 @@ def grows_by_chunk(pool: Pool) -> bool:
 def kv_plan(pool: Pool, layout: CacheLayout, blocks: int) -> tuple[KvPlan, int]:
     """The plan, and how many of its blocks the layout's `blocks` make."""
     size, full, windowed = layout.block_size, layout.full_groups, layout.window_groups
-    states = layout.recurrent_groups * (1 + pool.num_speculative_tokens)
+    states = layout.recurrent_groups * (1 + pool.num_speculative_tokens) + layout.buffer_blocks
     if not grows_by_chunk(pool):
         return _unwindowed(pool, layout, states, blocks)
     if windowed:

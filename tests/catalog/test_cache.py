@@ -25,7 +25,7 @@ def groups(layout):
 
 def test_a_plain_model_has_one_group():
     layout = cache_layout(MODELS["llama-3.1-8b"], 2, 16)
-    assert astuple(layout) == (16, (16 * 64 * 1024,), 1, 0, 0, 0)
+    assert astuple(layout) == (16, (16 * 64 * 1024,), 1, 0, 0, 0, 0)
 
 
 def test_window_layers_are_padded_to_whole_groups_but_only_in_the_pool():

@@ -115,21 +115,19 @@ def test_rope_scaling_stretches_the_context_as_in_vllm(configured, kind, length)
     assert configured(rope_scaling={"rope_type": kind, "factor": 4.0}).max_positions == length
 
 
+def test_a_size_that_is_not_read_is_named(configured):
+    (note,) = configured(zero_expert_rank=0, gate_lora_rank=64, rms_norm_eps=1e-5).approximations
+    assert note.endswith("may change memory or time: gate_lora_rank.")
+
+
 def test_unknown_model_type_is_flagged(configured):
     assert configured().approximations == ()
     assert "'novel' is unknown" in configured(model_type="novel").approximations[0]
 
 
-@pytest.mark.parametrize(
-    ("stem", "reason"),
-    [
-        ("moonshotai--Kimi-K3", "linear-attention"),
-        ("Nemotron-Super-49B", "differ by layer"),
-    ],
-)
-def test_published_hybrids_are_refused_by_name(published, stem, reason):
-    with pytest.raises(InputError, match=reason):
-        published(stem)
+def test_a_published_model_is_refused_by_the_name_of_its_part(published):
+    with pytest.raises(InputError, match="differ by layer"):
+        published("Nemotron-Super-49B")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +138,9 @@ def test_published_hybrids_are_refused_by_name(published, stem, reason):
         ({"attn_type_list": [0, 0, 0, 1]}, "linear-attention"),
         ({"layer_types": ["hyena"] * 4}, "'hyena'"),
         ({"index_topk": 2048}, "sparse attention"),
+        ({"linear_attn_config": {"num_heads": 4}}, "linear-attention"),
+        ({"swa_kv_lora_rank": 64}, "differ by layer"),
+        ({"total_ut_steps": 4}, "run several times"),
         ({"num_kv_shared_layers": 2}, "share a KV cache"),
         ({"is_encoder_decoder": True}, "cross-attention"),
         ({"architectures": ["BertForMaskedLM"]}, "not a text-generating decoder"),
@@ -176,6 +177,9 @@ KEYS = st.sampled_from(
     intermediate_size vocab_size max_position_embeddings architectures text_config vision_config
     sliding_window sliding_window_pattern max_window_layers layer_types global_head_dim
     num_experts num_experts_per_tok first_k_dense_replace mlp_only_layers kv_lora_rank
+    o_lora_rank compress_ratios hc_mult index_topk indexer_types sparse_attention_config v_head_dim
+    linear_attn_config kda_layers swa_head_dim hybrid_layer_pattern moe_layer_freq mlp_layer_types
+    num_nextn_predict_layers
     linear_num_value_heads full_attention_interval attn_output_gate moe_latent_size
     rope_scaling quantization_config quant_method bits group_size ignore""".split()  # noqa: SIM905
 )
