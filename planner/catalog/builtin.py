@@ -1,5 +1,6 @@
 """Architecture facts of popular models, from their published configs, for use offline."""
 
+from planner.catalog.checkpoints import CHECKPOINTS
 from planner.catalog.flat import FlatExperts, FlatLatent, FlatModel, Window
 
 _TEXT_ONLY = "Only text is modelled. The image encoder counts as weights alone."
@@ -72,4 +73,4 @@ _MODELS = (
 )
 # fmt: on
 
-MODELS = {flat.name: flat.model() for flat in _MODELS}
+MODELS = {flat.name: flat.model() for flat in _MODELS} | CHECKPOINTS

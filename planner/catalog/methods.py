@@ -1,7 +1,9 @@
 """What --quantization and --kv-cache-dtype do to a model."""
 
+import re
 from dataclasses import replace
 
+from planner.catalog.builtin import MODELS
 from planner.catalog.model import Model
 from planner.catalog.precision import NVFP4, KvCacheDtype, Precision, Quantization
 from planner.errors import InputError, unknown
@@ -45,8 +47,9 @@ def with_precision(model: Model, quantization: str | None, kv_cache_dtype: str |
         if wanted is None or model.quantization in (wanted, _ALSO.get(method)):
             return model
         raise InputError(
-            f"{model.name} is already quantized to {model.quantization}, so vLLM would refuse "
-            f"--quantization {method}. Leave the option out."
+            f"{model.name} is already quantized to {model.quantization}, so an engine would refuse "
+            f"--quantization {method}. Leave the option out, or give as the model "
+            f"{_built_in(model, wanted) or f'a checkpoint in {wanted}'}."
         )
     if wanted is None:
         raise InputError(
@@ -56,6 +59,17 @@ def with_precision(model: Model, quantization: str | None, kv_cache_dtype: str |
     notes = []
     if not method.startswith(("fp8", "mxfp4")):  # the two that vLLM can apply while loading
         notes.append(f"{model.name} is 16-bit: to run this, serve a {method} checkpoint of it.")
+    if notes and (published := _built_in(model, wanted)):
+        notes.append(f"For the precision of each part as published, give as the model {published}.")
     group = {"int4": 128, "nvfp4": NVFP4.scale_group}.get(wanted, 0)
     model = model.quantized(Precision(wanted, group))
     return replace(model, approximations=(*model.approximations, *notes))
+
+
+def _built_in(model: Model, wanted: Quantization) -> str | None:
+    """The name and id of the built-in checkpoint of this model in another precision."""
+    stem = re.sub("-(0528|fp8|nvfp4)$", "", model.name.lower().rpartition("/")[2])
+    for name in (f"{stem}-{wanted}", stem):
+        if (known := MODELS.get(name)) and known.quantization == wanted:
+            return f"{name} ({known.source})"
+    return None

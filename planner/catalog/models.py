@@ -8,6 +8,7 @@ from os.path import expanduser, isdir, isfile  # unlike Path's methods, these ne
 from pathlib import Path
 
 from planner.catalog.builtin import MODELS
+from planner.catalog.checkpoints import CHECKPOINTS
 from planner.catalog.config import language_section, parse_config
 from planner.catalog.fields import Fields
 from planner.catalog.hub import fetch_config
@@ -20,6 +21,9 @@ from planner.errors import InputError, unknown
 __all__ = ["MODELS", "find_model"]
 
 _SAME_SHAPE = re.compile(r"^meta-|-(instruct|chat|hf|it|pt|v0\.1|(base-)?2407)(?=-|$)")
+_BY_ID = {model.source.lower(): model for model in CHECKPOINTS.values()}
+# Without the count of active parameters: "qwen3-next-80b".
+_BY_SHORT_NAME = {re.sub(r"-a\d+b", "", name): model for name, model in MODELS.items()}
 _LOOKS_QUANTIZED = re.compile(r"fp[48]|int[48]|awq|gptq|w[48]a\d|[48]-?bit|quantized", re.I)
 
 # Quantized releases whose name tells the whole recipe: owner and suffix, precision, scale group.
@@ -57,6 +61,8 @@ def find_model(name: str) -> Model:
 
 def _built_in(name: str) -> Model | None:
     """The built-in model that `name` stands for, if the name alone leaves no doubt."""
+    if model := _BY_ID.get(name.lower()) or _BY_SHORT_NAME.get(name.lower()):
+        return model
     owner, _, repo = name.lower().rpartition("/")
     stem = _SAME_SHAPE.sub("", repo).replace("llama2", "llama-2")
     suffix = next((s for o, s in _RELEASES if o == owner and stem.endswith(s)), "")
@@ -70,6 +76,8 @@ def _built_in(name: str) -> Model | None:
         model = replace(model, source=f"{publisher}/{name}")
     if not owner:
         return model
+    if model.name in CHECKPOINTS:  # its publisher's other checkpoints differ in many ways
+        return None
     if not suffix:  # anyone else's copy could hold anything, so its config is fetched
         return replace(model, source=name) if owner == publisher.lower() else None
     if model.experts or (owner == "nvidia" and not model.name.startswith("llama-3")):

@@ -1,7 +1,7 @@
 """Published configs, against the sizes that their makers and vLLM's cache specs state."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -9,6 +9,7 @@ from calibration.harness.layout import check_supported
 from calibration.steps.importers import read_architecture
 from planner.catalog import shard
 from planner.catalog.cache import cache_layout, request_cache
+from planner.catalog.checkpoints import CHECKPOINTS
 from planner.catalog.digest import digest
 from planner.catalog.drafter import drafter
 from planner.catalog.methods import with_precision
@@ -38,6 +39,46 @@ def test_every_current_config_is_read_whole_and_can_be_stored(reference_data):
         model = find_model(str(file))
         assert not [note for note in model.approximations if "unknown" in note or "keys" in note]
         assert read_architecture(json.loads(json.dumps(asdict(model))), "a run") == model
+
+
+# Built-ins whose config is published under another name.
+TWINS = {
+    "deepseek-r1-0528": "deepseek-ai--DeepSeek-R1",
+    "deepseek-r1-nvfp4": "nvidia--DeepSeek-V3.1-NVFP4",
+    "deepseek-v3.1": "DeepSeek-V3",
+    "kimi-k2.5": "Kimi-K2.5",
+    "qwen3-next-80b-a3b": "Qwen--Qwen3-Next-80B-A3B",
+    "qwen3.5-27b": "Qwen3.5-27B",
+    "gemma-4-26b-a4b": "gemma-4-26B-A4B",
+    "nemotron-3-nano-30b-a3b": "Nemotron-3-Nano-30B",
+}
+# Those for which only a quantized checkpoint's is.
+QUANTIZED_TWINS = {
+    "gemma-4-31b": "nvidia--Gemma-4-31B-IT-NVFP4",
+    "nemotron-3-super-120b-a12b": "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8",
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_built_in_equals_its_published_config(published, name):
+    built_in = MODELS[name]
+    read = published((TWINS | QUANTIZED_TWINS).get(name, built_in.source.replace("/", "--")))
+    if name in QUANTIZED_TWINS:
+        read = replace(read.quantized(SIXTEEN_BIT), kv_cache_dtype="auto")
+    assert replace(read, name=name, source=built_in.source) == built_in
+
+
+def test_the_count_of_active_parameters_may_be_left_out():
+    assert find_model("Qwen3-Next-80B") == MODELS["qwen3-next-80b-a3b"]
+    assert find_model("qwen3.5-397b-nvfp4") == MODELS["qwen3.5-397b-a17b-nvfp4"]
+
+
+def test_asking_for_another_precision_names_its_checkpoint():
+    with pytest.raises(InputError, match=r"deepseek-r1-nvfp4 \(nvidia/DeepSeek-R1"):
+        with_precision(MODELS["deepseek-r1"], "nvfp4", None)
+    with pytest.raises(InputError, match="a checkpoint in nvfp4"):
+        with_precision(MODELS["kimi-k2"], "modelopt_fp4", None)
+    assert "glm-5-nvfp4" in with_precision(MODELS["glm-5"], "nvfp4", None).approximations[-1]
 
 
 @pytest.mark.parametrize(

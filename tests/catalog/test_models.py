@@ -104,6 +104,8 @@ def test_qwen_tuned_and_base_models_keep_their_own_context():
         "Qwen/Qwen3-30B-A3B-Instruct-2507",
         "Qwen/Qwen3-30B-A3B-FP8",
         "Qwen/Qwen2.5-7B-Instruct-1M",
+        "Qwen/Qwen3.5-27B-GPTQ-Int4",
+        "moonshotai/Kimi-K2-Instruct-0905",
         "Qwen/Qwen2.5-72B-Instruct-AWQ",
     ],
 )
