@@ -6,6 +6,7 @@ from planner.catalog.gpus import Gpu
 from planner.catalog.ops import ScanOp
 from planner.catalog.precision import Quantization, bytes_per_weight
 from planner.cost.kernels import KernelCosts, KernelTable
+from planner.cost.mixer_datasheet import mixer_tables
 from planner.cost.profile import Profile
 from planner.cost.roofline import bytes_per_ms, flops_per_ms
 from planner.cost.step import Floats
@@ -31,7 +32,7 @@ DTYPES: dict[Quantization, str] = {
 
 
 def datasheet_profile(gpu: Gpu) -> Profile:
-    tokens, tables = np.array(TOKENS), {}
+    tokens, tables = np.array(TOKENS), mixer_tables(gpu)
     byte_ms = 1 / (BANDWIDTH * bytes_per_ms(gpu))
     for quantization, dtype in DTYPES.items():
         read, flop = bytes_per_weight(quantization) * byte_ms, 1 / flops_per_ms(gpu, quantization)

@@ -1,6 +1,5 @@
 """The hardware's limits, which no predicted step may beat."""
 
-from collections import defaultdict
 from collections.abc import ItemsView
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +10,10 @@ from planner.catalog import shard
 from planner.catalog.cache import kv_element_bytes
 from planner.catalog.gpus import Gpu
 from planner.catalog.model import Model
-from planner.catalog.ops import AttentionOp, Gemm, LatentAttentionOp, MoeOp, ScanOp
+from planner.catalog.ops import Gemm, MoeOp, Op
 from planner.catalog.precision import Quantization, bytes_per_weight
 from planner.catalog.split import Split
+from planner.cost.mixer_floor import Peak, least_terms
 from planner.cost.step import Floats, StepCost
 
 
@@ -43,13 +43,6 @@ class Rank:
         """Each operation of one kind, and the number of layers that run it."""
         return shard.ops(self.model, kind, self.split).items()
 
-    def attention_ops(self) -> list[tuple[AttentionOp, int]]:
-        """With latent attention as ordinary attention of the same size."""
-        return list(self.ops(AttentionOp)) + [
-            (AttentionOp(op.heads, 1, op.kv_elements, op.prefill_head_dim, op.kv_elements), layers)
-            for op, layers in self.ops(LatentAttentionOp)
-        ]
-
     def least_curve_ms(self, tokens: Floats) -> Floats:
         """Reading the weights that a step must touch, or multiplying by them."""
         read, multiply = shard.head(self.model, self.tp).weight_bytes, 0.0
@@ -62,18 +55,11 @@ class Rank:
             multiply += 2 * weights / flops_per_ms(self.gpu, precision.quantization)
         return np.maximum(read / bytes_per_ms(self.gpu), multiply * tokens)
 
-    def floored(self, cost: StepCost) -> StepCost:
+    def floored(self, cost: StepCost, drafts: int = 0) -> StepCost:
         """Raise each term that would beat the hardware."""
-        byte_ms = 1 / bytes_per_ms(self.gpu)
-        rate = flops_per_ms(self.gpu, self.cache_precision)
-        least: dict[str, float] = defaultdict(float)
-        for op, layers in self.attention_ops():
-            reading = op.kv_elements * kv_element_bytes(self.model) * byte_ms
-            kv_term, pair_term = attention_terms(op)
-            least[kv_term] += layers * max(reading, 4 * op.heads * op.head_dim / rate)
-            least[pair_term] += layers * 4 * op.heads * op.prefill_head_dim / rate
-        for scan, layers in self.ops(ScanOp):
-            least["sequence_ms"] += layers * 2 * scan.state_bytes * byte_ms
+        byte_ms, rate = 1 / bytes_per_ms(self.gpu), flops_per_ms(self.gpu, self.cache_precision)
+        peak = Peak(byte_ms, kv_element_bytes(self.model) * byte_ms, 1 / rate)
+        least = least_terms(self.ops(Op), peak, shard.work_window(self.model), drafts)
         terms: dict[str, Any] = {name: max(getattr(cost, name), ms) for name, ms in least.items()}
         curve = np.maximum(cost.curve_ms, self.least_curve_ms(np.array(cost.curve_tokens, float)))
         return replace(cost, curve_ms=tuple(curve.tolist()), **terms)
@@ -81,8 +67,3 @@ class Rank:
     @property
     def cache_precision(self) -> Quantization:
         return "fp8" if self.model.kv_cache_dtype == "fp8" else "none"
-
-
-def attention_terms(op: AttentionOp) -> tuple[str, str]:
-    """The terms of a step cost that pay for its KV reads, and for its query-key pairs."""
-    return ("window_kv_token_ms", "window_pair_ms") if op.window else ("kv_token_ms", "pair_ms")
