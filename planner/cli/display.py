@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 from planner.cli.console import err, out, print_facts, print_table, warn_of_first
 from planner.deployment import Deployment
 from planner.metrics.attribution import PARTS
-from planner.metrics.results import Attribution, GroupSummary, ReplaySummary
+from planner.metrics.results import Attribution, GroupSummary, PoolLayout, ReplaySummary
 from planner.report import findings, wording
 from planner.simulator.run import is_compiled, is_kept
 from planner.trace.trace import Trace
@@ -34,8 +34,29 @@ def show_replay(deployment: Deployment, summary: ReplaySummary) -> None:
     if summary["attribution"]:
         _show_attribution(summary["attribution"])
     out.print()
-    print_facts(wording.facts(summary))
+    print_facts([*_hardware(summary), *wording.facts(summary)])
     out.print(f"\n{summary['launch_command']}")
+
+
+def _hardware(summary: ReplaySummary) -> list[tuple[str, str]]:
+    main, prefill = summary["layout"], summary["prefill_layout"]
+    pools = {"Prefill layout": prefill, "Decode layout": main} if prefill else {"Layout": main}
+    text = f"{wording.count(summary['gpus'], 'GPU')} in {wording.count(summary['nodes'], 'node')}"
+    text += f"; {summary['gpu_hours']:,.2f} GPU-hours"
+    if weights := summary["weights_gib"]:
+        text += f"; {weights:,.1f} GiB of weights per {'decode ' if prefill else ''}GPU"
+    return [("Hardware", text), *((name, _layout(pool)) for name, pool in pools.items())]
+
+
+def _layout(pool: PoolLayout) -> str:
+    sizes = (
+        f"TP {pool['tp']}, DP {pool['dp']}, EP {pool['ep']}, {wording.count(pool['pp'], 'stage')}"
+    )
+    replicas, nodes = (
+        wording.count(pool["replicas"], "replica"),
+        wording.count(pool["nodes"], "node"),
+    )
+    return f"{replicas} at {sizes}, in {nodes}"
 
 
 def _section(header: Sequence[str], rows: Sequence[Sequence[str]], text: int = 1) -> None:

@@ -33,6 +33,7 @@ PARTS = {
     "decode": "decoding alone",
     "batch_size": "slowdown from batch size",
     "other_prefills": "other requests' prefills",
+    "other_ranks": "waiting for slower ranks",
     "preemption": "preemption and retry",
     "kv_transfer": "KV transfer",
     "overhead": "front-end overhead",
@@ -107,7 +108,8 @@ def _cause_of_miss(replay: Replay, row: SloRow) -> Bottleneck:
     share = max(SLOWEST, 1 - (objective.percentile or 50) / 100)
     parts = _mean_ms(parts_ns(replay, metric), _ranked(replay, metric, judged), 1 - share, 1)
     whose = f"of the slowest {share:.0%}'s {LATENCIES[metric]}"
-    stalls = {name: ms for name, ms in parts.items() if name not in (*UNAVOIDABLE, "batch_size")}
+    steady = (*UNAVOIDABLE, "batch_size", "other_ranks")
+    stalls = {name: ms for name, ms in parts.items() if name not in steady}
     if not late and (row["value_ms"] or 0) > STALL * sum(parts.values()) and any(stalls.values()):
         return _cause(replay, stalls, "of the stalls between tokens")
     return _cause(replay, parts, whose)
@@ -155,6 +157,7 @@ def _limit(replay: Replay, part: str) -> str:
         "step_under_way": "The length of a step binds",
         "batch_size": "Decode speed binds",
         "other_prefills": "Prefill compute binds",
+        "other_ranks": "Uneven load among data-parallel ranks binds",
         "preemption": "The lost replica binds" if retried else "KV memory binds",
         "kv_transfer": f"The KV link binds ({stated('kv_link_gb_s')})",
     }[part]
@@ -168,5 +171,6 @@ def _budget_gain(replay: Replay) -> float:
     budgets = np.array([1, 4]) * float(pool.settings.max_num_batched_tokens)
     chunks, depth = np.maximum(1, budgets - batch + 1), np.average(prompt / 2, weights=prompt)
     work = plain_work(budgets, batch, batch * prompt.mean(), chunks * depth)
-    now, then = chunks / np.maximum(cost.step_ms(work, pool.settings.overlap), 1e-6)
+    ms = cost.step_ms(work, pool.settings.overlap) + cost.shared(budgets * pool.settings.ranks)
+    now, then = chunks / np.maximum(ms, 1e-6)
     return float(then / now)

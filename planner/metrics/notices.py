@@ -33,6 +33,7 @@ class Code(IntEnum):
     STEP_COST = auto()  # from the profile
     OUTPUT_LIMIT_UNKNOWN = auto()
     HYBRID_CACHE_STANDS_IN = auto()
+    ROUTER_CHOOSES_RANKS = auto()
     UNRECORDED = auto()
     VLLM_COSTS_STAND_IN = auto()
     EXAMPLE_PRICES = auto()

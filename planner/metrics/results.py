@@ -77,6 +77,16 @@ class PrefillPoolUse(TypedDict):
     link_use: float
 
 
+class PoolLayout(TypedDict):
+    replicas: int
+    tp: int
+    dp: int
+    ep: int
+    pp: int
+    gpus: int
+    nodes: int  # if it shared none with the other pool
+
+
 class ProfileUsed(TypedDict):
     source: str
     name: str
@@ -100,7 +110,13 @@ class ReplaySummary(TypedDict):
     preemptions: int
     retries: int
     gpus: int
-    kv_capacity_tokens: int | None
+    # Plans that release 1 saved lack these five.
+    gpu_hours: NotRequired[float]  # over `duration_s`
+    nodes: NotRequired[int]
+    layout: NotRequired[PoolLayout]
+    prefill_layout: NotRequired[PoolLayout | None]
+    weights_gib: NotRequired[float | None]  # on the fullest GPU of the main pool
+    kv_capacity_tokens: int | None  # of one data-parallel rank
     kv_use: KvUse | None
     kv_wasted_share: float
     prefix_hit_rate: float

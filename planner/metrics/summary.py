@@ -1,7 +1,9 @@
 """The figures that every command reports of a replay."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from planner.deployment import Deployment
 from planner.deployment.slo import Objective
 from planner.engines import launch_command
 from planner.metrics.attribution import attribution
@@ -11,6 +13,7 @@ from planner.metrics.notices import Code, Notice, guesses, sentences
 from planner.metrics.results import (
     GroupSummary,
     KvUse,
+    PoolLayout,
     PrefillPoolUse,
     ProfileUsed,
     ReplaySummary,
@@ -45,6 +48,7 @@ def summary_and_notices(
     itl = samples(replay, "itl").served()
     blocks, slots = max(1, replay.kv.blocks), max(1, int(totals.steps)) * settings.max_num_seqs
     kv_use = KvUse(mean=totals.block_time / rank_ns / blocks, peak=totals.peak_blocks / blocks)
+    deployment, prefill = replay.deployment, replay.deployment.prefill_pool
     summary: ReplaySummary = {
         "requests": counts(done),
         "ttft_ms": statistics(samples(replay, "ttft").served()),
@@ -56,12 +60,17 @@ def summary_and_notices(
         "duration_s": seconds,
         "requests_per_s": int(done.sum()) / seconds,
         "output_tokens_per_s": int(replay.generated[done].sum())
-        * replay.deployment.parallel_samples
+        * deployment.parallel_samples
         / seconds,
         "goodput_per_s": int(good.sum()) / seconds,
         "preemptions": int(requests["preemptions"].sum()),
         "retries": int(totals.retries),
-        "gpus": replay.deployment.gpus,
+        "gpus": deployment.gpus,
+        "gpu_hours": deployment.gpus * seconds / 3600,
+        "nodes": deployment.nodes,
+        "layout": _layout(replace(deployment, prefill_replicas=0) if prefill else deployment),
+        "prefill_layout": _layout(prefill) if prefill else None,
+        "weights_gib": replay.capacity.weights_gib,
         "kv_capacity_tokens": replay.capacity.tokens,
         "kv_use": None if replay.capacity.tokens is None else kv_use,
         "kv_wasted_share": totals.empty_time / max(1.0, totals.block_time * replay.kv.block_size),
@@ -74,12 +83,25 @@ def summary_and_notices(
         "priorities": priorities,
         "attribution": attribution(replay, checks) if settings.explain else None,
         "slo": checks,
-        "launch_command": launch_command(replay.deployment),
+        "launch_command": launch_command(deployment),
         "profile": _profile(replay),
         "guesses": guesses(notices),
         "warnings": sentences(notices),
     }
     return summary, notices
+
+
+def _layout(pool: Deployment) -> PoolLayout:
+    split = pool.split
+    return PoolLayout(
+        replicas=pool.replicas,
+        tp=split.tp,
+        dp=split.dp,
+        ep=split.ep,
+        pp=split.pp,
+        gpus=pool.gpus,
+        nodes=pool.nodes,
+    )
 
 
 def _prefill_pool(replay: Replay, span_ns: int) -> PrefillPoolUse | None:

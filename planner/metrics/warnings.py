@@ -119,6 +119,14 @@ def _assumed(replay: Replay) -> list[Notice]:
             "decode does not wait for its last token. TPOT can be up to half too low."
         )
         found.append(Notice(Code.STEP_COST, text, "Add --no-async-scheduling, or use a profile."))
+    pools = (replay, replay.prefill)
+    if deployment.router == "prefix-aware" and any(p.settings.ranks > 1 for p in pools if p):
+        text = (
+            "Prefix-aware routing is replayed as choosing the data-parallel rank. The engine's own "
+            "load balancer ignores prefixes."
+        )
+        remedy = "Use a router that addresses each rank, as llm-d's does."
+        found.append(Notice(Code.ROUTER_CHOOSES_RANKS, text, remedy))
     unknown_limits = replay.trace.max_tokens is None and not deployment.max_tokens
     if (
         _reserves(replay)

@@ -5,7 +5,10 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from planner.catalog.cache import request_cache
+from planner.catalog.drafter import drafter
 from planner.catalog.memory import kv_bytes_per_token
+from planner.catalog.model import Model
+from planner.catalog.shard import work_window
 from planner.cost.profile import Cost, Coverage
 from planner.cost.step import StepCost
 from planner.cost.work import LARGEST_GRAPH, Rates, largest_graph, padded
@@ -97,13 +100,20 @@ def _fleet_settings(
 
 def _transfers(trace: Trace, deployment: Deployment) -> Array:
     assert deployment.model
-    cache, prompts = request_cache(deployment.model, 1), trace.prompt_tokens.astype(float)
-    windowed = cache.window_token_bytes * np.minimum(prompts, cache.window)
-    sizes = cache.full_token_bytes * prompts + windowed + cache.state_bytes
+    prompts = trace.prompt_tokens.astype(float)
+    sizes = _cache_bytes(deployment.model, prompts)
+    if deployment.draft_method and (head := drafter(deployment.model, deployment.draft_method)):
+        sizes += _cache_bytes(head, prompts)
     times = np.rint(sizes / deployment.kv_link_gb_s)
     if times.sum() + trace.arrival_ns[-1] > MAX_ARRIVAL_NS:
         raise InputError("The KV transfers would last for centuries. Check --kv-link-gb-s.")
     return times.astype(np.int64)
+
+
+def _cache_bytes(model: Model, prompts: Array) -> Array:
+    cache = request_cache(model, 1)
+    windowed = cache.window_token_bytes * np.minimum(prompts, cache.window)
+    return cache.full_token_bytes * prompts + windowed + cache.state_bytes
 
 
 def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recording) -> PoolJob:
@@ -226,7 +236,7 @@ def _pricing(cost: Cost, pool: Deployment) -> Pricing:
     return Pricing(
         token=rise / run * NS_PER_MS,
         shared_token=shared_rise / run * NS_PER_MS,
-        window=request_cache(pool.model, pool.tp).window if pool.model else 0,
+        window=work_window(pool.model) if pool.model else 0,
         covered_tokens=min(covered.tokens, UNLIMITED),
         covered_sequences=min(covered.sequences, UNLIMITED),
         covered_kv_tokens=min(covered.kv_tokens, UNLIMITED),

@@ -28,6 +28,8 @@ BATCH_ROW = record_type(
 # What fast-forwarding keeps of a batch that is launched again and again.
 REPEATS = record_type(
     context=np.int64,  # summed over its requests, before any delivery
+    shortest=np.int64,  # of those contexts, if the cost has a window
+    longest=np.int64,
     launches=np.int64,
     deliveries=np.int64,
     busy_time=np.int64,

@@ -77,6 +77,12 @@ def _prepare(executor: Executor, batch: Batch, room: int) -> int:
     repeats = batch.repeats[0]
     repeats.context = context + batch.size * _lead(settings)
     repeats.launches = repeats.deliveries = repeats.busy_time = 0
+    if executor.meter.rates.window:
+        shortest, longest = wide(NEVER), 0
+        for row in batch.all():
+            tokens = wide(requests[unsigned(row.request)].num_tokens) + _lead(settings)
+            shortest, longest = min(shortest, tokens), max(longest, tokens)
+        repeats.shortest, repeats.longest = shortest, longest
     if drafts:
         for hundredths in range(PERCENT + 1):
             carries[hundredths] = 0
@@ -130,16 +136,21 @@ def _summed_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
 
 @outlined
 def _windowed_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
-    """Windows fill at each request's own pace, so sums do not serve for them."""
+    """Sums serve only while every request's window is full, or none is."""
     settings, window, requests = executor.settings, executor.meter.rates.window, executor.requests
-    kv_tokens, pairs = 0, 0.0
-    for row in batch.all():
-        context = _context(settings, requests[unsigned(row.request)], deliveries)
-        work = request_work(settings.drafts + 1, context, window, settings.drafts)
-        kv_tokens, pairs = kv_tokens + work.window_kv_tokens, pairs + work.window_pairs
-    return add(
-        _summed_work(executor, batch, deliveries), Work(0, 0, 0, 0, 0, 0.0, kv_tokens, pairs)
-    )
+    summed, repeats = _summed_work(executor, batch, deliveries), batch.repeats[0]
+    kv_tokens, pairs, each = 0, 0.0, settings.drafts + 1
+    if repeats.shortest + deliveries >= window:
+        kv_tokens = batch.size * window
+        pairs = float(summed.tokens * window) if settings.drafts else 0.0
+    elif repeats.longest + (deliveries + 1) * each <= window:
+        kv_tokens, pairs = summed.kv_tokens, summed.pairs
+    else:
+        for row in batch.all():
+            context = _context(settings, requests[unsigned(row.request)], deliveries)
+            work = request_work(each, context, window, settings.drafts)
+            kv_tokens, pairs = kv_tokens + work.window_kv_tokens, pairs + work.window_pairs
+    return add(summed, Work(0, 0, 0, 0, 0, 0.0, kv_tokens, pairs))
 
 
 @kernel

@@ -9,7 +9,7 @@ import numpy as np
 from planner.cost.work import NO_WORK, Work, add, request_work
 from planner.simulator.batch import Batch, row_work
 from planner.simulator.jit import Array, Record, kernel, outlined, record_type, struct, wide
-from planner.simulator.meter import Meter, Timing
+from planner.simulator.meter import Load, Meter, Timing
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import BATCHING, KV_CACHE, Scheduler
 from planner.simulator.settings import PERCENT, WHOLE_BATCH
@@ -17,7 +17,7 @@ from planner.simulator.timeline import Timeline
 
 # The scheduler's blockers are the first parts.
 STEP_UNDER_WAY, PREFILL, DECODE, BATCH_SIZE, OTHER_PREFILLS = range(BATCHING + 1, 9)
-PREEMPTION, KV_TRANSFER, OVERHEAD, PARTS = range(9, 13)
+OTHER_RANKS, PREEMPTION, KV_TRANSFER, OVERHEAD, PARTS = range(9, 14)
 
 ACCOUNT = record_type(
     admitted=np.int64,  # when its first step started; NEVER until then
@@ -46,6 +46,7 @@ class Ledger:
     settled: int  # when the next step can start
     idle_part: int  # whose clock runs until it does
     last_prefill_end: int
+    decodes: Work  # of the batch that was filled last
 
     @outlined
     def open(self, index: int, now: int) -> None:
@@ -74,7 +75,7 @@ class Ledger:
         self.clocks[part] += until - self.settled - sending
 
     def split(self, batch: Batch) -> tuple[Work, Work]:
-        """The prefills and the decodes of the batch that was filled last."""
+        """Its prefills and its decodes."""
         requests, prefills, decodes = self.scheduler.requests, NO_WORK, NO_WORK
         for row in batch.all():
             work = row_work(row, requests[row.request], self.meter.rates.window)
@@ -82,19 +83,22 @@ class Ledger:
                 prefills = add(prefills, work)
             else:
                 decodes = add(decodes, work)
+        self.decodes = decodes
         return prefills, decodes
 
     @outlined
     def charge_step(self, batch: Batch, timing: Timing, next_start: int) -> None:
         """Split a launched step for each running request, by what it would take with less."""
-        scheduler, requests = self.scheduler, self.scheduler.requests
-        _, start, _, swapping, prefill_time, decode_time = timing
+        scheduler, meter, requests = self.scheduler, self.meter, self.scheduler.requests
+        _, start, _, swapping, prefill_time, decodes = timing
+        own, decode_time = meter.load(self.decodes), meter.lasts(decodes)
+        lag = decode_time - meter.lasts(Load(own.gpu, own.host, decodes.tokens))
         self.idle(start)
         if prefill_time:
             self.last_prefill_end = batch.end
         for row in batch.all():
             self.end_wait(wide(row.request), start)
-            self.charge_row(row, batch.end, swapping, prefill_time, decode_time)
+            self.charge_row(row, batch.end, swapping, prefill_time, decode_time, lag)
         if scheduler.settings.stages == 1:  # in a pipeline the others are in batches of their own
             for index in scheduler.running.all():
                 if self.accounts[index].promised < requests[index].length:
@@ -126,8 +130,9 @@ class Ledger:
         return max(0, time - swapping)
 
     def charge_row(
-        self, row: Record, end: int, swapping: int, prefill_time: int, decode_time: int
+        self, row: Record, end: int, swapping: int, prefill_time: int, decode_time: int, lag: int
     ) -> None:
+        """`lag` is how much longer the slowest rank's decodes take than this one's."""
         index, parts = wide(row.request), self.parts
         request, account = self.scheduler.requests[index], self.accounts[index]
         if account.promised >= request.length:  # it ends before this batch does
@@ -142,9 +147,11 @@ class Ledger:
             own, others = PREFILL, max(0, min(time, prefill_time) - alone)
         elif behind_prefill:
             others = max(0, time - max(alone, decode_time))
+        waited = min(lag, time - alone - others) if own == DECODE else 0
         parts[index, own] += alone
+        parts[index, OTHER_RANKS] += waited
         parts[index, OTHER_PREFILLS] += others
-        parts[index, BATCH_SIZE] += time - alone - others
+        parts[index, BATCH_SIZE] += time - alone - others - waited
         account.reached = max(account.reached, request.num_computed_tokens - row.drafts)
         if row.emits and account.promised == request.prompt:
             for part in range(PARTS):

@@ -76,7 +76,7 @@ class Timing(NamedTuple):
     duration: int
     swapping: int  # of that
     prefill_time: int  # what its prefills would take alone, if latency is explained
-    decode_time: int
+    decodes: Load  # likewise
 
 
 @inlined

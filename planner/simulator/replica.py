@@ -7,7 +7,7 @@ from planner.cost.work import add
 from planner.simulator.executor import Executor
 from planner.simulator.fast_forward import fast_forward, rotations_ahead
 from planner.simulator.jit import Record, allocating, outlined, struct
-from planner.simulator.meter import NO_LOAD, Timing
+from planner.simulator.meter import NO_LOAD, Load, Timing
 from planner.simulator.policies import Policy
 from planner.simulator.rank import Rank
 from planner.simulator.request import NEVER
@@ -139,8 +139,8 @@ class Replica:
                 tokens + rank.work.tokens,
             )
         duration = swapping + (meter.lasts(load) if tokens else 0)
-        prefill_time, decode_time = self.split_step() if self.settings.explain else (0, 0)
-        self.timing = Timing(executor.steps, start, duration, swapping, prefill_time, decode_time)
+        prefill_time, decodes = self.split_step() if self.settings.explain else (0, NO_LOAD)
+        self.timing = Timing(executor.steps, start, duration, swapping, prefill_time, decodes)
         for rank in self.ranks:
             if not rank.coasts:
                 rank.launch(self.timing)
@@ -168,14 +168,14 @@ class Replica:
                 rank.policy.sglang.schedule_decodes()
 
     @outlined
-    def split_step(self) -> tuple[int, int]:
-        """What the planned step's prefills would take alone, and what its decodes would."""
+    def split_step(self) -> tuple[int, Load]:
+        """What the planned step's prefills would take alone, and its decodes."""
         meter, prefills, decodes = self.executor.meter, NO_LOAD, NO_LOAD
         for rank in self.ranks:
             executor = rank.executor
             prefill, decode = executor.ledger.split(executor.batches[executor.outstanding])
             prefills, decodes = meter.joined(prefills, prefill), meter.joined(decodes, decode)
-        return meter.lasts(prefills) if prefills.tokens else 0, meter.lasts(decodes)
+        return meter.lasts(prefills) if prefills.tokens else 0, decodes
 
     def deliver(self) -> None:
         now = max(self.executor.now, self.due)
@@ -193,7 +193,7 @@ def new_replica(ranks: list[Rank]) -> Replica:
         ranks,
         first.policy,
         first.executor,
-        Timing(0, 0, 0, 0, 0, 0),
+        Timing(0, 0, 0, 0, 0, NO_LOAD),
         delivering=False,
         due=0,
         empty_calls=0,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from planner.cost.work import NO_WORK
 from planner.simulator.block_pool import PrefixIds
 from planner.simulator.executor import new_executor
 from planner.simulator.indices import Indices, no_indices
@@ -131,6 +132,7 @@ def new_replica_set(arrays: PoolArrays) -> ReplicaSet:
                 settled=0,
                 idle_part=STEP_UNDER_WAY,
                 last_prefill_end=0,
+                decodes=NO_WORK,
             )
             ranks.append(new_rank(new_executor(rank, scheduler, meter, ledger)))
         replicas.append(new_replica(ranks))

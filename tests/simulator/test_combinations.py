@@ -210,7 +210,12 @@ def coasted(seed, **options):
     """Ranks fast-forward only where latency is not explained. Some cases are closed loops."""
     trace, deployment = draw_ranks(seed)
     cost = cost_for(trace)
-    cost = replace(cost, step=replace(cost.step, shared_ms=(1, 1.03), window_kv_token_ms=0.001))
+    cost = replace(
+        cost,
+        step=replace(
+            cost.step, shared_ms=(1, 1.03), window_kv_token_ms=0.001, window_pair_ms=0.001
+        ),
+    )
     loop = ClosedLoop(1 + seed % 11) if seed % 3 == 0 and deployment.parallel_samples == 1 else None
     return replay(trace, deployment, cost, keep_steps=True, loop=loop, **options)
 
