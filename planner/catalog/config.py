@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from planner.catalog.config_layers import read_layers
 from planner.catalog.config_limits import left_out, refuse_unsupported
+from planner.catalog.config_spellings import respelled
 from planner.catalog.fields import Fields
 from planner.catalog.mixers import Attention
 from planner.catalog.mlps import DenseMlp
@@ -17,48 +17,17 @@ _GATED = re.compile(
     r"llama|llama4_text|mistral|mixtral|qwen[23](_moe)?|qwen(2|2_5|3)_vl(_moe)?(_text)?"
     r"|gemma[23]?|gemma[34]_text|deepseek_v[23]|kimi_k2|gpt_oss|granite|phi3|cohere2?|glm4_moe"
     r"|qwen3_next|qwen3_5(_moe)?(_text)?|deepseek_(v32|v4|v41_text|ref)|glm_moe_dsa|glm5_next_text"
-    r"|glm4_moe_lite|kimi_linear|minimax_m[23](_text)?|mimo_v2(_flash)?|step3p[57]"
+    r"|glm4_moe_lite|kimi_linear|minimax_m[23](_vl)?(_text)?|mimo_v2(_flash)?|step3p[57]"
 )
 _UNGATED = ("gpt2", "gpt_bigcode", "gpt_neox", "opt", "phi", "starcoder2", "nemotron", "nemotron_h")
 
-# Configs omit what equals their family's default.
-_TIED = {"tie_word_embeddings": True}
-_GEMMA = {**_TIED, "head_dim": 256}
-_QWEN_HYBRID = {"attn_output_gate": True, "full_attention_interval": 4}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("gpt2", "gpt_bigcode", "opt", "starcoder2", "cohere", "gemma4_text"), _TIED),
-    "cohere2": {**_TIED, "sliding_window_pattern": 4},
-    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN_HYBRID),
-    "qwen3_next": {**_QWEN_HYBRID, "num_nextn_predict_layers": 1},
-    "gemma": _GEMMA,
-    "gemma2": {**_GEMMA, "sliding_window_pattern": 2},
-    "gemma3_text": {
-        **_GEMMA,
-        "sliding_window_pattern": 6,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "vocab_size": 262_208,
-        "max_position_embeddings": 131_072,
-    },
-}
-
-# Step's own spellings.
-_STEP = {
-    "moe_num_experts": "num_experts",
-    "moe_top_k": "num_experts_per_tok",
-    "num_attention_groups": "num_key_value_heads",
-}
 _MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
 def parse_config(top: Fields, name: str) -> Model:
     """The model at 16 bits."""
-    config = language_section(top)
+    config = respelled(top, language_section(top))
     family = config.text("model_type")
-    spellings = _STEP if family.startswith("step3p") else {}
-    tied = {key: top.values[key] for key in _TIED if top.first(key)}
-    given = {spellings.get(k, k): value for k, value in config.values.items() if value is not None}
-    config = Fields({**_DEFAULTS.get(family, {}), **tied, **given}, config.origin)
     refuse_unsupported(top, config)
 
     positions = _max_positions(config)
@@ -77,7 +46,8 @@ def parse_config(top: Fields, name: str) -> Model:
     )
     mtp_layers = config.count(*_MTP_COUNTS, default=0, high=64)
     if not config.first("dspark_block_size"):  # whose layers draft in another way
-        model = model.with_mtp(mtp_layers, DenseMlp(nominal.intermediate) if spellings else None)
+        dense = DenseMlp(nominal.intermediate) if family.startswith("step3p") else None
+        model = model.with_mtp(mtp_layers, dense)
 
     notes = []
     if not (_GATED.fullmatch(family) or family in _UNGATED):

@@ -13,6 +13,7 @@ from planner.errors import InputError
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 MOST_LAYERS = 2_000
 _NEMOTRON_LETTERS = {"mamba": "M", "attention": "*", "mlp": "-", "moe": "E"}
+_NEMOTRON_LETTERS |= {"linear_attention": "M", "full_attention": "*"}
 
 
 def read_layers(

@@ -14,7 +14,7 @@ _REFUSED = {
     "unknown Mamba layers": r"(mamba|ssm).*|hybrid_override_pattern|state_size",
     "convolution or recurrent layers": r"conv|conv_L_cache|lru_width",
     "shapes that differ by layer": (
-        r"block_configs|per_layer_config|num_query_heads|num_attention_heads_per_layer"
+        r"block_configs|num_query_heads|num_attention_heads_per_layer"
         r"|swa_(?!(num_(attention|key_value)_heads|(v_)?head_dim|rope_theta)$).*"
         r"|use_double_wide_mlp"
     ),
@@ -49,7 +49,7 @@ _HARMLESS = re.compile(
     r"|attention_k_eq_v|enable_moe_block|hc_sinkhorn_iters|index_kpool_.*|time_step_rank"
     r"|moe_shared_expert_overlap|full_attention_interval|_?sliding_window(_pattern)?"
     r"|attention_chunk_size|use_head_wise_attn_gate|use_moe|moe_(every_n_layer|layer_offset|layers)"
-    r"|linear_(num_heads|head_dim|conv_kernel_dim)|moe_layer_freq"
+    r"|index_local_blocks|moe_layer_freq"
     r"|attn_temperature_tuning|attention_softmax_in_fp32|sliding_window_size"
 )
 
@@ -86,7 +86,7 @@ def refuse_unsupported(top: Fields, config: Fields) -> None:
 def _understood(config: Fields) -> Iterator[str]:
     """The keys and layer types of those unusual layers that are read."""
     if config.text("model_type") == "nemotron_h":
-        yield "(mamba|ssm).*|hybrid_override_pattern|conv_kernel|mlp|moe"
+        yield "(mamba|ssm).*|hybrid_override_pattern|conv_kernel|mlp|moe|linear_attention"
     if has_gated_delta(config):
         yield "linear_(attention|(key|value)_head_dim|num_(key|value)_heads|conv_kernel_dim)"
         yield "mamba_ssm_dtype"
@@ -95,9 +95,9 @@ def _understood(config: Fields) -> Iterator[str]:
     if config.first("o_lora_rank"):
         yield "index_topk|compress_rat(ios|es)|(compressed_sparse|heavily_compressed)_attention"
     elif config.first("kv_lora_rank"):
-        yield "index_topk|deepseek_sparse_attention"
+        yield "index_topk|deepseek_sparse_attention|indexed_attention"
     elif config.section("sparse_attention_config").first("sparse_attention_freq"):
-        yield "sparse_attention_config"
+        yield "sparse_attention_config|minimax_m3_sparse"
 
 
 def left_out(config: Fields) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Reading the mixer of each layer from a config.json."""
 
+import re
 from dataclasses import replace
 
 from planner.catalog.config_sparse import compressed_layers, with_indexers
@@ -8,6 +9,7 @@ from planner.catalog.mixers import Attention, LatentAttention, Mixer
 from planner.catalog.recurrent import GatedDelta, KimiDelta, Mamba2
 
 _STATE_BYTES = {"auto": 2, "bfloat16": 2, "float16": 2, "float32": 4}
+_OWN_SHAPE = {"num_attention_heads", "num_key_value_heads", "head_dim"}
 
 
 def read_mixers(config: Fields, layers: int, positions: int) -> list[Mixer]:
@@ -25,7 +27,24 @@ def read_mixers(config: Fields, layers: int, positions: int) -> list[Mixer]:
         mixers[place] = _gated_delta(config)
     for place in _kimi_delta_layers(config, layers):
         mixers[place] = _kimi_delta(config)
-    return with_indexers(config, mixers)
+    return with_indexers(config, _with_own_shapes(config, mixers))
+
+
+def _with_own_shapes(config: Fields, mixers: list[Mixer]) -> list[Mixer]:
+    """Apply what `per_layer_config` says of single layers."""
+    listed, shaped = config.section("per_layer_config"), list(mixers)
+    for key in listed.values:
+        own = listed.section(key)
+        layer = int(key) if re.fullmatch("[0-9]{1,9}", key) else len(mixers)
+        mixer = mixers[layer] if layer < len(mixers) else None
+        if not isinstance(mixer, Attention) or own.values.keys() - _OWN_SHAPE:
+            expected = "the attention heads of single layers: no other shapes may differ by layer"
+            raise config.wrong("per_layer_config", expected)
+        heads = own.count("num_attention_heads", default=mixer.heads)
+        kv_heads = _kv_heads(own, heads, "num_key_value_heads", mixer.kv_heads)
+        head_dim = own.count("head_dim", default=mixer.head_dim)
+        shaped[layer] = replace(mixer, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    return shaped
 
 
 def full_attention(config: Fields) -> Attention:

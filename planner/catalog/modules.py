@@ -37,7 +37,7 @@ _OWN = {
         family: {"experts": ["block_sparse_moe"]}
         for family in ("mixtral", "minimax_m2", "phimoe", "granitemoe")
     },
-    **dict.fromkeys(("kimi_linear", "minimax_m3", "minimax_m3_text"), _SPARSE_BLOCK),
+    **dict.fromkeys(("kimi_linear", "minimax_m3", "minimax_m3_vl_text"), _SPARSE_BLOCK),
     **dict.fromkeys(("deepseek_v4", "deepseek_v41_text", "deepseek_ref"), _DEEPSEEK_V4),
     **dict.fromkeys(("step3p5", "step3p7"), _STEP),
     "gpt2": {"attention": ["attn"]},

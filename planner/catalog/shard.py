@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from planner.catalog.model import Model
 from planner.catalog.ops import AttentionOp, Gemm, MoeOp, Op, SparseAttentionOp, round_up
+from planner.catalog.sparse import CompressedAttention
 from planner.catalog.split import Split
 from planner.catalog.sublayer import Shard, Sublayer, uneven
 from planner.errors import InputError
@@ -76,6 +77,8 @@ def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
 def split_problem(model: Model, split: Split) -> str | None:
     if (tp := split.tp) < 1:
         return "TP must be at least 1"
+    if layer := _cut_shared_cache(model, split.pp):
+        return f"a pipeline stage would start at layer {layer}, which reads an earlier one's cache"
     if split.expert_gpus == 1:
         return None
     shard = Shard.of(model.hidden, split)
@@ -84,6 +87,17 @@ def split_problem(model: Model, split: Split) -> str | None:
     problems.append(uneven(head(model, 1).n, "padded vocabulary entries", tp))
     problems += [_cut_scale_group(op) for half in halves for op in half.ops(shard)]
     return next(filter(None, problems), None)
+
+
+def _cut_shared_cache(model: Model, pp: int) -> int | None:
+    borrowing = {
+        layer
+        for group in model.groups
+        if isinstance(group.mixer, CompressedAttention) and group.mixer.shares_cache
+        for layer in group.layers
+    }
+    starts = {stage.start for stage in stages(model, pp)} if borrowing else set()
+    return min(borrowing & starts, default=None)
 
 
 def _cut_scale_group(op: Op) -> str | None:

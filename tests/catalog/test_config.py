@@ -140,6 +140,7 @@ def test_a_published_model_is_refused_by_the_name_of_its_part(published):
         ({"index_topk": 2048}, "sparse attention"),
         ({"linear_attn_config": {"num_heads": 4}}, "linear-attention"),
         ({"swa_kv_lora_rank": 64}, "differ by layer"),
+        ({"per_layer_config": {"1": {"intermediate_size": 64}}}, "differ by layer"),
         ({"total_ut_steps": 4}, "run several times"),
         ({"num_kv_shared_layers": 2}, "share a KV cache"),
         ({"is_encoder_decoder": True}, "cross-attention"),

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 
@@ -135,6 +136,46 @@ def test_windowed_layers_may_have_their_own_heads_and_narrower_values(published)
     assert (cache.full_token_bytes, cache.window_token_bytes) == (9 * 4 * 640, 39 * 8 * 640)
 
 
+def gemma_saved_again(config):
+    own = {"head_dim": config.pop("global_head_dim")}
+    own["num_key_value_heads"] = config.pop("num_global_key_value_heads")
+    config["per_layer_config"] = {f"{layer:02}": own for layer in range(5, 30, 6)}
+
+
+def minimax_saved_again(config):
+    config |= {"index_n_heads": 4, "index_head_dim": 128, "index_block_size": 128}
+    config["layer_types"] = ["full_attention"] * 3 + ["minimax_m3_sparse"] * 57
+    config["index_topk_blocks"] = config.pop("sparse_attention_config")["sparse_topk_blocks"]
+
+
+def v4_saved_again(config):
+    kinds = {0: "sliding", 4: "compressed_sparse", 128: "heavily_compressed"}
+    config["layer_types"] = [f"{kinds[ratio]}_attention" for ratio in config.pop("compress_ratios")]
+    config["compress_rates"] = {f"{kinds[ratio]}_attention": ratio for ratio in (4, 128)}
+
+
+@pytest.mark.parametrize(
+    ("stem", "change"),
+    [
+        ("gemma-4-26B-A4B", gemma_saved_again),
+        ("MiniMaxAI--MiniMax-M3", minimax_saved_again),
+        ("deepseek-ai--DeepSeek-V4-Flash", v4_saved_again),
+        ("nvidia--GLM-5.3-Flash-NVFP4", lambda config: config.pop("linear_attn_config")),
+        ("XiaomiMiMo--MiMo-V2-Flash", lambda config: config.pop("swa_num_key_value_heads")),
+        ("zai-org--GLM-5", lambda config: config.update(layer_types=["indexed_attention"] * 78)),
+    ],
+)
+def test_a_config_that_transformers_saved_again_is_the_same_model(
+    published, tmp_path, stem, change
+):
+    model = published(stem)
+    config = json.loads(Path(model.source).read_text())
+    change(config.get("text_config", config))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    again = find_model(str(tmp_path))
+    assert (again.groups, again.approximations) == (model.groups, model.approximations)
+
+
 def test_steps_own_spellings(configured):
     model = configured(
         **{"model_type": "step3p5", "num_key_value_heads": None, "num_attention_groups": 4},
@@ -189,6 +230,8 @@ def test_a_sparse_model_is_not_taken_for_its_dense_twin(published):
         ("deepseek-ai--DeepSeek-V4-Pro", Split(16, ep=16), "quantization groups"),
         ("deepseek-ai--DeepSeek-V4-Flash", Split(16, ep=16), "8 groups"),
         ("moonshotai--Kimi-K3", Split(16), None),
+        ("deepseek-ai--DeepSeek-V4.1-Flash", Split(pp=2), None),
+        ("deepseek-ai--DeepSeek-V4.1-Flash", Split(pp=4), "layer 10"),
     ],
 )
 def test_layouts_beyond_one_node(published, stem, split, problem):
