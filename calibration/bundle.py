@@ -7,13 +7,11 @@ With --keep-fits, the stored profiles and terms are only scored again.
 
 import json
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
-from calibration.kernels.fit import composed_band, fit_kernels
-from calibration.kernels.tables import import_kernels
+from calibration.kernels.bundle import COMMAND, write_profiles
 from calibration.serving import accuracy, accuracy_page
 from calibration.serving.plot import validation_chart
 from calibration.serving.reference import TABLES, ReferenceRun, reference_runs
@@ -21,37 +19,25 @@ from calibration.serving.terms import fitter
 from calibration.serving.validation import row_of
 from planner.catalog.gpus import GPUS
 from planner.cost.bundled import FOLDER, Overheads, Serving, bundled_profile, serving
-from planner.cost.compose import KINDS
 from planner.cost.profile import Profile
 from planner.files import decode
 from planner.report.theme import save_chart
-from planner.store.store import open_store
 
-COMMAND = "Regenerate with `make profiles`."
-KERNEL_CREDIT = "Kernel times: NVIDIA, ai-dynamo/aiconfigurator at 095f58a5, Apache-2.0."
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 
 
 def main(data: Path, keep_fits: bool) -> None:
     runs = reference_runs(data)
-    measured = [name for name, gpu in GPUS.items() if bundled_profile(gpu).source == "composed"]
+    if not keep_fits:
+        write_profiles(data)
+    profiles = {name: bundled_profile(gpu) for name, gpu in GPUS.items()}
     if keep_fits:
-        profiles = {name: bundled_profile(GPUS[name]) for name in measured}
         overheads, folds = serving().overheads, serving().folds
     else:
-        profiles = {name: _kernel_profile(data, name) for name in measured}
         fit = fitter(runs, profiles)
         overheads = fit(None)
         folds = {fold: fit(fold) for fold in dict.fromkeys(run.fold for run in runs)}
     _publish(runs, profiles, overheads, folds)
-
-
-def _kernel_profile(data: Path, gpu: str) -> Profile:
-    (folder,) = (data / "kernels").glob(f"{gpu}*")
-    with tempfile.TemporaryDirectory() as scratch, open_store(f"{scratch}/kernels.db") as store:
-        import_kernels(store, folder)
-        profile = fit_kernels(store, gpu)
-    return replace(profile, name=gpu, provenance=(KERNEL_CREDIT, *profile.provenance, COMMAND))
 
 
 def _publish(
@@ -70,9 +56,6 @@ def _publish(
         folds,
     )
     (FOLDER / "serving.json").write_text(json.dumps(asdict(fitted), indent=1) + "\n")
-    for gpu, profile in profiles.items():
-        banded = replace(profile, band=composed_band(gpu, fitted.bands[KINDS[0]]))
-        (FOLDER / f"{gpu}.json").write_text(banded.to_json())
 
     tables = {
         "held out": accuracy_page.error_table(held_out),

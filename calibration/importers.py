@@ -19,6 +19,7 @@ class Imported:
     added: int  # samples
     runs: list[Run]
     profile: str | None = None
+    unused: tuple[str, ...] = ()  # files of kernels that no step cost is composed from
 
 
 def import_path(store: Store, path: Path, labels: Labels) -> Imported:
@@ -26,8 +27,8 @@ def import_path(store: Store, path: Path, labels: Labels) -> Imported:
         from calibration.kernels.tables import import_kernels
 
         _refuse(replace(labels, gpu=None), path)
-        added = import_kernels(store, path, labels.gpu)
-        return Imported(added, store.latest_runs(kind="kernels"))
+        added, unused = import_kernels(store, path, labels.gpu)
+        return Imported(added, store.latest_runs(kind="kernels"), unused=tuple(unused))
     try:
         with path.open("rb") as file:
             start = decode(file.read(64)).lstrip()

@@ -1,7 +1,7 @@
 """Non-negative least squares that outliers cannot drag."""
 
 import numpy as np
-from sklearn.linear_model import LinearRegression
+from scipy.optimize import nnls
 
 from planner.cost.step import Floats
 
@@ -11,9 +11,9 @@ def robust_fit(design: Floats, target: Floats, outlier: float, rounds: int) -> F
     sizes = np.linalg.norm(design, axis=0)
     sizes[sizes == 0] = 1
     design, trust = design / sizes, np.ones(len(design))
-    model = LinearRegression(positive=True, fit_intercept=False)
     for _ in range(rounds):
-        errors = np.abs(design @ model.fit(design, target, trust).coef_ - target)
-        trust = outlier / np.maximum(errors, outlier)
-    weights: Floats = model.coef_ / sizes
+        root = np.sqrt(trust)
+        fitted = nnls(design * root[:, None], target * root)[0]
+        trust = outlier / np.maximum(np.abs(design @ fitted - target), outlier)
+    weights: Floats = fitted / sizes
     return weights

@@ -51,7 +51,8 @@ def import_(
         )
     if as_json:
         runs = [run.id for run in imported.runs]
-        print_json({"added": imported.added, "runs": runs, "profile": imported.profile})
+        found = {"added": imported.added, "runs": runs, "profile": imported.profile}
+        print_json(found | {"unused": list(imported.unused)})
     elif imported.profile:
         out.print(f"Stored the profile {imported.profile}.")
     else:
@@ -59,6 +60,8 @@ def import_(
         named = f"run {numbers}" if len(imported.runs) == 1 else f"runs {numbers}"
         known = "" if imported.added else " The database held them all."
         out.print(f"Added {imported.added:,} samples to {named}.{known}")
+        if imported.unused:
+            out.print(f"No step cost is composed from {', '.join(imported.unused)}: not imported.")
         out.print("Next: servecast calibrate fit")
 
 
@@ -118,7 +121,7 @@ def report_fits(
 
         if plot or composed_attention:
             raise InputError("--plot and --composed-attention are for whole steps, not kernels.")
-        calibrations, profile = [], fit_kernels(store, runs[0].gpu)
+        calibrations, profile = [], fit_kernels(store, runs[0])
         fitted = [(profile, None, profile.caveats)]
     else:
         from calibration.steps.profile import fit_run

@@ -1,21 +1,22 @@
 """Fits a GPU's stored kernel times. Cross-validation on unseen shapes picks each fit's form."""
 
-import math
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
 import pandas as pd
 from sklearn.model_selection import GroupKFold
 
+from calibration.kernels.operation import Operation
+from calibration.kernels.operations import OPERATIONS
+from calibration.kernels.tables import Table
 from calibration.robust import robust_fit
-from planner.cost import kernels
-from planner.cost.bundled import serving
-from planner.cost.kernels import Features, KernelCosts, KernelTable
+from planner.cost.bundled import profile_name, serving
+from planner.cost.kernels import KernelCosts, KernelTable
 from planner.cost.profile import Coverage, Profile
 from planner.cost.step import Floats
+from planner.engines.registry import ENGINES
 from planner.errors import InputError
 from planner.store.store import Store
 from planner.store.tables import Run
@@ -23,80 +24,19 @@ from planner.store.tables import Run
 FOLDS = 4
 WORTHWHILE = 0.95  # one more feature must cut the held-out error to this share
 KNOTS_TRIED = 8  # a form is chosen on this many knots, spread over the table
-L2_ELEMENTS = 2**26  # a smaller KV cache stays in L2 between a benchmark's repeats
-SERVED_GPUS = ("h100", "h200")  # those on which composed costs were checked against servers
-UNSERVED_BAND = 0.1  # for any other: about the held-out error of its kernel fits
 
 
-@dataclass(frozen=True)
-class Operation:
-    rows: str  # a query for the rows that resemble serving
-    knot: str  # an expression for what the coefficients are tabulated over
-    shape: tuple[str, ...]  # rows alike in these are held out together
-    features: Callable[[pd.DataFrame], Features]
-    required: tuple[str, ...]
-    dtypes: tuple[str, ...]
+def fit_kernels(store: Store, like: Run) -> Profile:
+    """From the stored tables of the same GPU and engine as a run."""
+    runs = [
+        r for r in store.runs(kind="kernels", gpu=like.gpu) if engine_name(r) == engine_name(like)
+    ]
+    return fit_tables([(run, store.kernels(run)) for run in newest(runs)])
 
 
-_HEADS = ("heads", "kv_heads", "head_dim")
-_FULL_ATTENTION = "window == 0 and head_dim <= 256 and heads >= 4"
-OPERATIONS = {
-    "gemm": Operation(
-        "n >= 512 and k >= 512 and 2**21 <= n * k <= 2**30",
-        "m",
-        ("n", "k"),
-        lambda t: kernels.gemm(t.n, t.k),
-        ("fixed", "weights"),
-        ("bfloat16", "fp8"),  # the fp8_block rows time the host's launches, not the kernel
-    ),
-    "decode": Operation(
-        f"{_FULL_ATTENTION} and batch <= 1024 and "
-        f"(batch * context * kv_heads * head_dim >= {L2_ELEMENTS} or batch * context <= 4096)",
-        "1",
-        _HEADS,
-        lambda t: kernels.decode_attention(
-            t.batch, t.batch * t.context, t.heads, t.kv_heads, t.head_dim
-        ),
-        ("fixed", "kv_elements"),
-        ("bfloat16", "fp8"),
-    ),
-    "prefill": Operation(
-        f"{_FULL_ATTENTION} and m >= 128 and batch * m <= 32768",
-        "1",
-        _HEADS,
-        lambda t: kernels.prefill_attention(
-            t.batch * t.m, t.batch * t.m**2 / 2, t.heads, t.head_dim
-        ),
-        ("fixed", "products"),
-        ("bfloat16", "fp8"),
-    ),
-    "moe": Operation(
-        # Routing in real traffic is uneven, and a replica has at most 8 GPUs. Among mxfp4
-        # kernels, gpt-oss's is the one that models ask for.
-        "variant == 'power_law_1.01' and tp * ep <= 8 and m <= 16384 "
-        "and not kernel.str.contains('w4a4mxfp4')",
-        "m",
-        ("n", "k", "experts", "tp", "ep"),
-        lambda t: kernels.moe(t.m, t.experts, t.top_k, t.n / t.tp, t.k, t.ep),
-        ("fixed", "weights", "products"),
-        # The plain fp8 rows are of a kernel that only ModelOpt checkpoints use.
-        ("bfloat16", "fp8_block", "int4_wo", "w4a16_mxfp4"),
-    ),
-    "all_reduce": Operation(
-        "variant == 'vllm_graph'",
-        "2 * elements",
-        (),
-        lambda _: kernels.all_reduce(),
-        ("fixed",),
-        ("bfloat16",),
-    ),
-}
-
-
-def fit_kernels(store: Store, gpu: str) -> Profile:
-    runs = _newest_runs(store, gpu)
-    samples = {op: store.kernels(run) for op, run in runs.items()}
-    tables, errors = {}, {}
+def fit_tables(timed: Sequence[Table]) -> Profile:
+    runs, samples = {r.details["op"]: r for r, _ in timed}, {r.details["op"]: t for r, t in timed}
+    tables, errors, gpu = {}, {}, timed[0][0].gpu
     for op, table in samples.items():
         for key, rows in _groups(op, table):
             tables[key], error = _fit(OPERATIONS[op], rows)
@@ -107,18 +47,19 @@ def fit_kernels(store: Store, gpu: str) -> Profile:
             f"The kernel tables of {gpu} lack {', '.join(sorted(missing))}. "
             "Import a folder with GEMM and attention tables: `servecast calibrate import FOLDER`."
         )
-    decode = samples["decode"]
+    decode, scheduler = samples["decode"], engine_name(runs["gemm"])
     coverage = Coverage(
         tokens=int(samples["gemm"].m.max()),
         sequences=int(decode.batch.max()),
         kv_tokens=int((decode.batch * (decode.context + 1)).max()),
     )
     return Profile(
-        name=f"{gpu}-kernels",
+        name=f"{profile_name(gpu, scheduler)}-kernels",
         source="composed",
         gpu=gpu,
         engine=runs["gemm"].engine,
-        band=composed_band(gpu, serving().bands["dense"]),
+        scheduler=scheduler,
+        band=serving().bands["dense"],
         coverage=coverage,
         held_out_error=errors,
         provenance=tuple(
@@ -130,25 +71,25 @@ def fit_kernels(store: Store, gpu: str) -> Profile:
     )
 
 
-def composed_band(gpu: str, served_band: float) -> float:
-    return round(math.hypot(served_band, 0 if gpu in SERVED_GPUS else UNSERVED_BAND), 3)
+def engine_name(run: Run) -> str:
+    """That of --scheduler, or none for an engine that it does not offer."""
+    return next((name for name, e in ENGINES.items() if run.engine.startswith(e.label)), "")
 
 
-def _newest_runs(store: Store, gpu: str) -> dict[str, Run]:
+def newest(runs: Iterable[Run]) -> list[Run]:
     """One table for each operation: versions of an engine are never pooled."""
-    runs = store.runs(kind="kernels", gpu=gpu)
-    runs.sort(key=lambda run: [int(number) for number in re.findall(r"\d+", run.engine)])
-    newest = {run.details["op"]: run for run in runs}
-    return {op: newest[op] for op in OPERATIONS if op in newest}
+    ordered = sorted(runs, key=lambda run: [int(n) for n in re.findall(r"\d+", run.engine)])
+    by_op = {run.details["op"]: run for run in ordered}
+    return [by_op[op] for op in OPERATIONS if op in by_op]
 
 
 def _groups(op: str, table: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    if "window" not in table:
+    if "window" not in table:  # as release 1 stored some
         table = table.assign(window=0)
-    rows = table[table.dtype.isin(OPERATIONS[op].dtypes)].query(OPERATIONS[op].rows)
-    rows = rows.assign(knot=rows.eval(OPERATIONS[op].knot))
-    for name, group in rows.groupby("tp" if op == "all_reduce" else "dtype"):
-        yield f"{op}/{name}".removesuffix("_block"), group
+    operation = OPERATIONS[op]
+    rows = operation.prepare(table.query(operation.rows))
+    for name, group in rows.assign(knot=rows.eval(operation.knot)).groupby(operation.by):
+        yield f"{op}/{name}", group
 
 
 def _fit(operation: Operation, rows: pd.DataFrame) -> tuple[KernelTable, float | None]:
@@ -163,7 +104,7 @@ def _fit(operation: Operation, rows: pd.DataFrame) -> tuple[KernelTable, float |
         form = _best_form(operation, design[tried], rows.knot[tried], shapes[tried])
         error = _held_out_error(design[form], rows.knot, shapes)
     fits = np.array([_solve(design.loc[rows.knot == knot, form].to_numpy()) for knot in knots])
-    terms = {name: tuple(float(f"{c:.4g}") for c in fits[:, i]) for i, name in enumerate(form)}
+    terms = {name: tuple(float(f"{c:.3g}") for c in fits[:, i]) for i, name in enumerate(form)}
     return KernelTable(tuple(knots), terms), error
 
 

@@ -12,7 +12,7 @@ from calibration.serving.reference import ReferenceRun
 from calibration.serving.terms import pricing
 from calibration.serving.validation import Compared, errors
 from planner.cost.bundled import Overheads
-from planner.cost.compose import KINDS
+from planner.cost.evidence import KINDS
 from planner.cost.profile import Profile
 
 BAND_QUANTILE = 0.9

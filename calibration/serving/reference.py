@@ -6,7 +6,7 @@ from pathlib import Path
 
 from calibration.serving.runs import BenchmarkRun
 from calibration.serving.table import read_runs
-from planner.cost.compose import kind_of
+from planner.cost.evidence import kind_of
 from planner.engines import deploy
 from planner.files import decode
 

@@ -16,6 +16,7 @@ LABELS = {
     "ttft_p50_ms": "p50 TTFT",
     "ttft_p99_ms": "p99 TTFT",
     "tpot_mean_ms": "Mean TPOT",
+    "tpot_p50_ms": "p50 TPOT",
     "tpot_p99_ms": "p99 TPOT",
     "e2e_mean_ms": "Mean end-to-end",
     "throughput_rps": "Throughput",
@@ -76,6 +77,7 @@ class BenchmarkRun:
     mix: str = ""  # runs of one mix are held out together
     saturated: bool = False
     scored: bool = True
+    unmodelled: str = ""  # why its description makes no settings
 
 
 def figures(ttft_ms: Any, e2e_ms: Any, output_tokens: Any, pooled: bool) -> dict[str, float]:

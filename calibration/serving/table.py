@@ -6,10 +6,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from calibration.serving import server_columns
 from calibration.serving.runs import METRICS, BenchmarkRun, Load
-from planner.deployment import parse_value, plain_kind, release_of
+from planner.deployment import parse_value, plain_kind
 from planner.engines.settings import SETTINGS
-from planner.engines.vllm import VLLM
 from planner.errors import InputError
 from planner.trace import numbers, tabular
 from planner.trace.source import MAX_LINE, opened
@@ -17,7 +17,12 @@ from planner.trace.table import Table, key
 
 LOAD = {item.name: plain_kind(item.type) for item in fields(Load)}
 # A column `n` is more often a count of requests than of samples.
-ALIASES = {a: name for name, setting in SETTINGS.items() for a in setting.aliases if a != "n"}
+ALIASES = {
+    a: name
+    for name, setting in SETTINGS.items()
+    for a in setting.aliases
+    if a != "n" and a not in server_columns.COLUMNS
+}
 COLUMNS: dict[str, type] = {
     **LOAD,
     **{
@@ -26,8 +31,8 @@ COLUMNS: dict[str, type] = {
     },
     **dict.fromkeys(METRICS, float),
     **dict.fromkeys(("run_id", "source"), str),
-    **dict.fromkeys(("prefix_caching", "saturated", "scored"), bool),
-    **dict.fromkeys(("num_gpu_blocks", "ep"), int),
+    **dict.fromkeys(("saturated", "scored"), bool),
+    **server_columns.COLUMNS,
 }
 
 
@@ -50,7 +55,7 @@ def read_runs(path: Path, flags: Mapping[str, Any]) -> list[BenchmarkRun] | None
         for line, cells in zip(table.lines, _rows(table), strict=True):
             place = f"{path}, line {line}"
             row = {name: _value(name, *cell) for name, cell in cells.items() if cell[0]}
-            runs.append(_run(row, f"line {line}", flags))
+            runs.append(_run(row, f"line {line}", flags, path))
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
     return runs
@@ -83,26 +88,18 @@ def _value(name: str, text: str, number: float) -> Any:
     return value
 
 
-def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> BenchmarkRun:
+def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any], table: Path) -> BenchmarkRun:
     if missing := [k for k in ("arrival", "prompt_tokens", "output_tokens") if k not in row]:
         raise InputError(f"fill in {' and '.join(missing)}.")
     for alias in ALIASES.keys() & row.keys():
         if row.setdefault(ALIASES[alias], row[alias]) != row[alias]:
             raise InputError(f"{alias} and {ALIASES[alias]} are one setting. Keep one column.")
     load = Load(**{k: row[k] for k in LOAD if k in row} | {"arrival": row["arrival"].lower()})
-    version = row.pop("engine_version", "")
-    implied = {
-        "enable_prefix_caching": row.get("prefix_caching"),
-        "num_gpu_blocks_override": row.get("num_gpu_blocks"),
-        "enable_expert_parallel": row.get("ep", 1) > 1 or None,
-        "engine_version": version if release_of(version) else None,  # or it is only a label
-    }
-    layers = (implied, {k: row[k] for k in SETTINGS if k in row}, flags)
-    settings = {k: value for layer in layers for k, value in layer.items() if value is not None}
-    if "engine_version" in settings and settings.get("scheduler", VLLM.name) == VLLM.name:
-        # Stated, since a validation takes a run without it for one whose overlap is unknown.
-        overlap = VLLM.dated_defaults(settings).get("async_scheduling", True)
-        settings.setdefault("async_scheduling", overlap)
+    try:
+        settings, unmodelled = server_columns.settings_of(row, flags, table), ""
+    except InputError as error:
+        settings, unmodelled = {}, str(error)
+    labels = ("source", "model", "engine", "engine_version")
     measured = {metric: row[metric] for metric in METRICS if row.get(metric)}
     if not measured:
         raise InputError(f"it needs a figure above zero in one of {', '.join(METRICS)}.")
@@ -111,8 +108,9 @@ def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any]) -> BenchmarkR
         settings=settings,
         load=load,
         measured=measured,
-        server=" ".join(filter(None, (row.get("source"), row.get("model"), version))),
+        server=" ".join(filter(None, map(row.get, labels))),
         mix=f"{load.prompt_tokens}/{load.output_tokens}",
         saturated=row.get("saturated", False),
         scored=row.get("scored", True),
+        unmodelled=unmodelled,
     )

@@ -10,6 +10,7 @@ from planner.cost.profile import Profile
 from planner.files import read_json
 
 FOLDER = Path(__file__).parent / "profiles"
+ENGINES = ("vllm", "sglang", "trtllm")  # those whose kernels were timed
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class Overheads:
     frontend_ms: float
     frontend_token_ms: float
     frontend_sequence_ms: float
+    eager_launch_ms: float = 0.0  # the host's time to start an operation outside a CUDA graph
+    routing_ms: float = 0.0  # an expert layer's choosing, sorting and summing, beyond its kernel
+    routing_variety: float = 1.0  # independent choices of experts, for each token of a step
+    expert_skew: float = 1.0  # the variance of an expert's popularity, over its mean squared
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,20 @@ class Serving:
     held_out_error: dict[str, dict[str, float]]  # of runs as recorded, with their fold's terms
     provenance: tuple[str, ...]
     folds: dict[str, Overheads] = field(default_factory=dict)  # each fitted without those runs
+    engines: dict[str, Overheads] = field(default_factory=dict)  # `overheads` are vLLM's
+
+    def overheads_of(self, scheduler: str) -> Overheads:
+        return self.engines.get(scheduler, self.overheads)
+
+
+def profile_name(gpu: str, scheduler: str) -> str:
+    return gpu if scheduler in ("", ENGINES[0]) else f"{gpu}-{scheduler}"
 
 
 @cache
-def bundled_profile(gpu: Gpu) -> Profile:
-    path = FOLDER / f"{gpu.name}.json"
+def bundled_profile(gpu: Gpu, scheduler: str = ENGINES[0]) -> Profile:
+    """vLLM's stands in for an engine whose kernels were not timed."""
+    path = FOLDER / f"{profile_name(gpu.name, scheduler if scheduler in ENGINES else '')}.json"
     built_in = GPUS.get(gpu.name) == gpu  # a datasheet file may bear a built-in's name
     return Profile.load(path) if built_in and path.exists() else datasheet_profile(gpu)
 

@@ -1,144 +1,65 @@
-"""Sums one GPU's kernel times into the step cost of any model."""
+"""The step cost of a deployment, from kernel times or from the measured cost of plain decoding."""
 
-import math
+from dataclasses import replace
 
-import numpy as np
-
-from planner.catalog import shard
-from planner.catalog.ops import Gemm, MoeOp
-from planner.catalog.precision import Quantization
-from planner.cost import kernels, top_p
-from planner.cost.bundled import Overheads, serving
-from planner.cost.datasheet import DTYPES
-from planner.cost.kernels import KernelTable
-from planner.cost.mixers import mixer_terms
+from planner.catalog.drafter import drafter
+from planner.cost import evidence, top_p
+from planner.cost.bundled import Overheads, bundled_profile, serving
+from planner.cost.composer import Composer
+from planner.cost.drafts import with_drafts
+from planner.cost.pipeline import pipelined
 from planner.cost.profile import Cost, Profile
-from planner.cost.roofline import Rank, bytes_per_ms
-from planner.cost.step import Floats, StepCost
+from planner.cost.roofline import Rank
+from planner.cost.step import StepCost
 from planner.cost.tables import Tables
-from planner.cost.unmeasured import THIN_EVIDENCE_BAND, with_unmeasured
 from planner.deployment import Deployment
 from planner.engines import sorts_for_top_p
 from planner.errors import InputError
 
-KINDS = ("dense", "quantized", "experts")  # from most evidence to least
-TYPICAL_BATCH = 256  # sequences up to which the output head's cost is taken as a straight line
+FREE_DRAFTS = "Drafts are taken to be free to make, as their cost needs both --model and --gpu."
 
 
 def composed_cost(
     profile: Profile, deployment: Deployment, overheads: Overheads | None = None
 ) -> Cost:
-    model, gpu, tp = deployment.model, deployment.gpu, deployment.tp
+    model, gpu = deployment.model, deployment.gpu
     if not (model and gpu):
         raise InputError(f"Profile {profile.name} holds kernel times. Give --model and --gpu too.")
-    composer = Composer(profile, Rank(model, gpu, deployment.split))
+    assert profile.kernels
+    tables = Tables(profile.kernels.tables, gpu)
+    overheads = overheads or serving().overheads_of(deployment.scheduler)
     sampler = top_p.SORT if sorts_for_top_p(deployment) else top_p.KERNEL
-    step = composer.step_cost(overheads or serving().overheads, sampler)
-    thin = [f"{what} was not measured on {gpu.label}" for what in sorted(composer.tables.estimated)]
-    thin += dict.fromkeys(part.CAVEAT for part in model.parts if part.CAVEAT)
-    precisions = {part.precision for part in model.parts}
-    if any(p.quantization == "fp8" and p.scale_group for p in precisions):
-        thin.append("block-scaled fp8 matrices are timed as plain fp8")
-    if tp > 8:
-        thin.append("all-reduce is timed as within one server of 8 GPUs")
-    # A profile's own band is that of the simplest kind of deployment. A stored one may be outdated.
-    bands = serving().bands
-    own = max(profile.band, bands[KINDS[0]])
-    band = math.sqrt(own**2 + bands[kind_of(deployment)] ** 2 - bands[KINDS[0]] ** 2)
-    caveats = profile.caveats
-    if thin:
-        band = math.hypot(band, THIN_EVIDENCE_BAND)
-        caveats += (f"Step costs are less sure than usual: {'; '.join(thin)}.",)
-    return with_unmeasured(Cost(step, profile, band, caveats), deployment)
+    step = Composer(Rank(model, gpu, deployment.split), tables, overheads).step_cost(sampler)
+    cost = Cost(step, profile, evidence.composed_band(profile, deployment), profile.caveats)
+    if thin := "; ".join(evidence.thin_evidence(deployment, tables.estimated)):
+        cost = evidence.doubted(cost, f"Step costs are less sure than usual: {thin}.")
+    return as_deployed(cost, deployment, overheads)
 
 
-def kind_of(deployment: Deployment) -> str:
-    """The kinds of deployment whose served runs differ most in error."""
-    assert deployment.model
-    if deployment.model.experts:
-        return "experts"
-    return "dense" if deployment.model.quantization == "none" else "quantized"
+def as_deployed(cost: Cost, deployment: Deployment, overheads: Overheads | None = None) -> Cost:
+    """From the cost of plain decoding in one stage to that with drafts and stages."""
+    step, model, gpu = cost.step, deployment.model, deployment.gpu
+    if deployment.pipeline_parallel_size > 1:
+        cost = evidence.doubted(cost, evidence.PIPELINE)
+        if model:
+            step = pipelined(step, model, gpu, deployment.split)
+    if method := deployment.draft_method:
+        cost = evidence.doubted(cost, evidence.SPECULATION)
+        if draft := _draft_pass(cost.profile, deployment, overheads):
+            drafts = deployment.num_speculative_tokens
+            step = with_drafts(step, draft, drafts, deployment.max_num_seqs)
+        elif method != "ngram":
+            cost = replace(cost, caveats=(*cost.caveats, FREE_DRAFTS))
+    return replace(cost, step=step)
 
 
-class Composer:
-    def __init__(self, profile: Profile, rank: Rank) -> None:
-        assert profile.kernels
-        self.rank, self.tables = rank, Tables(profile.kernels.tables, rank.gpu)
-        self.tokens = np.array(self.table("gemm", "none").knots, float)
-
-    def step_cost(self, overheads: Overheads, sampler: top_p.TopP) -> StepCost:
-        model, byte_ms = self.rank.model, 1 / bytes_per_ms(self.rank.gpu)
-        terms = mixer_terms(self.rank, self.tables, overheads.attention_setup)
-        head = self.gemm(shard.head(model, self.rank.tp), np.array([1.0, TYPICAL_BATCH]))
-        terms["sequence_ms"] += max(0.0, head[1] - head[0]) / TYPICAL_BATCH
-        passes, host_ms = overheads.logit_passes, overheads.host_ms
-        if model.top_p:
-            passes += sampler.passes
-            terms["fixed"] += sampler.launch_ms
-        if self.rank.tp > 1:
-            host_ms += overheads.host_workers_ms
-        terms["sequence_ms"] += passes * 4 * model.vocab * byte_ms
-        token_ms = terms.pop("token") + overheads.activation_passes * self.traffic() * byte_ms
-        gemms = [layers * self.gemm(op, self.tokens) for op, layers in self.rank.ops(Gemm)]
-        matmuls = np.sum(gemms, axis=0)
-        whole_layers = model.sublayers / 2
-        curve = (
-            matmuls
-            + overheads.throttling * (matmuls - matmuls[0])
-            + sum(layers * self.experts(op) for op, layers in self.rank.ops(MoeOp))
-            + self.all_reduce()
-            + token_ms * self.tokens
-            + (head[0] + terms.pop("fixed") + overheads.layer_ms * whole_layers)
-        )
-        cost = StepCost(
-            tuple(map(int, self.tokens)),
-            tuple(_monotone(curve).tolist()),
-            prefill_ms=overheads.prefill_layer_ms * whole_layers,
-            host_ms=host_ms,
-            host_sequence_ms=overheads.host_sequence_ms,
-            frontend_ms=overheads.frontend_ms,
-            frontend_token_ms=overheads.frontend_token_ms,
-            frontend_sequence_ms=overheads.frontend_sequence_ms,
-            graph_padding=True,
-            shared_ms=(),
-            **{name: float(value) for name, value in terms.items()},
-        )
-        return self.rank.floored(cost)
-
-    def table(self, op: str, quantization: Quantization) -> KernelTable:
-        return self.tables[f"{op}/{DTYPES[quantization]}"]
-
-    def gemm(self, gemm: Gemm, tokens: Floats) -> Floats:
-        table = self.table("gemm", gemm.precision.quantization)
-        return table.ms(tokens, kernels.gemm(gemm.n, gemm.k))
-
-    def experts(self, moe: MoeOp) -> Floats:
-        table = self.table("moe", moe.precision.quantization)
-        width = moe.intermediate if moe.gated else moe.intermediate * 2 / 3  # tables are of gated
-        knots = np.array(table.knots)
-        features = kernels.moe(knots, moe.experts, moe.top_k, width, moe.hidden, moe.ep)
-        return table.ms(self.tokens, features)
-
-    def all_reduce(self) -> Floats | float:
-        model, tp = self.rank.model, self.rank.tp
-        if tp == 1:
-            return 0.0
-        table = self.tables[f"all_reduce/{min(8, 1 << (tp - 1).bit_length())}"]
-        # After the embedding, and after each mixer and MLP.
-        return (model.sublayers + 1) * table.ms(
-            2 * model.hidden * self.tokens, kernels.all_reduce()
-        )
-
-    def traffic(self) -> float:
-        """Bytes that element-wise kernels must move for each token."""
-        model = self.rank.model
-        # Each norm reads and writes both the activations and the residual.
-        elements = 4.0 * model.hidden * model.sublayers
-        elements += sum(1.5 * op.n * layers for op, layers in self.rank.ops(Gemm) if op.activated)
-        return 2 * elements
-
-
-def _monotone(curve: Floats) -> Floats:
-    """Kernel choice makes a few larger batches faster. Meet those dips halfway."""
-    above, below = np.maximum.accumulate(curve), np.minimum.accumulate(curve[::-1])[::-1]
-    return np.add(above, below) / 2
+def _draft_pass(profile: Profile, pool: Deployment, overheads: Overheads | None) -> StepCost | None:
+    if not (pool.model and pool.gpu and pool.draft_method):
+        return None
+    if not (model := drafter(pool.model, pool.draft_method)):
+        return None
+    kernels = profile.kernels or bundled_profile(pool.gpu, pool.scheduler).kernels
+    assert kernels
+    rank, tables = Rank(model, pool.gpu, pool.split), Tables(kernels.tables, pool.gpu)
+    overheads = overheads or serving().overheads_of(pool.scheduler)
+    return Composer(rank, tables, overheads).step_cost(top_p.KERNEL)

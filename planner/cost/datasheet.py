@@ -39,9 +39,7 @@ def datasheet_profile(gpu: Gpu) -> Profile:
         weights = _overlapped(read, 2 * tokens * flop / MATMUL)
         tables[f"gemm/{dtype}"] = _table(TOKENS, fixed=GEMM_MS, weights=weights)
         product = 6 * flop / EXPERT_MATMUL
-        tables[f"moe/{dtype}"] = _table(
-            TOKENS, fixed=MOE_MS, weights=3 * read, products=product, imbalance=product
-        )
+        tables[f"moe/{dtype}"] = _table(TOKENS, fixed=MOE_MS, weights=3 * read, products=product)
     for dtype, size in (("bfloat16", 2), ("fp8", 1)):
         tables[f"decode/{dtype}"] = _table((1,), fixed=ATTENTION_MS, kv_elements=2 * size * byte_ms)
         product = 4 / (ATTENTION * flops_per_ms(gpu))

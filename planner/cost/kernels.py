@@ -50,16 +50,23 @@ def touched_share(tokens: Size, experts: Size, top_k: Size) -> Size:
     return 1 - (1 - top_k / experts) ** tokens
 
 
-def moe(tokens: Size, experts: Size, top_k: Size, n: Size, k: Size, ep: Size) -> Features:
-    """Experts of width n on a hidden size of k, dealt to `ep` GPUs."""
-    routed = tokens * top_k
+def reached_share(groups: int, top_k: int) -> float:
+    """The share of equal groups of experts that one token's choices fall into."""
+    return 1 - (1 - 1 / groups) ** top_k
+
+
+def moe(tokens: Size, experts: Size, top_k: Size, n: Size, k: Size) -> Features:
+    """Experts of width n on a hidden size of k."""
+    return expert_work(touched_share(tokens, experts, top_k) * experts, tokens * top_k, n, k)
+
+
+def expert_work(touched: Size, routed: Size, n: Size, k: Size) -> Features:
+    """One GPU reads `touched` experts, and passes `routed` tokens through them."""
     return {
         "fixed": 1,
-        "weights": touched_share(tokens, experts, top_k) * experts / ep * n * k,
-        "products": routed / ep * n * k,
+        "weights": touched * n * k,
+        "products": routed * n * k,
         "activations": routed * k,
-        # The step waits for the GPU that got the most tokens.
-        "imbalance": routed * (1 - 1 / ep) / np.sqrt(experts) * n * k,
     }
 
 

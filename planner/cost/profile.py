@@ -75,6 +75,7 @@ class Profile:
     target: Target | None = None
     step: StepCost | None = None
     kernels: KernelCosts | None = None
+    scheduler: str = ""  # the engine that it prices; any, if it names none
 
     def __post_init__(self) -> None:
         check_range("band", self.band, 0, 10)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 
 from planner.catalog.gpus import gpu_key
 from planner.cost.bundled import bundled_profile
-from planner.cost.compose import composed_cost
+from planner.cost.compose import as_deployed, composed_cost
 from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.step import StepCost
-from planner.cost.unmeasured import with_unmeasured
 from planner.deployment import Deployment
 from planner.errors import InputError
 
@@ -63,7 +62,7 @@ class Costs:
             if not (stated or (gpu and deployment.model)):
                 caveats = (UNLIMITED,)
         cost = Cost(profile.step, profile, profile.band, profile.caveats + caveats)
-        return with_unmeasured(cost, deployment)
+        return as_deployed(cost, deployment)
 
     def _best(self, deployment: Deployment) -> tuple[Profile, tuple[str, ...]]:
         """With a sentence, if the model was measured on this GPU but in another deployment."""
@@ -71,6 +70,7 @@ class Costs:
         if not (wanted and deployment.gpu):
             raise InputError("Give --model and --gpu, or else --step-cost or --profile.")
         stored = self.stored(deployment.gpu.name) if self.stored else ()
+        stored = [each for each in stored if each.scheduler in ("", deployment.scheduler)]
         passed_over = []
         for profile in stored:
             if profile.target and profile.target.nameless() == wanted.nameless():
@@ -81,7 +81,9 @@ class Costs:
                     f"it is for {profile.target}."
                 )
         general = next((profile for profile in stored if profile.kernels), None)
-        return general or bundled_profile(deployment.gpu), tuple(passed_over[:1])
+        return general or bundled_profile(deployment.gpu, deployment.scheduler), tuple(
+            passed_over[:1]
+        )
 
 
 def _hardware(pool: Deployment) -> tuple[object, ...]:

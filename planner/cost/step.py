@@ -49,6 +49,7 @@ class StepCost:
     # The host's work adds to a synchronous step, and hides behind an asynchronous one.
     host_ms: float = 0.0
     host_sequence_ms: float = 0.0
+    host_prefill_ms: float = 0.0  # starting kernels one by one, in a step with a prefill
     # HTTP, tokenizing and streaming delay each request without occupying the engine.
     frontend_ms: float = 0.0
     frontend_token_ms: float = 0.0  # per prompt token

@@ -35,6 +35,7 @@ class Rates(NamedTuple):
     window_pair: float
     host: float
     host_sequence: float
+    host_prefill: float
 
 
 NO_WORK = Work(0, 0, 0, 0, 0, 0.0, 0, 0.0)
@@ -91,4 +92,6 @@ def gpu_time(curve: Number, rates: Rates, work: Work) -> Number:
 
 
 def host_time(rates: Rates, work: Work) -> Number:
-    return rates.host + rates.host_sequence * work.sequences
+    return (
+        rates.host + rates.host_sequence * work.sequences + rates.host_prefill * (work.prefills > 0)
+    )

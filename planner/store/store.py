@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Executable, Select, delete, func, insert, sel
 from sqlalchemy.orm import Session
 
 from planner.catalog.gpus import GPUS, gpu_key
-from planner.cost.bundled import bundled_profile
+from planner.cost.bundled import ENGINES, bundled_profile, profile_name
 from planner.cost.profile import Profile
 from planner.errors import InputError, unknown
 from planner.store.database import Database
@@ -143,9 +143,10 @@ class Store:
         return [saved.profile() for saved in self.list_profiles() if gpu_key(saved.gpu) == gpu]
 
     def load_profile(self, name: str) -> Profile:
-        """A stored one, or else a bundled one, which goes by its GPU's name."""
-        if name in GPUS and not self.list_profiles(name=name):
-            return bundled_profile(GPUS[name])
+        """A stored one, or else a bundled one, which goes by its GPU's name, as in h100-sglang."""
+        bundled = {profile_name(gpu, e): (GPUS[gpu], e) for gpu in GPUS for e in ENGINES}
+        if name in bundled and not self.list_profiles(name=name):
+            return bundled_profile(*bundled[name])
         return self._named(SavedProfile, "profile", name).profile()
 
     def delete_profile(self, name: str) -> None:

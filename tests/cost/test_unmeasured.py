@@ -36,7 +36,7 @@ def test_the_result_says_so_once(source, feature):
     usual, cost = (SOURCES[source].of(d) for d in (PLAIN, replace(PLAIN, **FEATURES[feature])))
     assert cost.profile == usual.profile and cost.band > max(0.2, usual.band)
     (added,) = cost.caveats[len(usual.caveats) :]
-    assert added.startswith(f"No measurement covers {feature}")
+    assert added.startswith("No ") and f"covers {feature}" in added
 
 
 @pytest.mark.parametrize("feature", FEATURES)
