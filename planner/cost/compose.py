@@ -29,9 +29,10 @@ def composed_cost(
     tables = Tables(profile.kernels.tables, gpu)
     overheads = overheads or serving().overheads_of(deployment.scheduler)
     sampler = top_p.SORT if sorts_for_top_p(deployment) else top_p.KERNEL
-    step = Composer(Rank(model, gpu, deployment.split), tables, overheads).step_cost(sampler)
+    rank = Rank(model, gpu, deployment.split)
+    step = Composer(rank, tables, overheads).step_cost(sampler, deployment.num_speculative_tokens)
     cost = Cost(step, profile, evidence.composed_band(profile, deployment), profile.caveats)
-    if thin := "; ".join(evidence.thin_evidence(deployment, tables.estimated)):
+    if thin := "; ".join(evidence.thin_evidence(rank, tables.estimated)):
         cost = evidence.doubted(cost, f"Step costs are less sure than usual: {thin}.")
     return as_deployed(cost, deployment, overheads)
 

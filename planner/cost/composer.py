@@ -25,10 +25,10 @@ class Composer:
         self.rank, self.tables, self.overheads = rank, tables, overheads
         self.tokens = np.array(tables["gemm/bfloat16"].knots, float)
 
-    def step_cost(self, sampler: top_p.TopP) -> StepCost:
+    def step_cost(self, sampler: top_p.TopP, drafts: int = 0) -> StepCost:
         model, overheads = self.rank.model, self.overheads
         byte_ms, whole_layers = 1 / bytes_per_ms(self.rank.gpu), model.sublayers / 2
-        terms = mixer_terms(self.rank, self.tables, overheads.attention_setup)
+        terms = mixer_terms(self.rank, self.tables, overheads.attention_setup, drafts)
         head = self.gemm(shard.head(model, self.rank.tp), np.array([1.0, TYPICAL_BATCH]))
         terms["sequence_ms"] += max(0.0, head[1] - head[0]) / TYPICAL_BATCH
         passes, host_ms = overheads.logit_passes, overheads.host_ms
@@ -71,7 +71,7 @@ class Composer:
             frontend_sequence_ms=overheads.frontend_sequence_ms,
             graph_padding=True,
         )
-        return self.rank.floored(cost)
+        return self.rank.floored(cost, drafts)
 
     def table(self, op: str, precision: Precision) -> KernelTable:
         """That of the kernel which an engine would choose for this format on this GPU."""

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from planner.cost.bundled import serving
+from planner.cost.mixers import mixer_caveats
 from planner.cost.profile import Cost, Profile
+from planner.cost.roofline import Rank
 from planner.deployment import Deployment
 
 KINDS = ("dense", "quantized", "experts")  # from most evidence to least
@@ -41,10 +43,10 @@ def composed_band(profile: Profile, deployment: Deployment) -> float:
     return math.sqrt(own**2 + bands[kind_of(deployment)] ** 2 - bands[KINDS[0]] ** 2)
 
 
-def thin_evidence(deployment: Deployment, estimated: set[str]) -> Iterator[str]:
-    assert deployment.model and deployment.gpu
+def thin_evidence(rank: Rank, estimated: set[str]) -> Iterator[str]:
+    yield from mixer_caveats(rank)
     for what in sorted(estimated):
-        yield f"{what} was not measured on {deployment.gpu.label}"
+        yield f"{what} was not measured on {rank.gpu.label}"
 
 
 def doubted(cost: Cost, *caveats: str) -> Cost:

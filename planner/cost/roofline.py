@@ -47,7 +47,8 @@ class Rank:
         """Reading the weights that a step must touch, or multiplying by them."""
         read, multiply = shard.head(self.model, self.tp).weight_bytes, 0.0
         matrices = [(gemm.n * gemm.k * layers, gemm.precision) for gemm, layers in self.ops(Gemm)]
-        for moe, layers in self.ops(MoeOp):
+        # What ranks share is no part of one rank's curve.
+        for moe, layers in self.ops(MoeOp) if self.split.dp == 1 else ():
             visited = moe.local_experts * moe.top_k / moe.experts
             matrices.append((int(visited * moe.expert_weights * layers), moe.precision))
         for weights, precision in matrices:
