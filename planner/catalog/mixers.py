@@ -91,7 +91,6 @@ class LatentAttention(Sublayer):
         "kv_b": ("kv_b_proj",),
         "o": ("o_proj",),
     }
-    CAVEAT = "latent attention is timed as ordinary attention of the same size"
 
     heads: int
     q_rank: int | None

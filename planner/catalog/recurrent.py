@@ -12,7 +12,6 @@ class Recurrent(Sublayer):
     """Keeps a state for each request, and the last inputs of a short convolution."""
 
     PART = "recurrent"
-    CAVEAT = "no measurement covers recurrent layers, whose time is estimated from the datasheet"
 
     conv_kernel: int
     state_element_bytes: int = 2

@@ -64,7 +64,6 @@ class Sublayer(ABC):
     PART: ClassVar[str]  # its role in a layer
     # The names that checkpoints give each matrix that can be quantized. `precision` is the last's.
     MATRICES: ClassVar[Matrices]
-    CAVEAT: ClassVar[str] = ""  # why its step cost is less sure than usual
 
     precision: Precision = SIXTEEN_BIT
     other_precisions: tuple[tuple[str, Precision], ...] = ()  # of the matrices that differ from it
