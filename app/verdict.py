@@ -4,7 +4,7 @@ from app.ui import Tile
 from planner.metrics.results import SloRow
 from planner.report import findings, wording
 from planner.sizing.results import ExaminedFleet, Headroom
-from planner.sizing.whatif import LIGHTER_LOADS
+from planner.sizing.search import LIGHTER_LOADS
 
 
 def tiles(

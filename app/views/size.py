@@ -18,6 +18,7 @@ ALSO = {
     "scheduler": "Schedulers",
     "split": "A separate prefill pool",
     "kv-cache-dtype=auto,fp8": "fp8 KV cache",
+    "spec-tokens=0": "No speculation",
 }
 KEPT: dict[str, Any] = {"persist_state": "session"}  # while another page is open
 
@@ -28,8 +29,8 @@ def page() -> None:
     controls.stop_at_problems()
     ui.title(
         "Size a fleet",
-        "Searches replicas, TP and the two scheduler limits for the cheapest fleet that meets the "
-        "SLO in the sidebar.",
+        "Searches replicas, the layout and the two scheduler limits for the cheapest fleet that "
+        "meets the SLO in the sidebar. What is set there is held.",
     )
     settings = visitor.settings
     start, question = _ask(settings)
@@ -81,7 +82,11 @@ def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
     asked: dict[str, Any] = {}
     left, right = st.columns(2)
     others = left.multiselect(
-        "Other GPUs", offered.gpus(), key="gpus", help="Compared by cost.", **KEPT
+        "Other GPUs",
+        offered.gpus(),
+        key="gpus",
+        help="Compared by cost if all have a price.",
+        **KEPT,
     )
     if others:
         asked["search"] = [f"gpu={','.join(gpu for gpu in offered.gpus() if gpu in others)}"]
@@ -89,7 +94,7 @@ def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
             "Prices per GPU-hour",
             key="prices",
             placeholder="h100=2.5,h200=3.4",
-            help="In dollars. Without them, GPUs are compared at example prices.",
+            help="In dollars. Some GPUs have an example price. If one has none, the fewest GPUs win.",
             **KEPT,
         )
         if prices:

@@ -9,7 +9,7 @@ from app.scenario import WhatIf
 from app.settings import changes, pick
 from planner.deployment.slo import METRICS
 from planner.errors import InputError
-from planner.metrics.results import LabelledAttribution, ReplaySummary
+from planner.metrics.results import LabelledAttribution
 from planner.report import charts, findings, replay_charts, wording
 from planner.simulator.run import is_compiled
 from planner.sizing.results import ExaminedFleet, Headroom, SlowestRequest
@@ -49,7 +49,7 @@ def _evidence(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | Non
     if fleet["attribution"] and fleet["slowest"]:
         _tail(fleet["attribution"])
         _steps(what_if, fleet["slowest"])
-    _details(fleet["predicted"])
+    _details(fleet)
     ui.command(fleet["replay_command"])
     ui.text("", "Start each replica with:")
     ui.code(fleet["launch_command"])
@@ -64,7 +64,7 @@ def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
     with st.container(horizontal=True, vertical_alignment="center"):
         ui.title(
             f"{findings.size(fleet)} {outcome}",
-            f"{findings.layout(fleet)}, {findings.limits(fleet)}. "
+            f"{findings.layout(fleet)}{findings.in_nodes(fleet)}, {findings.limits(fleet)}. "
             f"{trace}: {wording.count(traffic['requests'], 'request')} in {span}.",
         )
         st.button(
@@ -181,13 +181,14 @@ def _steps(what_if: WhatIf, slowest: SlowestRequest) -> None:
     )
 
 
-def _details(summary: ReplaySummary) -> None:
+def _details(fleet: ExaminedFleet) -> None:
+    summary = fleet["predicted"]
     ui.heading("All figures")
     left, right = st.columns(2, gap="medium")
     with left:
         ui.table(*wording.latency_table(summary, "Latency"))
     with right:
-        ui.facts(wording.facts(summary))
+        ui.facts(wording.facts(summary, "DP rank" if fleet["dp"] > 1 else "replica"))
 
 
 page()

@@ -25,7 +25,8 @@ class SizingOptions:
         list[str] | None,
         Option(
             metavar="SETTING[=A,B]",
-            help="Also search a setting, such as router, scheduler, split or gpu=h100,h200.",
+            help="Also search a setting, such as router, scheduler, split, gpu=h100,h200 "
+            "or spec-tokens=0,3:2.5 (drafts:acceptance length).",
         ),
     ] = None
     price: Annotated[
@@ -33,7 +34,7 @@ class SizingOptions:
         Option(metavar="[GPU=]DOLLARS", help="What you pay per GPU-hour. Defaults are examples."),
     ] = None
     minimize: Annotated[
-        str | None, Option(metavar="gpus|cost", help="Default: cost if GPU types differ.")
+        str | None, Option(metavar="gpus|cost", help="Default: cost if priced GPU types differ.")
     ] = None
     headroom: Annotated[
         str | None, Option(metavar="SHARE", help="Also carry this much more traffic, such as 20%.")
@@ -64,7 +65,8 @@ def plan(
 ) -> None:
     """Find the fewest GPUs that meet an SLO. Exits with 3 if no fleet can.
 
-    Searches replicas, TP, --max-num-seqs and --max-num-batched-tokens. Any that you give is fixed.
+    Searches replicas, TP, --max-num-seqs and --max-num-batched-tokens, and for a model with experts
+    also expert parallelism and DP attention. Any that you give is fixed.
     """
     asked = {key: value for key, value in (vars(slo) | vars(sizing)).items() if value is not None}
     notes: tuple[str, ...] = ()

@@ -7,13 +7,15 @@ import altair as alt
 
 from planner.deployment.slo import Objective
 from planner.metrics.results import LatencyBreakdown
-from planner.report.findings import candidate_outcome, duration, family, size
+from planner.report.findings import duration, size
+from planner.report.rivals import family, outcome
 from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS
 from planner.sizing.results import (
     Candidate,
     LoadPoint,
     ScalingSchedule,
     SloTimeline,
+    Speculation,
     TrafficSummary,
 )
 
@@ -117,6 +119,38 @@ def latency_against_load(load_curve: Sequence[LoadPoint], index: int) -> Any:
     return _against_limit(checks[0][1]["slo"], rows, x) + now
 
 
+def speculation(found: Speculation) -> Any:
+    """Mean TPOT with drafts and without, and a line where they stop paying."""
+    rows = [
+        {
+            "rate": point["requests_per_s"],
+            "ms": each["tpot_ms"],
+            "batch": each["batch_size"],
+            "of": name,
+        }
+        for point in found["curve"]
+        for name, each in (("with drafts", point["drafts"]), ("without", point["plain"]))
+    ]
+    x = alt.X("rate:Q", title="Requests per second", axis=alt.Axis(tickCount=8))
+    lines = (
+        panel(rows, "Mean TPOT with drafts and without", WIDE - 40)
+        .mark_line(point=alt.OverlayMarkDef(size=18))
+        .encode(
+            x,
+            alt.Y("ms:Q", title="TPOT (ms)", axis=alt.Axis(tickCount=5)),
+            alt.Color("of:N", legend=alt.Legend(orient="top-left", title=None)),
+            tooltip=[alt.Tooltip(f"{name}:Q", format=",.1f") for name in ("rate", "ms", "batch")],
+        )
+    )
+    if not (stops := found["stops_paying"]):
+        return lines
+    mark = chart_of([{"rate": stops["requests_per_s"], "label": "stops paying"}]).encode(x)
+    name = mark.mark_text(align="left", dx=4, color=LIMIT).encode(
+        alt.YValue(8), alt.Text("label:N")
+    )
+    return lines + mark.mark_rule(color=LIMIT, strokeDash=[5, 3]) + name
+
+
 def latency_over_time(timeline: SloTimeline, span_s: float) -> Any:
     (unit, x), width = time_axis(span_s), timeline["window_s"]
     rows = [
@@ -138,7 +172,7 @@ def frontier(candidates: list[Candidate]) -> Any:
             "verdict": "meets the SLO" if fleet["met"] else "misses it",
             "chosen": fleet["role"] == "recommended",
             "fleet": size(fleet),
-            "outcome": candidate_outcome(fleet),
+            "outcome": outcome(fleet),
         }
         for fleet in candidates
     ]

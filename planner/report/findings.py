@@ -1,26 +1,26 @@
 """A plan in words and table rows, the same in the terminal, the report and the dashboard."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import fields
 
-from planner.deployment import NO_BUDGET
+from planner.deployment import NO_BUDGET, ParallelLayout
 from planner.metrics.results import BACKLOG, SloRow, objective_of
-from planner.report.wording import Marked, count, ms, speculation, step_costs, verdict
+from planner.report.wording import count, ms, speculation, step_costs, verdict
 from planner.sizing.results import (
-    Candidate,
     CapacityPlan,
     CurrentFleet,
     FleetSpec,
     PredictedFleet,
     ScalingSchedule,
     parallelism,
+    prefill_split_of,
+    split_of,
 )
 
 Fact = tuple[str, str]
 
-LAYOUT = ("gpu", "tp", "pipeline_parallel_size", "replicas")
-SIZE_AND_LIMITS = (*LAYOUT, "max_num_seqs", "max_num_batched_tokens")
+LAYOUT = [pool + item.name for pool in ("", "prefill_") for item in fields(ParallelLayout)]
+SIZE_AND_LIMITS = (*LAYOUT, "gpu", "replicas", "max_num_seqs", "max_num_batched_tokens")
 UNKNOWN_ERROR = "the error of these step costs is not known"
 NO_RATE = "not known: the requests all arrive at once, so there is no rate to raise"
 SLO_HEADER = ("SLO", "Predicted", "Verdict", "Worst window")
@@ -30,14 +30,22 @@ def size(fleet: FleetSpec) -> str:
     return f"{fleet['gpus']:,} × {fleet['gpu_label']}"
 
 
+def in_nodes(fleet: FleetSpec) -> str:
+    nodes = fleet.get("nodes")
+    return f" in {count(nodes, 'node')}" if nodes else ""
+
+
+def size_in_nodes(fleet: FleetSpec) -> str:
+    return size(fleet) + in_nodes(fleet)
+
+
 def layout(fleet: FleetSpec) -> str:
-    settings, tp, pp = fleet["settings"], fleet["tp"], fleet.get("pp", 1)
-    text = f"{count(fleet['replicas'], 'replica')} at {parallelism(tp, pp)}"
-    if prefill := fleet["prefill_replicas"]:
-        own = settings.get("prefill_tp", tp), settings.get("prefill_pipeline_parallel_size", pp)
+    settings, main = fleet["settings"], parallelism(split_of(fleet))
+    text = f"{count(fleet['replicas'], 'replica')} at {main}"
+    if prefill := prefill_split_of(fleet):
         text = (
-            f"{count(prefill, 'prefill replica')} at {parallelism(*own)} and "
-            f"{count(fleet['replicas'], 'decode replica')} at {parallelism(tp, pp)}"
+            f"{count(fleet['prefill_replicas'], 'prefill replica')} at {parallelism(prefill)} and "
+            f"{count(fleet['replicas'], 'decode replica')} at {main}"
         )
     if drafts := settings.get("num_speculative_tokens"):
         text += f" ({speculation(drafts, settings['acceptance_length'])})"
@@ -118,10 +126,17 @@ def margins(plan: CapacityPlan) -> str:
     parts = [
         f"steps {margin['slowdown']:.0%} slower than predicted" if margin["slowdown"] else "",
         f"{margin['headroom']:.0%} more traffic" if margin["headroom"] else "",
-        f"{count(margin['spare'], 'replica')} out of service" if margin["spare"] else "",
+        f"{_replicas(plan['recommended'], margin['spare'])} out of service"
+        if margin["spare"]
+        else "",
     ]
     held = " and ".join(", ".join(filter(None, parts)).rsplit(", ", 1))
     return f"Meets the SLO with {held}." if held else "Meets the SLO, with no margin for error."
+
+
+def _replicas(fleet: FleetSpec, number: int) -> str:
+    each = split_of(fleet).gpus
+    return count(number, "replica") + (f" of {each:,} GPUs" if each > 1 else "")
 
 
 def short_margin(plan: CapacityPlan) -> str:
@@ -160,7 +175,7 @@ def price(fleet: PredictedFleet) -> str:
 
 def minimum(plan: CapacityPlan) -> Fact:
     least = plan["minimum"]
-    text = f"{size(least)}: {layout(least)}, {limits(least)}."
+    text = f"{size_in_nodes(least)}: {layout(least)}, {limits(least)}."
     if fewer := plan["one_fewer"]:
         outcome = "also meets it" if fewer["met"] else f"misses ({misses(fewer['slo'])})"
         text += f" One replica fewer {outcome}."
@@ -215,7 +230,8 @@ def _breaks(plan: CapacityPlan) -> str:
 def _loss(plan: CapacityPlan) -> str:
     loss = plan["replica_loss"]
     if plan["recommended"]["replicas"] == 1:
-        return "stops the service, since there is only one. --spare 1 adds another."
+        another = _replicas(plan["recommended"], 1)
+        return f"stops the service, since there is only one. --spare 1 plans for losing {another}."
     when = f"at the peak ({clock(round(loss['at_s']))})"
     if loss["met"]:
         windows = (check["worst_window"] for check in loss["slo"])
@@ -257,51 +273,3 @@ def changes(fleet: FleetSpec, other: FleetSpec) -> str:
         for name, value in fleet["settings"].items()
         if name not in SIZE_AND_LIMITS and value != other["settings"].get(name, other.get(name))
     )
-
-
-def family(fleet: FleetSpec, among: Sequence[FleetSpec]) -> str:
-    """What tells a fleet apart from the others, besides its size and limits."""
-    settings = fleet["settings"]
-    varied = [
-        name
-        for name in dict.fromkeys(name for other in among for name in other["settings"])
-        if name not in (*SIZE_AND_LIMITS, "max_model_len")
-        and len({other["settings"].get(name) for other in among}) > 1
-    ]
-    words = [f"{name.replace('_', '-')} {settings[name]}" for name in varied if name in settings]
-    gpu = [fleet["gpu_label"]] if len({other["gpu"] for other in among}) > 1 else []
-    return ", ".join([*gpu, parallelism(fleet["tp"], fleet.get("pp", 1)), *words])
-
-
-def runners_up(plan: CapacityPlan) -> list[Fact]:
-    """The cheapest fleet of each other GPU type, scheduler or router that was searched."""
-
-    def kind(fleet: FleetSpec) -> tuple[Any, ...]:
-        return fleet["gpu"], fleet["scheduler"], fleet["router"], bool(fleet["prefill_replicas"])
-
-    least, best = plan["minimum"], dict[tuple[Any, ...], Candidate]()
-    for fleet in sorted(plan["candidates"], key=lambda fleet: not fleet["met"]):
-        best.setdefault(kind(fleet), fleet)
-    facts, chosen = [], (kind(least), kind(plan["recommended"]))
-    for fleet in (fleet for key, fleet in best.items() if key not in chosen):
-        pairs = (fleet["scheduler"], least["scheduler"]), (fleet["router"], least["router"])
-        others = [own for own, minimums in pairs if own != minimums]
-        cost = f"{money(fleet['cost_per_month'])} a month" if fleet["cost_per_month"] else ""
-        if cost and least["cost_per_month"]:  # the recommended fleet's would include margins
-            cost += f" against the minimum's {money(least['cost_per_month'])}"
-        text = ", ".join(filter(None, (layout(fleet), *others, cost)))
-        facts.append(
-            ("Runner-up", f"{size(fleet)} with no margin: {text}. {candidate_outcome(fleet)}.")
-        )
-    return facts
-
-
-def candidate_outcome(candidate: Candidate) -> str:
-    """Why a candidate won or lost."""
-    return {
-        "recommended": Marked("Recommended", "met"),
-        "minimum": "The minimum",
-        "misses": f"Misses: {misses(candidate['slo'])}",
-        "less headroom": "Meets it, but takes no more extra traffic than the minimum",
-        "costs more": "Meets it, but costs more than the minimum",
-    }[candidate["role"]]

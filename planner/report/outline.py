@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from planner.metrics.results import BACKLOG
-from planner.report import charts, findings
+from planner.report import charts, findings, rivals, speculation
 from planner.report.findings import Fact, duration, money
 from planner.report.wording import count, latency_table, ms, rests_on
 from planner.sizing.results import CapacityPlan
@@ -32,7 +32,7 @@ class Section:
 def title(plan: CapacityPlan) -> str:
     fleet = plan["recommended"]
     model = f" for {fleet['model']}" if fleet["model"] else ""
-    return findings.size(fleet) + model + findings.short_margin(plan)
+    return findings.size_in_nodes(fleet) + model + findings.short_margin(plan)
 
 
 def byline(plan: CapacityPlan) -> str:
@@ -48,6 +48,7 @@ def outline(plan: CapacityPlan) -> list[Section]:
         Section("stress", "Margins, and what breaks them", [*_stress(plan)]),
         Section("traffic", "Traffic", [*_traffic(plan)]),
         Section("load", "Latency against load", [*_load(plan)]),
+        Section("speculation", "Where speculation pays", [*_speculation(plan)]),
         Section(
             "frontier", "Cost against latency, and why the runners-up lost", [*_frontier(plan)]
         ),
@@ -85,6 +86,8 @@ def _decision(plan: CapacityPlan) -> Iterator[Block]:
     yield Block("table", findings.slo_rows(fleet["predicted"]["slo"]), findings.SLO_HEADER)
     yield Block("text", "Start each replica with:")
     yield Block("code", fleet["launch_command"])
+    if why := [*rivals.why_this_layout(plan), *speculation.facts(plan)]:
+        yield Block("facts", why)
 
 
 def _warnings(plan: CapacityPlan) -> Iterator[Block]:
@@ -154,24 +157,37 @@ def _load(plan: CapacityPlan) -> Iterator[Block]:
     yield Block("charts", (panels[:MAX_PANELS], rows), ("Traffic", *names))
 
 
+def _speculation(plan: CapacityPlan) -> Iterator[Block]:
+    if not (found := plan.get("speculation")):
+        return
+    yield Block(
+        "text",
+        "The recommended fleet at the central step cost, with the trace played slower and faster. "
+        "Drafts pay where mean TPOT is lower with them. The acceptance length is taken to be the "
+        "same under every load.",
+    )
+    yield Block("charts", ([partial(charts.speculation, found)], []))
+    yield Block("table", speculation.rows(found), speculation.HEADER)
+
+
 def _frontier(plan: CapacityPlan) -> Iterator[Block]:
     search, candidates = plan["search"], plan["candidates"]
     goal = "lowest cost" if search["minimized"] == "cost" else "fewest GPUs"
     yield Block(
         "text",
         f"The search looked for the {goal} among {count(search['designs'], 'design')}, in "
-        f"{count(search['replays'], 'replay')}. Among equals it took the one that can carry most "
-        "extra traffic. Below are the nearest rivals at the central step cost, each sized with a "
-        "few likely limits. The recommended fleet is ringed.",
+        f"{count(search['replays'], 'replay')}. Among equals it took the simplest layout, and then "
+        "the one that can carry most extra traffic. Below are the nearest rivals at the central "
+        "step cost, each sized with a few likely limits. The recommended fleet is ringed.",
     )
     yield Block("charts", ([partial(charts.frontier, candidates)], []))
     rows = [
         (
             f"{fleet['gpus']:,}",
-            f"{count(fleet['replicas'], 'replica')}, {findings.family(fleet, candidates)}",
+            f"{count(fleet['replicas'], 'replica')}, {rivals.family(fleet, candidates)}",
             f"{fleet['max_num_seqs']} / {findings.budget(fleet)}",
             money(fleet["cost_per_month"]),
-            findings.candidate_outcome(fleet),
+            rivals.outcome(fleet),
         )
         for fleet in candidates
     ]
@@ -239,7 +255,8 @@ def _assumptions(plan: CapacityPlan) -> Iterator[Block]:
             f"up to {model['max_model_len']:,} tokens."
         )
     if tokens := fleet["predicted"]["kv_capacity_tokens"]:
-        found.append(f"A replica caches {tokens:,} tokens. Compare that with its start-up log.")
+        holder = "Each data-parallel rank" if fleet.get("dp", 1) > 1 else "A replica"
+        found.append(f"{holder} caches {tokens:,} tokens. Compare that with its start-up log.")
     if plan["traffic"]["tokens_per_hash"]:
         found.append(
             f"{fleet['predicted']['prefix_hit_rate']:.1%} of prompt tokens are cache hits."

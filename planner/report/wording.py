@@ -70,15 +70,11 @@ def fleet(deployment: Deployment) -> str:
         weights = "16-bit" if model.quantization == "none" else model.quantization
         cache = ", fp8 KV cache" if model.kv_cache_dtype == "fp8" else ""
         text += f" of {model.name} ({weights}{cache})"
-    text += f" at {_parallelism(deployment)}, {deployment.scheduler}, {deployment.router}"
+    text += f" at {parallelism(deployment.split)}, {deployment.scheduler}, {deployment.router}"
     if deployment.num_speculative_tokens and deployment.acceptance_length:
         text += f", {speculation(deployment.num_speculative_tokens, deployment.acceptance_length)}"
     pool = deployment.prefill_pool
-    return f"{text}; prefill on {_pool(pool)} at {_parallelism(pool)}" if pool else text
-
-
-def _parallelism(deployment: Deployment) -> str:
-    return parallelism(deployment.tp, deployment.pipeline_parallel_size)
+    return f"{text}; prefill on {_pool(pool)} at {parallelism(pool.split)}" if pool else text
 
 
 def _pool(deployment: Deployment) -> str:
@@ -93,14 +89,14 @@ def step_costs(profile: ProfileUsed) -> str:
     return f"{profile['name']}: {SOURCES[profile['source']]}{engine}, ±{profile['band']:.0%}"
 
 
-def facts(summary: ReplaySummary) -> list[tuple[str, str]]:
-    """What a replay's summary says besides latency."""
+def facts(summary: ReplaySummary, holder: str = "replica") -> list[tuple[str, str]]:
+    """What a replay's summary says besides latency. A `holder` has a KV cache of its own."""
     requests, use = summary["requests"], summary["kv_use"]
     within = "within every limit" if summary["slo"] else "completed; no SLO given"
     memory = "unlimited"
     if use:
         memory = (
-            f"{summary['kv_capacity_tokens']:,} tokens per replica; "
+            f"{summary['kv_capacity_tokens']:,} tokens per {holder}; "
             f"{use['mean']:.0%} used on average, {use['peak']:.0%} at peak"
         )
     memory += f"; {summary['kv_wasted_share']:.0%} of what is allocated is empty"

@@ -16,7 +16,7 @@ from planner.metrics.buckets import Buckets, rank
 from planner.replay.inputs import NS_PER_MS
 from planner.simulator.jit import Array
 from planner.simulator.request import COMPLETED
-from planner.sizing.space import Design
+from planner.sizing.design import Design
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
 
@@ -84,10 +84,13 @@ def fewest_replicas(design: Design, tokens_per_ms: float, slowdown: float) -> in
         return 1
     capped = engine_of(deployment).keeps_to_budget
     budget = deployment.max_num_batched_tokens if capped else NO_BUDGET
-    sizes = np.clip((*step.curve_tokens, budget), 1, budget)
+    # Ranks that step together are quickest with equal shares, since the step waits for the fullest.
+    ranks, knots = deployment.split.dp, np.array((*step.curve_tokens, budget))
+    tokens = np.clip(np.concatenate((knots, knots * ranks)), 1, budget * ranks)
+    step_ms = step.curve(tokens / ranks) + step.shared(tokens)
     # A pipeline runs a step on each of its stages at once, each rounded to whole nanoseconds.
-    stage_ms = step.curve(sizes) * slowdown / deployment.pipeline_parallel_size - 1 / NS_PER_MS
-    token_ms = (stage_ms / sizes).min()
+    stage_ms = step_ms * slowdown / deployment.pipeline_parallel_size - 1 / NS_PER_MS
+    token_ms = (stage_ms / tokens).min()
     return max(1, math.ceil(tokens_per_ms * token_ms / ROUNDING))
 
 

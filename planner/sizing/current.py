@@ -4,10 +4,14 @@ from dataclasses import replace
 
 from planner.cost.select import Costs
 from planner.errors import InputError
+from planner.sizing.design import Design
+from planner.sizing.drafts import ACCEPTANCE, DRAFTS
 from planner.sizing.fleets import FleetDescriber
+from planner.sizing.layouts import LAYOUT
+from planner.sizing.limits import LIMITS
 from planner.sizing.results import CurrentFleet
 from planner.sizing.search import Search
-from planner.sizing.space import LIMITS, Design, build_space
+from planner.sizing.space import build_space
 from planner.sizing.trial import Conditions, Trial
 
 
@@ -26,11 +30,17 @@ def assess_current(
 
 
 def _fix(search: Search, today: Trial, describer: FleetDescriber, costs: Costs) -> Trial | None:
-    """Other limits on the same replicas, or failing that another TP on the same GPUs."""
+    """Other limits on the same replicas, or failing that another layout on the same GPUs."""
     question = describer.question
-    searched = {"tp", "replicas", *LIMITS, *question.choices()} - {"gpu"}
-    kept = {name: value for name, value in today.design.settings.items() if name not in searched}
-    held = {name: value for name, value in question.given().items() if name in ("tp", *LIMITS)}
+    free = (*(LAYOUT if today.design.has_experts else ["tp"]), *LIMITS)
+    searched = {"replicas", *free, *question.choices()} - {"gpu"}
+    if DRAFTS in searched:  # today's acceptance length is of today's drafts alone
+        searched.add(ACCEPTANCE)
+    flags = today.design.flags(today.replicas)
+    kept = {name: value for name, value in flags.items() if name not in searched}
+    held = {
+        name: value for name, value in question.given().items() if name in searched - {"replicas"}
+    }
     same_gpus = replace(
         question,
         settings=kept | held,
@@ -43,9 +53,5 @@ def _fix(search: Search, today: Trial, describer: FleetDescriber, costs: Costs) 
     by_gpus = replace(search, by_cost=False)
     trials = [Trial(design, by_gpus.affords(design, today.gpus)) for design in designs]
     trials = [trial for trial in trials if trial.replicas > 0]
-    same_layout = (t for t in trials if _layout(t.design) == _layout(today.design))
+    same_layout = (t for t in trials if t.design.deployment.split == today.deployment.split)
     return search.best_of(same_layout) or search.best_of(trials)
-
-
-def _layout(design: Design) -> tuple[int, int]:
-    return design.deployment.tp, design.deployment.pipeline_parallel_size

@@ -1,4 +1,4 @@
-"""What a reader needs to check a plan: the runners-up, the traffic, and where it all came from."""
+"""What a reader needs to check a plan: the traffic, and where it all came from."""
 
 import hashlib
 import math
@@ -15,77 +15,20 @@ from planner.metrics.attribution import labelled_attribution
 from planner.metrics.buckets import as_sent, buckets_of, figures
 from planner.metrics.verdict import finite
 from planner.replay import Replay
-from planner.sizing.fleets import FleetDescriber, judged_fleet
+from planner.sizing.fleets import FleetDescriber
 from planner.sizing.results import (
-    Candidate,
     Evidence,
     ModelUsed,
-    Role,
     SloTimeline,
     TrafficSummary,
 )
-from planner.sizing.search import Search
-from planner.sizing.space import LIMITS, Design
-from planner.sizing.trial import Conditions, Trial
+from planner.sizing.trial import Trial
 from planner.trace.summary import rate_over_time, summarize
 from planner.trace.trace import Trace
 
-MAX_FAMILIES = 8
-MAX_EXPENSE_RATIO = 4
 TIME_BINS = 60
 REQUESTS_PER_BIN = 100
 LENGTH_BINS = 24
-
-
-def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[Candidate]:
-    """The chosen fleets, the engine's defaults, and the best that other families have to offer."""
-    chosen: dict[Trial, Role] = {
-        recommended.to_completion(): "recommended",
-        minimum.to_completion(): "minimum",
-    }
-    defaults = next(d for d in search.designs if d.family == minimum.design.family)
-    trials = [*chosen, Trial(defaults, minimum.replicas)]
-    for fleet in (minimum, *_runners_up(search, minimum)):
-        steps = (0,) if search.replicas else (-1, 0, 1) if fleet is minimum else (-1, 0)
-        trials += [Trial(fleet.design, fleet.replicas + n) for n in steps if fleet.replicas + n]
-    outcomes = search.run(trial.to_completion() for trial in trials)
-
-    def role(trial: Trial) -> Role:
-        if trial == recommended.to_completion():
-            return "recommended"
-        if trial in chosen or not outcomes[trial].met:
-            return chosen.get(trial, "misses")
-        equal = (search.expense(trial), trial.hourly) == (search.expense(minimum), minimum.hourly)
-        return "less headroom" if equal else "costs more"
-
-    ranked = sorted(outcomes, key=lambda trial: (search.expense(trial), outcomes[trial].use))
-    return [{**judged_fleet(trial, outcomes[trial]), "role": role(trial)} for trial in ranked]
-
-
-def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
-    """The cheapest other families, each sized with its likely limits and with the winner's."""
-
-    def limits(design: Design) -> list[int]:
-        return [getattr(design.deployment, name) for name in LIMITS]
-
-    likely: dict[int, list[Design]] = {}
-    for design in [
-        *search.likely_designs(),
-        *(d for d in search.designs if limits(d) == limits(minimum.design)),
-    ]:
-        likely.setdefault(design.family, []).append(design)
-    del likely[minimum.design.family]
-    sized, failed = [], []
-    for designs in likely.values():
-        family = replace(search, designs=designs, at_least=search.expense(minimum), lookback=1)
-        # A family that needs many times the expense is no runner-up, and may never pass.
-        if found := family.best_of(
-            family.within(designs, Conditions(), MAX_EXPENSE_RATIO * search.expense(minimum))
-        ):
-            sized.append(family.cheapest(Conditions(), found) or found)
-        else:
-            failed.append(Trial(designs[0], family.sizes(designs[0], Conditions())[0]))
-    return [*sorted(sized, key=search.expense), *failed][:MAX_FAMILIES]
 
 
 def of_inputs(describer: FleetDescriber, recommended: Trial) -> Evidence:

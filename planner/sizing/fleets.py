@@ -8,9 +8,9 @@ from planner.metrics.notices import Notice
 from planner.metrics.summary import summary_and_notices
 from planner.metrics.verdict import backlog_row, finite
 from planner.replay import Replay, explains_quickly, replay
+from planner.sizing.design import pool_gpus
 from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.results import FleetSpec, JudgedFleet, PredictedFleet
-from planner.sizing.space import pool_gpus
 from planner.sizing.trial import Outcome, Trial
 from planner.trace.trace import Trace
 
@@ -19,7 +19,7 @@ HOURS_PER_MONTH = 730
 
 def fleet_spec(trial: Trial) -> FleetSpec:
     deployment = trial.deployment
-    gpu = deployment.gpu
+    gpu, split, prefill = deployment.gpu, deployment.split, deployment.prefill_pool
     labels = list(dict.fromkeys(each.label if each else "GPU" for each in pool_gpus(deployment)))
     return {
         "gpus": trial.gpus,
@@ -27,12 +27,20 @@ def fleet_spec(trial: Trial) -> FleetSpec:
         "gpu_label": labels[0] if len(labels) == 1 else f"mixed {' and '.join(labels)}",
         "scheduler": deployment.scheduler,
         "replicas": deployment.replicas,
-        "tp": deployment.tp,
-        "pp": deployment.pipeline_parallel_size,
+        "tp": split.tp,
+        "dp": split.dp,
+        "ep": split.ep,
+        "pp": split.pp,
+        "nodes": deployment.nodes if gpu else None,
         "max_num_seqs": deployment.max_num_seqs,
         "max_num_batched_tokens": deployment.max_num_batched_tokens,
         "router": deployment.router,
         "prefill_replicas": deployment.prefill_replicas,
+        "prefill_tp": prefill.split.tp if prefill else None,
+        "prefill_dp": prefill.split.dp if prefill else None,
+        "prefill_ep": prefill.split.ep if prefill else None,
+        "prefill_pp": prefill.split.pp if prefill else None,
+        "prefill_nodes": prefill.nodes if prefill and prefill.gpu else None,
         "cost_per_month": trial.hourly * HOURS_PER_MONTH if trial.hourly else None,
         "settings": trial.design.flags(trial.replicas),
     }

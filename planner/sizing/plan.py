@@ -13,8 +13,9 @@ from planner.errors import InputError, unknown
 from planner.metrics.buckets import check_scope
 from planner.metrics.guesses import reuse_could_matter
 from planner.metrics.notices import guesses, sentences
-from planner.sizing import FORMAT, evidence, stress
+from planner.sizing import FORMAT, evidence, rivals, stress
 from planner.sizing.current import assess_current
+from planner.sizing.design import design_of
 from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.promises import broken_promise, each_and_all, with_spares
 from planner.sizing.question import Origin, Question
@@ -24,7 +25,8 @@ from planner.sizing.results import (
     PlanHeader,
 )
 from planner.sizing.search import Search
-from planner.sizing.space import Space, build_space, design_of
+from planner.sizing.space import Space, build_space
+from planner.sizing.speculation import assess_speculation
 from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.sizing.unattainable import Unattainable
 from planner.sizing.warnings import fleet_notices, missed, plan_notices, reuse_decides
@@ -74,7 +76,8 @@ def make_plan(
     current = None if today is None else design_of(today, question, costs)
     evaluator, describer = Evaluator(trace, objectives), FleetDescriber(trace, question, origin)
     with workers(evaluator, cluster) as run:
-        by_cost, replicas = _by_cost(question, space), question.given().get("replicas")
+        by_cost, held = _by_cost(question, space), "replicas" in question.given()
+        replicas = space.designs[0].deployment.replicas if held else None
         search = Search(evaluator, space.designs, run, by_cost, replicas, tick=bar.tick)
         bar.stage(0.4)
         found = search.cheapest(Conditions())
@@ -102,9 +105,10 @@ def make_plan(
         ]
         bar.stage(1.0)
         free = replace(search, replicas=None)
-        candidates = evidence.candidates(search, minimum, recommended)
+        candidates = rivals.candidates(search, minimum, recommended)
         current_fleet = assess_current(free, current, describer, costs) if current else None
         stressed = stress.stress_test(free, recommended, robust, describer)
+        drafts = assess_speculation(free, recommended, robust, describer, costs)
         fewer = _one_fewer(search, minimum)
         replays = len({trial.to_completion() for trial in search.tried})
     created = datetime.now(UTC).isoformat(timespec="seconds")
@@ -128,8 +132,10 @@ def make_plan(
             "designs": len(space.designs),
             "replays": replays,
             "left_out": space.left_out,
+            "larger_layouts": rivals.larger_layouts(search, minimum),
         },
         "candidates": candidates,
+        "speculation": drafts,
         **evidence.of_inputs(describer, recommended),
         "guesses": [],
         "warnings": [],
@@ -150,7 +156,8 @@ def default_name(plan: CapacityPlan) -> str:
 
 def _by_cost(question: Question, space: Space) -> bool:
     gpus = space.gpus()
-    by_cost = question.minimize == "cost" or (not question.minimize and len(gpus) > 1)
+    comparable = len(gpus) > 1 and all(question.price_of(gpu)[0] for gpu in gpus)
+    by_cost = question.minimize == "cost" or (not question.minimize and comparable)
     known = [*GPUS, *(gpu.name for gpu in gpus if gpu)]
     for name in question.prices():
         if name and name not in known:

@@ -14,6 +14,7 @@ from planner.engines.aliases import translate
 from planner.engines.current import parts_of
 from planner.engines.settings import ACCEPTED, SETTINGS, canonical, read_setting
 from planner.errors import InputError, check_range, unknown
+from planner.sizing.drafts import DRAFTS, acceptance_lengths, with_drafts
 
 # US dollars per GPU-hour. Round figures that make a first report readable, not quotes.
 EXAMPLE_PRICES = {"h100": 3.0, "h200": 4.0, "b200": 6.0, "a100": 1.8, "l40s": 1.2}
@@ -45,7 +46,7 @@ class Question:
         check_range("--spare", self.spare, 0, 1000)
         if self.spare and "replicas" in self.given():
             raise InputError("--spare adds replicas, and --replicas fixes them. Give only one.")
-        self.load(), self.choices(), self.prices(), self.today()
+        self.load(), self.choices(), self.prices(), self.acceptances(), self.today()
 
     def given(self) -> dict[str, Any]:
         return translate({k: value for k, value in self.settings.items() if value is not None})
@@ -69,10 +70,27 @@ class Question:
             name = SPLIT if key.strip() == "split" else _setting(key, "--search")
             if name in ("model", "replicas"):
                 raise InputError(f"--search cannot vary {name}. Give {flag(name)} instead.")
+            if name == DRAFTS:
+                listed = ",".join(word.partition(":")[0] for word in listed.split(","))
+            elif name in _GPU_SETTINGS and not listed:
+                listed = ",".join(gpu for gpu in GPUS if gpu not in self.unpriced_gpus())
             name, values = _alternatives(self.given(), name, listed)
             also = [self.given()[name]] if name in self.given() and values else []
             found[name] = list(dict.fromkeys(found.get(name, []) + also + values))
         return found
+
+    def unpriced_gpus(self) -> list[str]:
+        """The built-in ones that a search of every GPU leaves out, as it compares their costs."""
+        every = any(canonical(text.removesuffix("=")) in _GPU_SETTINGS for text in self.search)
+        if not every or self.minimize == "gpus":
+            return []
+        return [name for name, gpu in GPUS.items() if not self.price_of(gpu)[0]]
+
+    def acceptances(self) -> dict[int, float]:
+        """The acceptance length of each number of drafts that is given or searched."""
+        listed = [text.partition("=") for text in self.search]
+        words = [w for key, _, each in listed if canonical(key) == DRAFTS for w in each.split(",")]
+        return acceptance_lengths(self.given(), self.choices(), words)
 
     def prices(self) -> dict[str, float]:
         """The user's prices by GPU. One that names no GPU is under the empty name."""
@@ -100,8 +118,8 @@ class Question:
                 raise InputError(f"Cannot read {part!r} in --current. Write replicas=6,tp=1.")
             name = _setting(key or "replicas", "--current")
             stated[name] = _read(name, text)
-        if stated.get("num_speculative_tokens") == 0:
-            given.pop("acceptance_length", None)  # it is the planned fleet's
+        if DRAFTS in stated:
+            given = with_drafts(given, stated[DRAFTS], self.acceptances())
         found = given | translate(_engine(given) | stated)
         if "gpu" in self.choices() and "gpu" not in found:
             raise InputError("--current needs today's GPU, as in --current replicas=6,gpu=h100.")
@@ -167,8 +185,6 @@ def _alternatives(given: Mapping[str, Any], name: str, listed: str) -> tuple[str
 def _every(name: str) -> Sequence[Any]:
     if name == SPLIT:
         return ()
-    if name in _GPU_SETTINGS:
-        return list(GPUS)
     if name == "scheduler":
         return [engine.name for engine in ENGINES.values() if engine.has_server]
     if plain_kind(ACCEPTED[name].annotation) is bool:

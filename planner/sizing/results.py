@@ -2,9 +2,12 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+from planner.catalog.split import Split
 from planner.metrics.results import LabelledAttribution, ProfileUsed, ReplaySummary, SloRow
 
-Role = Literal["recommended", "minimum", "misses", "less headroom", "costs more"]
+Role = Literal[
+    "recommended", "minimum", "misses", "less simple", "less sure", "less headroom", "costs more"
+]
 
 
 class FleetSpec(TypedDict):
@@ -14,7 +17,16 @@ class FleetSpec(TypedDict):
     scheduler: str
     replicas: int
     tp: int
-    pp: NotRequired[int]  # plans that were saved by release 1 lack it
+    # Plans that were saved by release 1 lack these.
+    dp: NotRequired[int]
+    ep: NotRequired[int]
+    pp: NotRequired[int]
+    nodes: NotRequired[int | None]  # of both pools; None without a GPU
+    prefill_tp: NotRequired[int | None]  # None without a prefill pool
+    prefill_dp: NotRequired[int | None]
+    prefill_ep: NotRequired[int | None]
+    prefill_pp: NotRequired[int | None]
+    prefill_nodes: NotRequired[int | None]
     max_num_seqs: int
     max_num_batched_tokens: int
     router: str
@@ -63,6 +75,7 @@ class SearchSummary(TypedDict):
     designs: int
     replays: int
     left_out: list[str]
+    larger_layouts: NotRequired[list[str]]  # of which one replica costs more than the minimum
 
 
 class BreakingPoint(TypedDict):
@@ -109,6 +122,32 @@ class ScalingSchedule(TypedDict):
     period_s: float
     periods: list[SchedulePeriod]
     saving: float
+
+
+class Decoding(TypedDict):
+    tpot_ms: float | None  # the mean
+    batch_size: float
+
+
+class SpeculationPoint(TypedDict):
+    load: float
+    requests_per_s: float
+    drafts: Decoding
+    plain: Decoding
+
+
+class Speculation(TypedDict):
+    """The recommended fleet with drafts and without. Drafts pay where they lower mean TPOT."""
+
+    num_speculative_tokens: int
+    acceptance_length: float
+    method: str
+    pays: Literal["throughout", "never", "in part"]  # over the loads of `curve`
+    starts_paying: SpeculationPoint | None  # if it does not pay under the lightest load
+    stops_paying: SpeculationPoint | None  # from which on it does not
+    holds_to_load: dict[str, float | None]  # with `drafts`, and `plain`; as in `Headroom`
+    gpus: dict[str, int | None]  # the same two, at the recommended layout, limits and margins
+    curve: list[SpeculationPoint]
 
 
 class StressResults(LoadSweep):
@@ -202,6 +241,7 @@ class CapacityPlan(PlanHeader, StressResults, Evidence):
     current: CurrentFleet | None
     search: SearchSummary
     candidates: list[Candidate]
+    speculation: NotRequired[Speculation | None]
     guesses: NotRequired[list[str]]  # as in a replay's summary
     warnings: list[str]
 
@@ -250,6 +290,25 @@ class Headroom(TypedDict):
     steady: bool | None  # whether the verdict survives the error band; None without a band
 
 
-def parallelism(tp: int, pp: int) -> str:
-    """How a replica is split over its GPUs."""
-    return f"TP {tp}" if pp == 1 else f"TP {tp} × PP {pp}"
+def parallelism(split: Split) -> str:
+    """How a replica is spread over its GPUs, as in TP 2 × DP 4 + EP 8."""
+    sizes = {"TP": split.tp, "DP": split.dp, "PP": split.pp}
+    text = " × ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "TP 1"
+    return f"{text} + EP {split.ep}" if split.ep > 1 else text
+
+
+def split_of(fleet: FleetSpec) -> Split:
+    dealt = fleet["tp"] if fleet["settings"].get("enable_expert_parallel") else 1
+    return Split(fleet["tp"], fleet.get("dp", 1), fleet.get("ep", dealt), fleet.get("pp", 1))
+
+
+def prefill_split_of(fleet: FleetSpec) -> Split | None:
+    if not fleet["prefill_replicas"]:
+        return None
+    main, settings = split_of(fleet), fleet["settings"]
+    return Split(
+        fleet.get("prefill_tp") or settings.get("prefill_tp", main.tp),
+        fleet.get("prefill_dp") or 1,
+        fleet.get("prefill_ep") or 1,
+        fleet.get("prefill_pp") or settings.get("prefill_pipeline_parallel_size", main.pp),
+    )

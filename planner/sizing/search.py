@@ -8,17 +8,28 @@ design is tried at the sizes that would beat it. The order in which replays fini
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from planner.engines import engine_of
 from planner.sizing import bounds
-from planner.sizing.space import Design
+from planner.sizing.design import Design
 from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial, Workers
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3
 FIRST_LOAD, MAX_LOAD, LOAD_PRECISION = 1.25, 64.0, 1.02
+LIGHTER_LOADS = (0.5, 0.25, 0.125, 0.0625)
 EPSILON = 1e-7  # between expenses that differ
 SMALL_BUDGET = 1024  # a small token budget to start from, beside the engine's default
+
+
+class Preference(NamedTuple):
+    """What decides between fleets of equal expense, before their headroom. Less is better."""
+
+    hourly: float
+    complexity: tuple[bool, ...]
+    band: float  # an expert model's layouts differ much in how well they are known
 
 
 @dataclass(frozen=True)
@@ -54,19 +65,29 @@ class Search:
         return self.run([trial])[trial]
 
     def best_of(self, trials: Iterable[Trial]) -> Trial | None:
-        """Of those that pass: the cheapest, then the furthest within its limits."""
+        """Of those that pass: the cheapest, the preferred, the furthest within its limits."""
         return next(iter(self.ranked(trials)), None)
 
     def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
         outcomes = self.run(trials)
         passed = [trial for trial, outcome in outcomes.items() if outcome.met]
-        passed.sort(key=lambda trial: (self.expense(trial), trial.hourly or 0, outcomes[trial].use))
+        passed.sort(key=lambda t: (self.expense(t), self.preference(t), outcomes[t].use))
         return [replace(trial, stop_early=True) for trial in passed]
 
     def expense(self, trial: Trial) -> float:
         """The figure being minimized."""
         design, bought = trial.design, trial.replicas + self.spare
         return (design.hourly(bought) or 0) if self.by_cost else design.gpus(bought)
+
+    def preference(self, trial: Trial) -> Preference:
+        design = trial.design
+        hourly = (trial.hourly or 0) if self._all_priced else 0
+        band = round(design.cost.band, 2) if design.has_experts else 0
+        return Preference(hourly, design.complexity, band)
+
+    @cached_property
+    def _all_priced(self) -> bool:
+        return all(all(design.prices) for design in self.designs)
 
     def affords(self, design: Design, budget: float) -> int:
         """The most replicas within a budget, which also pays for any prefill pool."""
@@ -131,19 +152,31 @@ class Search:
             holds, breaks = (middle, breaks) if met else (holds, middle)
         return holds, breaks
 
+    def load_limits(self, fleet: Trial) -> tuple[float | None, float | None]:
+        """The same for any fleet. The first is None if it misses under the lightest load tried."""
+        if self.outcome(fleet).met:
+            return self.breaking_load(fleet)
+        for load in LIGHTER_LOADS:
+            if self.outcome(fleet.loaded(load)).met:
+                holds = round(load * self.breaking_load(fleet.loaded(load))[0], 2)
+                return (holds if holds < 1 else load), 1.0  # it may pass again above a miss
+        return None, 1.0
+
     def most_headroom(self, best: Trial) -> Trial:
-        """Of the fleets that cost the same as `best`, the one that can take most extra traffic.
+        """Of the preferred fleets that cost the same as `best`, the one that takes most traffic.
 
         The lowest latency would be a worse guide: a tight sequence limit shaves a little off it,
         and falls off a cliff as soon as traffic grows.
         """
-        equals = self.within(self.designs, best.conditions, self.expense(best) + EPSILON)
-        equals = [trial for trial in equals if self.expense(trial) == self.expense(best)]
-        best = self.best_of(t for t in equals if (t.hourly or 0) < (best.hourly or 0)) or best
-        equals, likely = (
-            [trial for trial in equals if trial.hourly == best.hourly],
-            self.likely_designs(),
+        tiers: dict[Preference, list[Trial]] = {self.preference(best): []}
+        for trial in self.within(self.designs, best.conditions, self.expense(best) + EPSILON):
+            if self.expense(trial) == self.expense(best):
+                tiers.setdefault(self.preference(trial), []).append(trial)
+        better = (
+            self.best_of(tiers[tier]) for tier in sorted(tiers) if tier < self.preference(best)
         )
+        best = next(filter(None, better), best)
+        equals, likely = tiers[self.preference(best)], self.likely_designs()
         # Likely designs go first: the load that they set stops the others' replays sooner.
         for contenders in ([trial for trial in equals if trial.design in likely], equals):
             while contenders and (load := self.breaking_load(best)[1]):

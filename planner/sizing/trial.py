@@ -14,7 +14,7 @@ from planner.metrics.verdict import SloCheck, worst
 from planner.replay import replay
 from planner.simulator.jit import Array
 from planner.sizing.bounds import ErrorBudget
-from planner.sizing.space import Design
+from planner.sizing.design import Design
 from planner.trace.reuse import with_most_reuse
 from planner.trace.shape import scale_rate, window
 from planner.trace.trace import Trace

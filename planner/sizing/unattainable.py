@@ -9,12 +9,12 @@ from planner.metrics.notices import Code, sentences
 from planner.metrics.verdict import SloCheck
 from planner.metrics.warnings import warnings
 from planner.sizing.fleets import FleetDescriber, fleet_spec, judged_fleet
+from planner.sizing.limits import BUDGET
 from planner.sizing.results import (
     NoPlan,
     parallelism,
 )
 from planner.sizing.search import Search
-from planner.sizing.space import BUDGET
 from planner.sizing.trial import Conditions, Trial
 
 
@@ -88,7 +88,7 @@ def _too_slow(missed: Sequence[tuple[Trial, SloCheck]], search: Search) -> list[
         limit = "max_num_seqs" if deployment.max_num_batched_tokens == NO_BUDGET else BUDGET
         found.append(
             f"For {check.objective} the best attainable is {_value(check)} ({gpu}"
-            f"{parallelism(deployment.tp, deployment.pipeline_parallel_size)}, "
+            f"{parallelism(deployment.split)}, "
             f"{flag(limit)} {getattr(deployment, limit)})."
         )
     remedy = (

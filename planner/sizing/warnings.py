@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from planner.metrics import backlog
 from planner.metrics.guesses import STATE_REUSE
 from planner.metrics.notices import Code, Notice
+from planner.sizing.design import Design
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Question
-from planner.sizing.results import CapacityPlan, parallelism
-from planner.sizing.space import Design, Space
+from planner.sizing.results import CapacityPlan, parallelism, split_of
+from planner.sizing.space import Space
 from planner.sizing.stress import GROWTH
 from planner.sizing.trial import Trial
 from planner.trace.trace import Trace
@@ -67,7 +68,7 @@ def plan_notices(
     return [
         *space.untried,
         *_uncovered(plan),
-        *_example_prices(question, space),
+        *_prices(question, space),
         *_shortened(plan, question),
         *_trace_too_short(plan, trace, recommended),
         *_missed_prefixes(plan, question),
@@ -86,9 +87,22 @@ def _uncovered(plan: CapacityPlan) -> Iterator[Notice]:
         )
 
 
-def _example_prices(question: Question, space: Space) -> Iterator[Notice]:
-    compared = any(len(question.choices().get(name, ())) > 1 for name in ("gpu", "prefill_gpu"))
-    if compared and any(question.price_of(gpu)[1] for gpu in space.gpus()):
+def _prices(question: Question, space: Space) -> Iterator[Notice]:
+    remedy = "Give your own with --price GPU=DOLLARS."
+    if left_out := question.unpriced_gpus():
+        text = f"GPUs without a price were left out of the search: {', '.join(left_out)}."
+        yield Notice(Code.NOT_SEARCHED, text, f"{remedy} --minimize gpus needs none.", "prices")
+    if not any(len(question.choices().get(name, ())) > 1 for name in ("gpu", "prefill_gpu")):
+        return
+    gpus = [gpu for gpu in space.gpus() if gpu]
+    unpriced = [gpu.name for gpu in gpus if not question.price_of(gpu)[0]]
+    if unpriced and len(gpus) > 1 and not question.minimize:
+        text = (
+            "GPU types were ranked by the number of GPUs, not by cost, since there is no price for "
+            f"{', '.join(unpriced)}. The fewest may cost the most."
+        )
+        yield Notice(Code.NOT_SEARCHED, text, remedy, "costs")
+    elif not unpriced and any(question.price_of(gpu)[1] for gpu in gpus):
         text = "GPU types were compared at example prices."
         yield Notice(Code.EXAMPLE_PRICES, text, "Give your own with --price.")
 
@@ -100,7 +114,7 @@ def _shortened(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
             and length != question.given().get("max_model_len")
             and "max_model_len" not in question.choices()
         ):
-            layout = parallelism(fleet["tp"], fleet["pp"])
+            layout = parallelism(split_of(fleet))
             yield Notice(
                 Code.MODEL_LEN_SHORTENED,
                 f"At {layout} the KV cache cannot hold the model's full length, so the "

@@ -11,6 +11,7 @@ from planner.metrics.attribution import labelled_attribution
 from planner.metrics.samples import Samples, samples
 from planner.metrics.series import series
 from planner.replay import Replay
+from planner.sizing.design import design_of
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Origin, Question
 from planner.sizing.results import (
@@ -20,12 +21,10 @@ from planner.sizing.results import (
     SlowestRequest,
 )
 from planner.sizing.search import Search
-from planner.sizing.space import design_of
 from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.trace.trace import NS, Trace
 
 POINTS = 90
-LIGHTER_LOADS = (0.5, 0.25, 0.125, 0.0625)
 # The shares of samples that are slower than each point of a distribution.
 SLOWER = np.array(
     [1, 0.99, 0.9, 0.8, 0.7, 0.6, *np.outer([1, 0.1, 0.01], (0.5, 0.3, 0.2, 0.1)).flat]
@@ -63,7 +62,7 @@ def headroom(trace: Trace, question: Question, costs: Costs, tick: Callable[[], 
     trial, evaluator = _trial(question, costs), Evaluator(trace, question.objectives())
     search = Search(evaluator, [trial.design], lambda trials: map(evaluator.run, trials), tick=tick)
     met = search.outcome(trial).met
-    holds, breaks = search.breaking_load(trial) if met else (_lighter(search, trial), 1.0)
+    holds, breaks = search.load_limits(trial)
     other_end = replace(trial, conditions=Conditions(band_position=1.0 if met else -1.0))
     steady = search.outcome(other_end).met == met if trial.design.cost.band else None
     return {"holds_to_load": holds, "breaks_at_load": breaks, "steady": steady}
@@ -72,14 +71,6 @@ def headroom(trace: Trace, question: Question, costs: Costs, tick: Callable[[], 
 def _trial(question: Question, costs: Costs) -> Trial:
     design = design_of(question.given(), question, costs)
     return Trial(design, design.deployment.replicas)
-
-
-def _lighter(search: Search, trial: Trial) -> float | None:
-    for load in LIGHTER_LOADS:
-        if search.outcome(trial.loaded(load)).met:
-            holds = round(load * search.breaking_load(trial.loaded(load))[0], 2)
-            return holds if holds < 1 else load  # it may pass again above a load that it misses
-    return None
 
 
 def _distribution(pool: Samples) -> list[Quantile]:

@@ -1,0 +1,123 @@
+"""Why the chosen fleet won over the others that were searched."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from planner.report.findings import SIZE_AND_LIMITS, Fact, layout, misses, money, size
+from planner.report.wording import Marked, count
+from planner.sizing.results import (
+    Candidate,
+    CapacityPlan,
+    FleetSpec,
+    parallelism,
+    prefill_split_of,
+    split_of,
+)
+
+_TIES = {
+    "less simple": "its layout is harder to run",
+    "less sure": "its step costs are less sure",
+    "less headroom": "it takes no more extra traffic",
+}
+
+
+def family(fleet: FleetSpec, among: Sequence[FleetSpec]) -> str:
+    """What tells a fleet apart from the others, besides its size and limits."""
+    settings = fleet["settings"]
+    varied = [
+        name
+        for name in dict.fromkeys(name for other in among for name in other["settings"])
+        if name not in (*SIZE_AND_LIMITS, "max_model_len")
+        and len({other["settings"].get(name) for other in among}) > 1
+    ]
+    words = [f"{name.replace('_', '-')} {settings[name]}" for name in varied if name in settings]
+    gpu = [fleet["gpu_label"]] if len({other["gpu"] for other in among}) > 1 else []
+    return ", ".join([*gpu, _layouts(fleet), *words])
+
+
+def _layouts(fleet: FleetSpec) -> str:
+    main, prefill = split_of(fleet), prefill_split_of(fleet)
+    if prefill and prefill != main:
+        return f"{parallelism(main)} after prefill at {parallelism(prefill)}"
+    return parallelism(main)
+
+
+def _kind(fleet: FleetSpec) -> tuple[Any, ...]:
+    drafts = fleet["settings"].get("num_speculative_tokens", 0)
+    return (
+        fleet["gpu"],
+        fleet["scheduler"],
+        fleet["router"],
+        bool(fleet["prefill_replicas"]),
+        drafts,
+    )
+
+
+def _passing_first(plan: CapacityPlan) -> list[Candidate]:
+    """Those that pass from the cheapest, and then the others from the dearest."""
+    fleets = plan["candidates"]
+    return [f for f in fleets if f["met"]] + [f for f in reversed(fleets) if not f["met"]]
+
+
+def runners_up(plan: CapacityPlan) -> list[Fact]:
+    """The cheapest fleet of each other GPU type, scheduler or router that was searched."""
+    least, best = plan["minimum"], dict[tuple[Any, ...], Candidate]()
+    for fleet in _passing_first(plan):
+        best.setdefault(_kind(fleet), fleet)
+    facts, chosen = [], (_kind(least), _kind(plan["recommended"]))
+    for fleet in (fleet for key, fleet in best.items() if key not in chosen):
+        pairs = (fleet["scheduler"], least["scheduler"]), (fleet["router"], least["router"])
+        others = [own for own, minimums in pairs if own != minimums]
+        cost = f"{money(fleet['cost_per_month'])} a month" if fleet["cost_per_month"] else ""
+        if cost and least["cost_per_month"]:  # the recommended fleet's would include margins
+            cost += f" against the minimum's {money(least['cost_per_month'])}"
+        text = ", ".join(filter(None, (layout(fleet), *others, cost)))
+        facts.append(("Runner-up", f"{size(fleet)} with no margin: {text}. {outcome(fleet)}."))
+    return facts
+
+
+def why_this_layout(plan: CapacityPlan) -> list[Fact]:
+    """Nothing, where TP was the only choice."""
+    least, fleet = plan["minimum"], plan["recommended"]
+    best: dict[str, Candidate] = {}
+    for rival in _passing_first(plan):
+        if _kind(rival) == _kind(least) and rival["role"] != "recommended":
+            best.setdefault(parallelism(split_of(rival)), rival)
+    larger, won = plan["search"].get("larger_layouts", []), parallelism(split_of(least))
+    splits = [split_of(each) for each in (least, fleet, *best.values())]
+    if not larger and all(split.dp * split.ep * split.pp == 1 for split in splits):
+        return []
+    best.pop(won, None)
+    by_verdict: dict[str, list[str]] = {}
+    for name, rival in best.items():
+        by_verdict.setdefault(_verdict(rival), []).append(name)
+    if larger:
+        by_verdict["a single replica is more than that"] = larger
+    parts = [f"With {least['scheduler']}, {won} meets the SLO on {count(least['gpus'], 'GPU')}."]
+    parts += [f"At {', '.join(names)}, {verdict}." for verdict, names in by_verdict.items()]
+    if not by_verdict:
+        parts.append("No other layout that was tried would start.")
+    if split_of(fleet) != split_of(least):
+        parts.append(f"With the margins, {parallelism(split_of(fleet))} does best.")
+    return [("Why this layout", " ".join(parts))]
+
+
+def _verdict(rival: Candidate) -> str:
+    if rival["role"] in _TIES:
+        return f"as many do, but {_TIES[rival['role']]}"
+    if rival["met"]:
+        return f"it takes {rival['gpus']:,}"
+    return f"{rival['gpus']:,} miss ({misses(rival['slo'])})"
+
+
+def outcome(candidate: Candidate) -> str:
+    """Why a candidate won or lost."""
+    return {
+        "recommended": Marked("Recommended", "met"),
+        "minimum": "The minimum",
+        "misses": f"Misses: {misses(candidate['slo'])}",
+        "less simple": "Meets it, but the minimum's layout is simpler",
+        "less sure": "Meets it, but the minimum's step costs are surer",
+        "less headroom": "Meets it, but takes no more extra traffic than the minimum",
+        "costs more": "Meets it, but costs more than the minimum",
+    }[candidate["role"]]
