@@ -8,7 +8,7 @@ from app import plan, ui
 from planner.report import comparison, saved
 from planner.store.store import open_store
 
-COLUMNS = ("created", "model", "traffic", "recommended", "gpus_range", "cost_per_month")
+COLUMNS = ("created", "model", "traffic", "recommended", "nodes", "gpus_range", "cost_per_month")
 
 
 def page() -> None:

@@ -94,7 +94,7 @@ def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
             "Prices per GPU-hour",
             key="prices",
             placeholder="h100=2.5,h200=3.4",
-            help="In dollars. Some GPUs have an example price. If one has none, the fewest GPUs win.",
+            help="In dollars. Some have an example price. If one has none, the fewest GPUs win.",
             **KEPT,
         )
         if prices:

@@ -12,7 +12,7 @@ from planner.report.findings import (
     money,
     predicted,
     price,
-    size_in_nodes,
+    size,
 )
 from planner.report.wording import count
 from planner.sizing.results import CapacityPlan
@@ -31,10 +31,11 @@ def overview(plan: CapacityPlan) -> dict[str, Fact]:
         "created": ("Made", made(plan)),
         "model": ("Model", fleet["model"] or "–"),
         "traffic": ("Traffic", requests),
-        "recommended": ("Recommended", size_in_nodes(fleet)),
+        "recommended": ("Recommended", size(fleet)),
+        "nodes": ("Nodes", str(fleet.get("nodes") or "–")),
         "layout": ("Layout", f"{layout(fleet)}, {fleet['scheduler']}, {fleet['router']}"),
         "limits": ("Limits", limits(fleet)),
-        "minimum": ("Minimum", size_in_nodes(plan["minimum"])),
+        "minimum": ("Minimum", size(plan["minimum"])),
         "gpus_range": ("Range", gpus_range(plan)),
         "cost_per_month": ("Cost a month", money(fleet["cost_per_month"])),
         "price": ("Price", price(fleet)),

@@ -68,8 +68,8 @@ def _starting(trace: Trace, deployment: Deployment, any_layout: bool) -> Deploym
         unstated = replace(deployment, kv_cache_tokens=None, num_gpu_blocks_override=None)
         if (room := capacity(unstated).tokens) and any_layout and room < POOL_MARGIN * pool:
             raise InputError(
-                f"At {parallelism(deployment.split)} there is memory for {room:,} KV tokens, not the "
-                f"{pool:,} given. Give the --tp that they belong to."
+                f"At {parallelism(deployment.split)} there is memory for {room:,} KV tokens, "
+                f"not the {pool:,} given. Give the --tp that they belong to."
             )
     pool = capacity(deployment).longest
     if pool and deployment.prefill_pool:

@@ -1,0 +1,185 @@
+"""Which layouts a search tries, and that it finds the best of them."""
+
+import json
+from dataclasses import dataclass, replace
+from itertools import product
+
+import pytest
+
+from planner.catalog.split import Split
+from planner.cost.profile import Cost
+from planner.cost.select import Costs
+from planner.cost.step import StepCost
+from planner.engines import capacity
+from planner.errors import InputError
+from planner.report import document
+from planner.sizing.plan import make_plan
+from planner.sizing.question import Question
+from planner.sizing.search import Search
+from planner.sizing.space import build_space
+from planner.sizing.trial import Conditions, Evaluator
+from tests.sizing.test_search import passes
+from tests.sizing.workloads import STEP, chat, steady, trace_of, written
+
+LIMITS = {"max_num_seqs": 64, "max_num_batched_tokens": 2048}
+MIXTRAL = {"model": "mixtral-8x7b", "gpu": "h100", **LIMITS}
+SLO = ["ttft.p95=250ms", "tpot.p95=30ms"]
+
+
+@dataclass(frozen=True)
+class ByLayout(Costs):
+    """Costs that a test chooses: each rank has attention of its own, and all share the experts."""
+
+    ep_gain: float = 1.0
+    tp_band: float = 0.0  # at TP 2 and under
+
+    def of(self, deployment):
+        split = deployment.split
+        shared = 0.4 / split.gpus / (self.ep_gain if split.ep > 1 else 1)
+        own, tokens = 0.02 / split.tp + 0.004 * (split.tp - 1), (0, 1000)
+        step = StepCost(tokens, (5, 5 + 1000 * own), shared_ms=(0, 1000 * shared))
+        if split.dp == 1:
+            step = StepCost(tokens, (5, 5 + 1000 * (own + shared)))
+        return replace(Cost.given(step), band=self.tp_band if split.tp <= 2 else 0.0)
+
+
+def splits(settings, search=(), costs=Costs()):  # noqa: B008
+    question = Question(LIMITS | settings, SLO, search=search)
+    return build_space(trace_of(chat(50)), question, costs).designs
+
+
+def tried(settings, search=(), costs=Costs()):  # noqa: B008
+    return {design.deployment.split for design in splits(settings, search, costs)}
+
+
+def test_an_expert_model_is_tried_in_each_layout_that_starts():
+    # Its 87 GiB do not fit one GPU, and 8 experts cannot be dealt to more than 8.
+    sizes = (2, 4, 8)
+    assert tried(MIXTRAL) == {
+        *(Split(tp=n) for n in sizes),
+        *(Split(tp=n, ep=n) for n in sizes),
+        *(Split(dp=n, ep=n) for n in sizes),
+    }
+    wide = splits({"model": "qwen3-30b-a3b", "gpu": "gb200"}, ["scheduler=vllm,sglang"])
+    assert not any(capacity(design.deployment).refusals for design in wide)
+    assert Split(dp=64, ep=64) in {design.deployment.split for design in wide}
+
+
+@pytest.mark.parametrize(
+    ("fixed", "expected"),
+    [
+        ({"tp": 4}, {Split(4), Split(4, ep=4), Split(4, dp=2, ep=8)}),
+        ({"tp": 4, "data_parallel_size": 1}, {Split(4), Split(4, ep=4)}),
+        ({"tp": 4, "enable_expert_parallel": False}, {Split(4), Split(4, dp=2)}),
+        ({"tp": 1, "data_parallel_size": 4}, {Split(dp=4), Split(dp=4, ep=4)}),
+        ({"tp": 4, "kv_cache_tokens": 50_000}, {Split(4)}),
+    ],
+)
+def test_what_is_given_stays(fixed, expected):
+    assert tried(MIXTRAL | fixed) == expected
+
+
+def test_one_step_cost_does_not_rank_layouts():
+    assert tried(MIXTRAL, costs=Costs(StepCost.parse(STEP))) == {Split(2), Split(4), Split(8)}
+
+
+def test_only_a_dense_model_that_fits_no_node_gets_stages():
+    assert {split.pp for split in tried({"model": "llama-3.1-70b", "gpu": "h100"})} == {1}
+    large = {"model": "llama-3.1-405b", "gpu": "h100"}
+    assert tried(large) == {Split(8, pp=2), Split(8, pp=3), Split(16)}
+    for held in ({"tp": 4}, {"tp": 8, "pipeline_parallel_size": 1}):
+        with pytest.raises(InputError, match="not fit"):
+            tried(large | held)
+
+
+def test_a_searched_prefill_pool_gets_a_layout_of_its_own():
+    designs = splits(MIXTRAL, ["split"], ByLayout())
+    pairs = {tuple(pool.split for pool in design.pools) for design in designs}
+    assert {(Split(8),), (Split(8), Split(8)), (Split(8), Split(dp=2, ep=2))} <= pairs
+    held = splits(MIXTRAL | {"prefill_tp": 2}, ["prefill-replicas=1,2"], ByLayout())
+    assert {design.pools[1].tp for design in held} == {2}
+    assert len({design.pools[1].split for design in held}) > 1
+
+
+@pytest.mark.parametrize(("rate", "ep_gain"), [(60, 1.0), (90, 2.5), (160, 1.5)])
+def test_the_minimum_over_layouts_is_that_of_brute_force(rate, ep_gain):
+    trace, costs = trace_of(chat(300, rate)), ByLayout(ep_gain=ep_gain)
+    question, sizes = Question(MIXTRAL, SLO), (2, 4, 8)
+    dealt = {"enable_expert_parallel": True}
+    simplest_first = [
+        [{"tp": n} for n in sizes],
+        [{"tp": n, **dealt} for n in sizes],
+        [{"data_parallel_size": n, **dealt} for n in sizes],
+    ]
+    gpus, kind = next(
+        (gpus, kind)
+        for gpus, (kind, layouts) in product(range(2, 65, 2), enumerate(simplest_first))
+        for each, layout in zip(sizes, layouts, strict=True)
+        if gpus % each == 0 and passes(trace, question, costs, replicas=gpus // each, **layout)
+    )
+    least = make_plan(trace, question, costs)["minimum"]
+    assert (least["gpus"], (least["ep"] > 1) + (least["dp"] > 1)) == (gpus, kind)
+    assert least["gpus"] == least["replicas"] * least["tp"] * least["dp"] * least["pp"]
+    assert least["nodes"] == -(-gpus // 8)
+
+
+def test_a_tie_goes_to_the_simpler_layout_and_then_to_the_narrower_band():
+    # Each request takes a whole replica for itself, so any layout needs at least one.
+    trace, slo = trace_of(steady(100, 1, 100, 5)), ["ttft.p95=5s"]
+    plan = make_plan(trace, Question(MIXTRAL, slo), ByLayout(ep_gain=3))
+    assert [plan["minimum"][key] for key in ("gpus", "tp", "dp", "ep")] == [2, 2, 1, 1]
+    roles = {(fleet["dp"], fleet["ep"]): fleet["role"] for fleet in plan["candidates"]}
+    assert roles[1, 2] == roles[2, 2] == "less simple"
+    report = document.as_markdown(plan)
+    assert "At TP 2 + EP 2, DP 2 + EP 2, as many do, but its layout is harder" in report or (
+        "At DP 2 + EP 2, TP 2 + EP 2, as many do, but its layout is harder" in report
+    )
+    assert "DP 8 + EP 8" in plan["search"]["larger_layouts"]
+
+    busy, question = trace_of(chat(300, 25)), Question(MIXTRAL, SLO, search=["dp=1"])
+    for band in (0.0, 0.01):
+        least = make_plan(busy, question, ByLayout(tp_band=band))["minimum"]
+        print(band, least["gpus"], least["tp"])
+
+
+def test_spares_favour_small_replicas():
+    trace, costs = trace_of(chat(300, 160)), ByLayout(ep_gain=1.5)
+    plan = make_plan(trace, Question(MIXTRAL, SLO, spare=4), costs)
+    least, fleet = plan["minimum"], plan["recommended"]
+    each = least["gpus"] // least["replicas"]
+    assert fleet["gpus"] < least["gpus"] + 4 * each
+    fewer = fleet["settings"] | {"replicas": fleet["replicas"] - 4}
+    assert passes(trace, Question(MIXTRAL, SLO), costs, **fewer)
+
+
+def test_ranks_prefill_at_once_but_share_the_experts():
+    # 12,000 tokens a second. Each of 4 ranks takes 1 ms for its own, and all 0.5 ms for everyone's.
+    step = StepCost((0, 1), (0, 1), shared_ms=(0, 0.5))
+    trace, settings = trace_of(steady(1000, 0.1, prompt=1200)), MIXTRAL | {"tp": 1}
+    question = Question(settings | {"data_parallel_size": 4}, ["ttft.max=20s"])
+    design = build_space(trace, question, Costs(step)).designs[0]
+    fewest = Search(Evaluator(trace, question.objectives()), [design], list).sizes(design, Conditions())
+    assert fewest[0] == 8  # 1,200,000 tokens × 0.75 ms in 119.9 s
+    assert not passes(trace, question, Costs(step), replicas=7)
+
+
+def test_a_dense_models_ranks_are_counted_once(servecast, tmp_path):
+    path = written(chat(100), tmp_path)
+    flags = ("--model", "llama-3.1-8b", "--step-cost", STEP, "--slo", "ttft.p95=1s", "--tp", 1)
+    held = ("--max-num-seqs", 64, "--max-num-batched-tokens", 512, "--replicas", 3)
+    found = servecast("plan", path, *flags, *held, "--data-parallel-size", 2, "--json").json
+    fleet = found["recommended"]
+    assert (fleet["gpus"], fleet["replicas"], fleet["dp"]) == (6, 6, 1)
+    assert servecast(*fleet["replay_command"].split()[1:], "--json").json["gpus"] == 6
+    assert "no experts" in servecast("plan", path, *flags, "--search", "dp=1,2", status=2).err
+
+
+def test_gpus_without_a_price_are_ranked_by_their_number(servecast, tmp_path):
+    command = ("plan", written(chat(100), tmp_path), "--step-cost", STEP, "--slo", "ttft.p95=1s")
+    command += ("--max-num-seqs", 64, "--max-num-batched-tokens", 512, "--json")
+    found = servecast(*command, "--search", "gpu=h100,gb300").json
+    assert found["search"]["minimized"] == "gpus"
+    assert "not by cost, since there is no price for gb300" in json.dumps(found["warnings"])
+    every = servecast(*command, "--search", "gpu", "--price", "l4=0.1").json
+    assert (every["search"]["minimized"], every["minimum"]["gpu"]) == ("cost", "l4")
+    assert any("left out" in text and "gb300" in text for text in every["warnings"])
