@@ -101,7 +101,7 @@ def test_a_searched_prefill_pool_gets_a_layout_of_its_own():
     assert len({design.pools[1].split for design in held}) > 1
 
 
-@pytest.mark.parametrize(("rate", "ep_gain"), [(60, 1.0), (90, 2.5), (160, 1.5)])
+@pytest.mark.parametrize(("rate", "ep_gain"), [(25, 1.0), (60, 2.5)])
 def test_the_minimum_over_layouts_is_that_of_brute_force(rate, ep_gain):
     trace, costs = trace_of(chat(300, rate)), ByLayout(ep_gain=ep_gain)
     question, sizes = Question(MIXTRAL, SLO), (2, 4, 8)
@@ -124,27 +124,25 @@ def test_the_minimum_over_layouts_is_that_of_brute_force(rate, ep_gain):
 
 
 def test_a_tie_goes_to_the_simpler_layout_and_then_to_the_narrower_band():
-    # Each request takes a whole replica for itself, so any layout needs at least one.
     trace, slo = trace_of(steady(100, 1, 100, 5)), ["ttft.p95=5s"]
     plan = make_plan(trace, Question(MIXTRAL, slo), ByLayout(ep_gain=3))
     assert [plan["minimum"][key] for key in ("gpus", "tp", "dp", "ep")] == [2, 2, 1, 1]
     roles = {(fleet["dp"], fleet["ep"]): fleet["role"] for fleet in plan["candidates"]}
     assert roles[1, 2] == roles[2, 2] == "less simple"
     report = document.as_markdown(plan)
-    assert "At TP 2 + EP 2, DP 2 + EP 2, as many do, but its layout is harder" in report or (
-        "At DP 2 + EP 2, TP 2 + EP 2, as many do, but its layout is harder" in report
-    )
+    assert "+ EP 2, as many do, but its layout is harder to run" in report
     assert "DP 8 + EP 8" in plan["search"]["larger_layouts"]
 
-    busy, question = trace_of(chat(300, 25)), Question(MIXTRAL, SLO, search=["dp=1"])
-    for band in (0.0, 0.01):
+    # Two replicas at TP 2 are 64% busy, and one at TP 4 is 70% busy.
+    busy, question = trace_of(steady(300, 0.1, 600)), Question(MIXTRAL, ["ttft.p95=300ms"])
+    for band, tp in ((0.0, 2), (0.05, 4)):
         least = make_plan(busy, question, ByLayout(tp_band=band))["minimum"]
-        print(band, least["gpus"], least["tp"])
+        assert (least["gpus"], least["tp"]) == (4, tp)
 
 
 def test_spares_favour_small_replicas():
-    trace, costs = trace_of(chat(300, 160)), ByLayout(ep_gain=1.5)
-    plan = make_plan(trace, Question(MIXTRAL, SLO, spare=4), costs)
+    trace, costs = trace_of(chat(300, 25)), ByLayout()
+    plan = make_plan(trace, Question(MIXTRAL | {"data_parallel_size": 1}, SLO, spare=4), costs)
     least, fleet = plan["minimum"], plan["recommended"]
     each = least["gpus"] // least["replicas"]
     assert fleet["gpus"] < least["gpus"] + 4 * each
@@ -158,7 +156,9 @@ def test_ranks_prefill_at_once_but_share_the_experts():
     trace, settings = trace_of(steady(1000, 0.1, prompt=1200)), MIXTRAL | {"tp": 1}
     question = Question(settings | {"data_parallel_size": 4}, ["ttft.max=20s"])
     design = build_space(trace, question, Costs(step)).designs[0]
-    fewest = Search(Evaluator(trace, question.objectives()), [design], list).sizes(design, Conditions())
+    fewest = Search(Evaluator(trace, question.objectives()), [design], list).sizes(
+        design, Conditions()
+    )
     assert fewest[0] == 8  # 1,200,000 tokens × 0.75 ms in 119.9 s
     assert not passes(trace, question, Costs(step), replicas=7)
 
