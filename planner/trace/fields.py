@@ -35,6 +35,7 @@ COMMON = {
     "request_id": "request_id",
     "response_id": "response_id generation_id message_id",
     "session_id": "session_id conversation_id gen_ai.conversation.id thread_id",
+    "think": _with_units("think think_time", "s ms"),
     "priority": "priority",
     "tenant": "tenant tenant_id team_id team customer_id customer",
     "model": "model model_name model_id gen_ai.request.model request.model "
@@ -59,7 +60,7 @@ IN_RESPONSE = {
 }
 ALIASES = {"arrival_s": "arrival", "time": "arrival", "timestamp": "arrival"}
 ALIASES |= {"prompt": "prompt_tokens", "output": "output_tokens"}
-ALIASES |= {"ttft_ms": "ttft", "e2e_ms": "e2e"}
+ALIASES |= {"ttft_ms": "ttft", "e2e_ms": "e2e", "think_s": "think"}
 NEXT_FIELD = re.compile(rf",(?=\s*(?:{'|'.join([*COMMON, *ALIASES])})\s*=)")
 
 

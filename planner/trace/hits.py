@@ -13,8 +13,9 @@ TAIL_TOKENS = 128  # at the end of a prompt, which a cache may not have kept
 LIFETIME_NS = 3600 * NS  # the longest that vendors usually keep a prefix
 
 
-def with_logged_hits(trace: Trace, cached: Ints, sessions: Ints) -> Trace:
-    """Give each request the first `cached` tokens of an earlier one. Session -1 is none."""
+def with_logged_hits(trace: Trace, cached: Ints) -> Trace:
+    """Give each request the first `cached` tokens of an earlier one."""
+    sessions = trace.sessions.id.astype(np.int64) if trace.sessions else np.full(len(trace), -1)
     span, logged = 16, int(cached.sum())
     while logged / span > MOST_HASHES:  # coarser blocks keep a long trace in memory
         span *= 2

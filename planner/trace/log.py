@@ -98,7 +98,7 @@ def understand(
     times = instants("arrival") if "arrival" in cells and not options.rate else None
     log = Log(table, form, _lengths(table, cells, marks, shares, labels.get("model")), labels)
     shares.warn_of_the_rest()
-    for name in ("ttft", "e2e"):
+    for name in ("ttft", "e2e", "think"):
         if name in cells:
             unit = unit_in(found[name][0].name) or form.latency_unit
             scale = {"s": 1e3, "ms": 1, "us": 1e-3, "ns": 1e-6}[unit]

@@ -15,6 +15,7 @@ from planner.trace.hashes import blocks_in, chained, infer_span, split_ids
 from planner.trace.hits import with_logged_hits
 from planner.trace.log import Log
 from planner.trace.options import ReadOptions
+from planner.trace.sessions import with_sessions
 from planner.trace.trace import (
     MAX_ARRIVAL_NS,
     MAX_TOKENS,
@@ -30,6 +31,7 @@ ABSENT = {
     "max_tokens": MAX_TOKENS,
     "ttft_ms": np.nan,
     "e2e_ms": np.nan,
+    "think_ms": np.nan,
 }
 
 
@@ -45,6 +47,7 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
     fields = dict.fromkeys(name for log in logs for name in log.numbers)
     columns = {name: _column(logs, name) for name in fields}
     cached = columns.pop("cached_tokens", None)
+    think_ms = columns.pop("think_ms", None)
     if options.rate:
         columns = {name: values for name, values in columns.items() if not name.endswith("_ms")}
         columns["arrival_ns"] = _poisson(len(columns["prompt_tokens"]), options)
@@ -73,11 +76,14 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
     order: Any = slice(None)
     if (arrival[:-1] > arrival[1:]).any():
         trace = trace.take(order := np.argsort(arrival, kind="stable"))
+    if any("session_id" in log.labels for log in logs):
+        names, sessions = encode(_kept(logs, "session_id"))
+        sessions[matches(names, NOTHING)[sessions]] = -1
+        think_s = None if think_ms is None else think_ms[order] / 1e3
+        trace = with_sessions(trace, sessions[order].astype(np.int64), think_s)
     if cached is None or not cached.any() or trace.prefixes:
         return trace
-    names, sessions = encode(_kept(logs, "session_id"))
-    sessions[matches(names, NOTHING)[sessions]] = -1
-    return with_logged_hits(trace, cached[order].astype(np.int64), sessions[order].astype(np.int64))
+    return with_logged_hits(trace, cached[order].astype(np.int64))
 
 
 def _overlap(logs: list[Log]) -> bool:

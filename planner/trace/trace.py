@@ -73,6 +73,38 @@ def dense(ids: Ints) -> Ints:
     return np.cumsum(used, dtype=np.int64)[ids] - 1
 
 
+def earlier_alike(keys: NDArray[Any]) -> Ints:
+    """For each key, the position of the last equal one before it, or -1."""
+    order = np.argsort(keys, kind="stable")
+    earlier = np.full(len(keys), -1)
+    earlier[order[1:]] = np.where(keys[order[1:]] == keys[order[:-1]], order[:-1], -1)
+    return earlier
+
+
+@dataclass(frozen=True)
+class Sessions:
+    """Which requests are turns of one conversation, and which waits for which in a closed loop.
+
+    Request i is sent `think_ns[i]` after request `previous[i]` ends. That is an earlier one of its
+    own session, and several may wait for it, as sub-agents do.
+    """
+
+    id: NDArray[np.int32]  # -1 for a request in no session; some numbers may be unused
+    previous: NDArray[np.int64]  # -1 for a request that keeps its arrival time
+    think_ns: NDArray[np.int64]
+
+    def take(self, rows: Ints) -> "Sessions":
+        """A turn waits for the last copy of its `previous` that is taken before it, if any."""
+        wanted, size = self.previous[rows], len(rows)
+        order = np.argsort(rows, kind="stable")
+        places = np.searchsorted(rows[order] * size + order, wanted * size + np.arange(size))
+        found = order[places - 1]
+        linked = (places > 0) & (rows[found] == wanted)
+        return Sessions(
+            self.id[rows], np.where(linked, found, -1), np.where(linked, self.think_ns[rows], 0)
+        )
+
+
 @dataclass(frozen=True)
 class Trace:
     """Requests in arrival order, equal arrivals in file order. Token counts are at least 1."""
@@ -97,6 +129,7 @@ class Trace:
     timed: "Trace | None" = None  # a sample with its latencies, once scaling has dropped them
     # After --busiest: the whole log's prompt and output tokens a second, over this stretch's.
     whole_log_rates: tuple[float, float] | None = None
+    sessions: Sessions | None = None
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
@@ -118,7 +151,7 @@ class Trace:
         columns: dict[str, Any] = {
             name: value.take(rows)
             for name, value in vars(self).items()
-            if isinstance(value, np.ndarray | Prefixes)
+            if isinstance(value, np.ndarray | Prefixes | Sessions)
         }
         return replace(self, **columns)
 
