@@ -11,8 +11,11 @@ from planner.cost import kernels
 L2_ELEMENTS = 2**26  # a smaller KV cache stays in L2 between a benchmark's repeats
 # A small matrix that takes this many times as long as in 16 bits was timed with the host's
 # launches, or with a search for its scale, which a server leaves out or fuses.
-LAUNCH_BOUND = 3
+LAUNCH_BOUND = 2.4
 
+FEWEST_SHAPES = 4
+
+_EXPERTS = ("n", "k", "experts", "tp")
 _HEADS = ("heads", "kv_heads", "head_dim")
 _FULL_ATTENTION = "window == 0 and head_dim <= 256 and heads >= 4"
 _ATTENTION = {
@@ -51,7 +54,13 @@ def _timed_on_the_gpu(rows: pd.DataFrame) -> pd.DataFrame:
 def _fastest(rows: pd.DataFrame) -> pd.DataFrame:
     """Of the kernels that can run a shape, a server is set up with the best."""
     shape = ["dtype", "m", "n", "k", "experts", "top_k", "tp", "ep"]
-    return rows.sort_values("latency_ms").drop_duplicates(shape).sort_index()
+    best = rows.sort_values("latency_ms").drop_duplicates(shape).sort_index()
+    # The shapes that the usual kernel cannot run would blur the fit of those that it can.
+    usual = best.groupby("dtype").kernel.agg(lambda kernels: kernels.mode()[0])
+    best = best[best.kernel == best.dtype.map(usual)]
+    # A few shapes cannot tell the terms apart.
+    shapes = best.drop_duplicates(["dtype", *_EXPERTS]).dtype.value_counts()
+    return best[best.dtype.map(shapes) >= FEWEST_SHAPES]
 
 
 OPERATIONS = {
@@ -95,10 +104,12 @@ OPERATIONS = {
         # Routing in real traffic is uneven. Under expert parallelism most of these tables send
         # all of a token's choices to the GPU that is timed, so they say nothing of a real one.
         "variant == 'power_law_1.01' and ep == 1 and tp <= 8 and m <= 16384 and dtype != 'fp8' "
-        "and not kernel.str.contains('w4a4mxfp4|nongated|situ')",
+        "and not kernel.str.contains('w4a4mxfp4|nongated|situ|deepgemm') "
+        # SGLang's MXFP4 rows of this kernel widen the weights beforehand, which a server does not.
+        "and not (dtype == 'w4a16_mxfp4' and kernel == 'sglang_fused_moe_triton')",
         lambda t: kernels.moe(t.m, t.experts, t.top_k, t.n / t.tp, t.k),
         required=("fixed", "weights", "products"),
-        shape=("n", "k", "experts", "tp"),
+        shape=_EXPERTS,
         knot="m",
         prepare=_fastest,
     ),

@@ -77,6 +77,7 @@ class BenchmarkRun:
     mix: str = ""  # runs of one mix are held out together
     saturated: bool = False
     scored: bool = True
+    assumed: tuple[str, ...] = ()  # sentences on what stands in for blanks
     unmodelled: str = ""  # why its description makes no settings
 
 

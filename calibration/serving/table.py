@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from calibration.serving import server_columns
+from calibration.serving.assumptions import with_assumptions
 from calibration.serving.runs import METRICS, BenchmarkRun, Load
 from planner.deployment import parse_value, plain_kind
 from planner.engines.settings import SETTINGS
@@ -95,22 +96,22 @@ def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any], table: Path) 
         if row.setdefault(ALIASES[alias], row[alias]) != row[alias]:
             raise InputError(f"{alias} and {ALIASES[alias]} are one setting. Keep one column.")
     load = Load(**{k: row[k] for k in LOAD if k in row} | {"arrival": row["arrival"].lower()})
-    try:
-        settings, unmodelled = server_columns.settings_of(row, flags, table), ""
-    except InputError as error:
-        settings, unmodelled = {}, str(error)
     labels = ("source", "model", "engine", "engine_version")
     measured = {metric: row[metric] for metric in METRICS if row.get(metric)}
     if not measured:
         raise InputError(f"it needs a figure above zero in one of {', '.join(METRICS)}.")
-    return BenchmarkRun(
+    run = BenchmarkRun(
         name=row.get("run_id", name),
-        settings=settings,
+        settings={},
         load=load,
         measured=measured,
         server=" ".join(filter(None, map(row.get, labels))),
         mix=f"{load.prompt_tokens}/{load.output_tokens}",
         saturated=row.get("saturated", False),
         scored=row.get("scored", True),
-        unmodelled=unmodelled,
     )
+    try:
+        run = replace(run, settings=server_columns.settings_of(row, flags, table))
+        return with_assumptions(run, COLUMNS.keys() - row.keys()) if "engine" in row else run
+    except InputError as error:
+        return replace(run, unmodelled=str(error))

@@ -12,10 +12,12 @@ from planner.cost.profile import Cost, Profile
 from planner.cost.roofline import Rank
 from planner.cost.step import StepCost
 from planner.cost.tables import Tables
+from planner.cost.work import LARGEST_GRAPH
 from planner.deployment import Deployment
 from planner.engines import sorts_for_top_p
 from planner.errors import InputError
 
+EAGER_PREFILLS = ("sglang", "trtllm")  # in the measured runs, none of theirs replays a graph
 FREE_DRAFTS = "Drafts are taken to be free to make, as their cost needs both --model and --gpu."
 
 
@@ -29,8 +31,11 @@ def composed_cost(
     tables = Tables(profile.kernels.tables, gpu)
     overheads = overheads or serving().overheads_of(deployment.scheduler)
     sampler = top_p.SORT if sorts_for_top_p(deployment) else top_p.KERNEL
+    graphed = 0 if deployment.scheduler in EAGER_PREFILLS else LARGEST_GRAPH
     rank = Rank(model, gpu, deployment.split)
-    step = Composer(rank, tables, overheads).step_cost(sampler, deployment.num_speculative_tokens)
+    step = Composer(rank, tables, overheads).step_cost(
+        sampler, deployment.num_speculative_tokens, graphed
+    )
     cost = Cost(step, profile, evidence.composed_band(profile, deployment), profile.caveats)
     if thin := "; ".join(evidence.thin_evidence(rank, tables.estimated)):
         cost = evidence.doubted(cost, f"Step costs are less sure than usual: {thin}.")

@@ -25,7 +25,7 @@ class Composer:
         self.rank, self.tables, self.overheads = rank, tables, overheads
         self.tokens = np.array(tables["gemm/bfloat16"].knots, float)
 
-    def step_cost(self, sampler: top_p.TopP, drafts: int = 0) -> StepCost:
+    def step_cost(self, sampler: top_p.TopP, drafts: int = 0, graphed: int = 0) -> StepCost:
         model, overheads = self.rank.model, self.overheads
         byte_ms, whole_layers = 1 / bytes_per_ms(self.rank.gpu), model.sublayers / 2
         terms = mixer_terms(self.rank, self.tables, overheads.attention_setup, drafts)
@@ -63,7 +63,8 @@ class Composer:
             cost,
             shared_ms=() if alone else _monotone(shared),
             prefill_ms=overheads.prefill_layer_ms * whole_layers,
-            host_prefill_ms=overheads.eager_launch_ms * self.launches(),
+            launch_ms=overheads.eager_launch_ms * self.launches(),
+            graphed_tokens=graphed,
             host_ms=host_ms,
             host_sequence_ms=overheads.host_sequence_ms,
             frontend_ms=overheads.frontend_ms,
@@ -75,14 +76,14 @@ class Composer:
 
     def table(self, op: str, precision: Precision) -> KernelTable:
         """That of the kernel which an engine would choose for this format on this GPU."""
-        dtypes = [DTYPES[precision.quantization]]
-        if precision.quantization == "fp8":
+        dtypes = [DTYPES[precision.kernel]]
+        if precision.kernel == "fp8":
             # Experts with one scale for each matrix take a kernel that few checkpoints ask for.
             in_blocks = precision.scale_group or op == "moe"
             dtypes = ["fp8_block", "fp8"] if in_blocks else ["fp8", "fp8_block", "fp8"]
-        elif precision.quantization == "mxfp4":
+        elif precision.kernel == "mxfp4":
             dtypes.insert(0, "w4a8_mxfp4_mxfp8")
-        elif precision.quantization == "nvfp4" and not self.rank.gpu.fp4_tflops:
+        elif precision.kernel == "nvfp4" and not self.rank.gpu.fp4_tflops:
             dtypes = [DTYPES["int4"]]  # the weights are widened in the same way
         return self.tables.first(*(f"{op}/{dtype}" for dtype in dtypes))
 

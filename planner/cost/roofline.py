@@ -53,7 +53,7 @@ class Rank:
             matrices.append((int(visited * moe.expert_weights * layers), moe.precision))
         for weights, precision in matrices:
             read += weights * bytes_per_weight(precision.quantization)
-            multiply += 2 * weights / flops_per_ms(self.gpu, precision.quantization)
+            multiply += 2 * weights / flops_per_ms(self.gpu, precision.kernel)
         return np.maximum(read / bytes_per_ms(self.gpu), multiply * tokens)
 
     def floored(self, cost: StepCost, drafts: int = 0) -> StepCost:

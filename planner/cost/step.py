@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from planner.cost.work import Rates, Work, gpu_time, host_time
+from planner.cost.work import Rates, Work, gpu_time, host_time, launch_time
 from planner.errors import InputError, check_range
 
 Floats = NDArray[np.float64]
@@ -49,7 +49,6 @@ class StepCost:
     # The host's work adds to a synchronous step, and hides behind an asynchronous one.
     host_ms: float = 0.0
     host_sequence_ms: float = 0.0
-    host_prefill_ms: float = 0.0  # starting kernels one by one, in a step with a prefill
     # HTTP, tokenizing and streaming delay each request without occupying the engine.
     frontend_ms: float = 0.0
     frontend_token_ms: float = 0.0  # per prompt token
@@ -58,6 +57,9 @@ class StepCost:
     # With data-parallel ranks, what they do together: the routed experts and the traffic to them.
     # It is tabulated at `curve_tokens`, by the sum of their tokens, and adds to the slowest rank.
     shared_ms: tuple[float, ...] = ()
+    # The least that a step with a prefill takes, if it has over `graphed_tokens`.
+    launch_ms: float = 0.0
+    graphed_tokens: int = 0
 
     def __post_init__(self) -> None:
         for name in TERMS:
@@ -97,8 +99,9 @@ class StepCost:
     def shared(self, tokens: ArrayLike) -> Floats:
         return continued(tokens, self.curve_tokens, self.shared_ms or np.zeros(len(self.curve_ms)))
 
-    def rates(self) -> Rates:
-        return Rates(*(getattr(self, f"{name}_ms") for name in Rates._fields))
+    def rates(self, per_ms: float = 1) -> Rates:
+        times = (getattr(self, f"{name}_ms") * per_ms for name in Rates._fields[:-1])
+        return Rates._make((*times, float(self.graphed_tokens)))
 
     def gpu_ms(self, work: Work) -> Floats:
         """GPU time, for `work.tokens` already padded."""
@@ -107,7 +110,8 @@ class StepCost:
 
     def step_ms(self, work: Work, overlap: bool) -> Floats:
         """GPU and host time together, as the engine charges them."""
-        gpu, host = self.gpu_ms(work), host_time(self.rates(), work)
+        gpu = np.maximum(self.gpu_ms(work), launch_time(self.rates(), work))
+        host = host_time(self.rates(), work)
         total: Floats = np.maximum(gpu, host) if overlap else gpu + host
         return total
 

@@ -35,7 +35,8 @@ class Rates(NamedTuple):
     window_pair: float
     host: float
     host_sequence: float
-    host_prefill: float
+    launch: float
+    graphed_tokens: float  # a count, not a time
 
 
 NO_WORK = Work(0, 0, 0, 0, 0, 0.0, 0, 0.0)
@@ -92,6 +93,9 @@ def gpu_time(curve: Number, rates: Rates, work: Work) -> Number:
 
 
 def host_time(rates: Rates, work: Work) -> Number:
-    return (
-        rates.host + rates.host_sequence * work.sequences + rates.host_prefill * (work.prefills > 0)
-    )
+    return rates.host + rates.host_sequence * work.sequences
+
+
+def launch_time(rates: Rates, work: Work) -> Number:
+    """Outside a CUDA graph the host starts each kernel, and the GPU cannot get ahead of it."""
+    return rates.launch * (work.prefills > 0) * (work.tokens > rates.graphed_tokens)

@@ -11,7 +11,7 @@ from planner.catalog.model import Model
 from planner.catalog.shard import work_window
 from planner.cost.profile import Cost, Coverage
 from planner.cost.step import StepCost
-from planner.cost.work import LARGEST_GRAPH, Rates, largest_graph, padded
+from planner.cost.work import LARGEST_GRAPH, largest_graph, padded
 from planner.deployment import Deployment
 from planner.deployment.engine_settings import POLICIES
 from planner.deployment.spec import ROUTERS
@@ -141,7 +141,7 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
     return PoolJob(
         settings,
         kv,
-        Rates(*(ms * NS_PER_MS for ms in cost.step.rates())),
+        cost.step.rates(NS_PER_MS),
         _pricing(cost, pool),
         step_curve(cost.step, pool),
         _shared_curve(cost.step),

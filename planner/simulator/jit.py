@@ -155,5 +155,5 @@ def doubled(array: Array) -> Array:
 
 
 # The harness shares these, and must not import Numba.
-for _shared in (work.request_work, work.add, work.gpu_time, work.host_time):
+for _shared in (work.request_work, work.add, work.gpu_time, work.host_time, work.launch_time):
     register_jitable(**INLINED)(_shared)

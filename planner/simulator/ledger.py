@@ -92,7 +92,7 @@ class Ledger:
         scheduler, meter, requests = self.scheduler, self.meter, self.scheduler.requests
         _, start, _, swapping, prefill_time, decodes = timing
         own, decode_time = meter.load(self.decodes), meter.lasts(decodes)
-        lag = decode_time - meter.lasts(Load(own.gpu, own.host, decodes.tokens))
+        lag = decode_time - meter.lasts(Load(own.gpu, own.host, own.launch, decodes.tokens))
         self.idle(start)
         if prefill_time:
             self.last_prefill_end = batch.end

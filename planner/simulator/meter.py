@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.cost.work import Work, gpu_time, host_time
+from planner.cost.work import Work, gpu_time, host_time, launch_time
 from planner.simulator.jit import (
     Array,
     Record,
@@ -62,10 +62,11 @@ class Load(NamedTuple):
 
     gpu: float  # the slowest rank's own time
     host: float
+    launch: float
     tokens: int  # in sum
 
 
-NO_LOAD = Load(0.0, 0.0, 0)
+NO_LOAD = Load(0.0, 0.0, 0.0, 0)
 
 
 class Timing(NamedTuple):
@@ -113,18 +114,21 @@ class Meter:
     def load(self, work: Work) -> Load:
         rates = self.rates
         curve = _look_up(self.curve, rates.token, work.tokens)
-        return Load(gpu_time(curve, rates, work), host_time(rates, work), work.tokens)
+        gpu, host = gpu_time(curve, rates, work), host_time(rates, work)
+        return Load(gpu, host, launch_time(rates, work), work.tokens)
 
     @inlined
     def joined(self, load: Load, work: Work) -> Load:
         own = self.load(work)
-        return Load(max(load.gpu, own.gpu), max(load.host, own.host), load.tokens + own.tokens)
+        gpu, host = max(load.gpu, own.gpu), max(load.host, own.host)
+        return Load(gpu, host, max(load.launch, own.launch), load.tokens + own.tokens)
 
     @inlined
     def lasts(self, load: Load) -> int:
         gpu, host = load.gpu, load.host
         if len(self.shared):
             gpu += _look_up(self.shared, self.rates.shared_token, load.tokens)
+        gpu = max(gpu, load.launch)
         return max(1, wide(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
 
     def count_steps(self, steps: int, time: int, last: Work, padding: Work) -> None:
