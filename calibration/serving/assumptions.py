@@ -5,6 +5,7 @@ Each follows from the run's other settings, and never from what it measured.
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from calibration.serving.runs import BenchmarkRun, Load
 from planner.engines import deploy
@@ -28,7 +29,8 @@ BUDGET = (
 def with_assumptions(run: BenchmarkRun, blank: set[str]) -> BenchmarkRun:
     """`blank` names the columns that the row left empty."""
     assert isinstance(load := run.load, Load)
-    pool, settings, notes = deploy(run.settings), {"ignore_eos": True}, []
+    pool, notes = deploy(run.settings), []
+    settings: dict[str, Any] = {"ignore_eos": True}
     if "length_spread" in blank and load.arrival == "closed":
         load = replace(load, length_spread=SPREAD)
         notes.append(LENGTHS)

@@ -107,9 +107,9 @@ def features(steps: pd.DataFrame, graph_padding: bool) -> tuple[Floats, pd.DataF
     done = work(steps)
     # Asking the cost itself keeps each feature defined in one place.
     terms = {
-        name: StepCost((0, 1), (0.0, 0.0), graph_padding=False, shared_ms=(), **{name: 1.0}).gpu_ms(
-            done
-        )
+        name: StepCost(
+            (0, 1), (0.0, 0.0), graph_padding=False, shared_ms=(), graphed_tokens=0, **{name: 1.0}
+        ).gpu_ms(done)
         for name in TERM_WORDS
         if not name.startswith("window") or np.any(done.window_kv_tokens)
     }
@@ -163,7 +163,7 @@ def _fit(
         del evidence[faint[-1]]
 
     sizes, times = _continued(knots, np.cumsum(weights[: len(knots)]), prior)
-    cost = StepCost(sizes, times, graph_padding=padding, shared_ms=(), **values)
+    cost = StepCost(sizes, times, graph_padding=padding, shared_ms=(), graphed_tokens=0, **values)
     return cost, tuple(name for name in terms if name not in evidence)
 
 
