@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from planner.deployment.setting import MAX_COUNT, MAX_SECONDS, setting
 
 POLICIES = ("fcfs", "priority", "shortest-prompt", "fair-share", "lpm")
-DRAFT_METHODS = ("mtp", "eagle", "ngram")
+VLLM_UTILIZATION = 0.92
+DRAFT_METHODS = ("mtp", "eagle", "eagle3", "ngram")
 ALLOCATIONS = ("paged", "max-tokens", "max-model-len")
 
 
@@ -24,21 +25,32 @@ class EngineSettings:
     top_p_sampling: bool | None = setting(
         None, "Whether requests use top-p or top-k; by default as the model's own config."
     )
-    gpu_memory_utilization: float = setting(0.92, "Share of memory to use.", within=(0.01, 1))
+    gpu_memory_utilization: float | None = setting(
+        VLLM_UTILIZATION,
+        "Share of memory to use, as in vLLM; by default each engine follows its own rule.",
+        within=(0.01, 1),
+    )
     mem_fraction_static: float | None = setting(
         None,
         "sglang: share of memory for weights and KV.",
         within=(0.01, 1),
         needs={"scheduler": "sglang"},
     )
+    free_gpu_memory_fraction: float | None = setting(
+        None,
+        "trtllm: share of the memory that a step leaves free to use for KV.",
+        "kv_cache_free_gpu_memory_fraction",
+        within=(0.01, 1),
+        needs={"scheduler": "trtllm"},
+    )
     kv_cache_tokens: int | None = setting(
-        None, "Tokens that a replica's KV cache holds in every layer.", within=(1, MAX_COUNT)
+        None, "Tokens that one rank's KV cache holds in every layer.", within=(1, MAX_COUNT)
     )
     kv_cache_memory_bytes: int | None = setting(
         None, "The KV cache on each GPU, in place of a share of memory.", within=(1, 10**15)
     )
     num_gpu_blocks_override: int | None = setting(
-        None, "KV blocks per replica, the null block included.", within=(2, MAX_COUNT)
+        None, "KV blocks of one rank, the null block included.", within=(2, MAX_COUNT)
     )
     block_size: int = setting(16, "Tokens per KV block.", within=(1, 65_536))
     watermark: float = setting(0.0, "Share of blocks that admission leaves free.", within=(0, 1))
@@ -63,6 +75,9 @@ class EngineSettings:
         None,
         "What drafts; by default mtp if the model has it, else ngram.",
         choices=DRAFT_METHODS,
+    )
+    speculative_model: str | None = setting(
+        None, "The checkpoint of EAGLE's head, for the launch line.", "spec_model"
     )
     kv_allocation: str = setting(
         "paged", "Blocks as needed, or reserved on admission up to a limit.", choices=ALLOCATIONS

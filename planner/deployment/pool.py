@@ -1,11 +1,14 @@
 """A pool: alike replicas of one engine, serving one model on one kind of GPU."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from fractions import Fraction
+from typing import Any
 
+from planner.catalog.drafter import drafter
 from planner.catalog.gpus import Gpu
+from planner.catalog.memory import with_drafter
 from planner.catalog.model import Model
 from planner.catalog.shard import check_split, stages
 from planner.deployment.engine_settings import EngineSettings
@@ -22,7 +25,7 @@ class _Essentials:
     """A base of its own, so that these lead every list of settings."""
 
     model: Model | None = setting(None, "A built-in name, Hugging Face id or path to config.json.")
-    gpu: Gpu | None = setting(None, "h100, h200, b200, a100, l40s, or a datasheet file.")
+    gpu: Gpu | None = setting(None, "A built-in name, such as h100 or b200, or a datasheet file.")
     replicas: int = setting(1, "Copies of the engine.", within=(1, MAX_REPLICAS))
     scheduler: str = setting("vllm", "Whose batching rules to follow.")
     engine_version: str | None = setting(
@@ -57,6 +60,7 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
                 raise InputError(f"{self.model.name} has no experts. Leave expert parallelism off.")
             check_split(self.model, split)
             stages(self.model, self.pipeline_parallel_size)  # refuses more than its layers
+            drafter(self.model, self.draft_method or "ngram")  # refuses MTP without its layer
         for why in self._conflicts():
             raise InputError(why)
 
@@ -66,14 +70,21 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
 
     @property
     def draft_method(self) -> str | None:
-        """One of `DRAFT_METHODS`, or None without speculation."""
-        if not self.num_speculative_tokens:
-            return None
-        return self.speculative_method or "ngram"
+        """mtp, eagle or ngram, or None without speculation."""
+        return draft_method(vars(self))
+
+    @property
+    def drafter(self) -> Model | None:
+        return drafter(self.model, self.draft_method) if self.model and self.draft_method else None
+
+    @property
+    def loaded_model(self) -> Model | None:
+        """The layers that take memory: the model's and the drafter's."""
+        return with_drafter(self.model, self.drafter) if self.model else None
 
     @property
     def gpus_per_node(self) -> int:
-        return 8
+        return self.gpu.gpus_per_node if self.gpu else Gpu.gpus_per_node
 
     @property
     def nodes_per_replica(self) -> int:
@@ -100,13 +111,21 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
         yield from _speculation_conflicts(self.num_speculative_tokens, self.acceptance_length)
 
 
+def draft_method(settings: Mapping[str, Any]) -> str | None:
+    if not settings.get("num_speculative_tokens"):
+        return None
+    if method := settings.get("speculative_method"):
+        return "eagle" if method == "eagle3" else str(method)
+    if settings.get("speculative_model"):
+        return "eagle"
+    model = settings.get("model")
+    return "mtp" if model and model.mtp else "ngram"
+
+
 def _speculation_conflicts(drafts: int, accepted: float | None) -> Iterator[str]:
     if accepted is None:
         if drafts:
-            yield (
-                f"Speculative decoding needs --acceptance-length, from 1 to {drafts + 1}: the mean "
-                "tokens that a step emits. vLLM logs it as 'Mean acceptance length'."
-            )
+            yield f"Speculative decoding needs --acceptance-length, from 1 to {drafts + 1}."
     elif not drafts:
         yield "--acceptance-length needs drafts. Give --num-speculative-tokens, or leave it out."
     elif accepted > drafts + 1:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from planner.catalog.gpus import Gpu
 from planner.deployment.clients import Clients
@@ -66,6 +66,11 @@ class Deployment(Clients, Pool):
             yield "--parallel-samples does not go with --prefill-replicas. Leave one out."
 
     @property
+    def role(self) -> Literal["prefill", "decode"] | None:
+        """None for a pool that does both."""
+        return "decode" if self.prefill_replicas else None
+
+    @property
     def gpus(self) -> int:
         prefill = self.prefill_pool
         return self.replicas * self.gpus_per_replica + (prefill.gpus if prefill else 0)
@@ -80,20 +85,21 @@ class Deployment(Clients, Pool):
         return math.ceil(self.node_share) + prefill.nodes
 
     @property
-    def prefill_pool(self) -> Self | None:
+    def prefill_pool(self) -> "Deployment | None":
         """The prefill pool as a deployment of its own, if there is one."""
         if not self.prefill_replicas:
             return None
-        own = {
+        own: dict[str, Any] = {
             name: value
             for name in _OVERRIDES
             if (value := getattr(self, f"prefill_{name}")) not in (None, getattr(self, name))
         }
+        if self.expert_parallel_size and self.prefill_enable_expert_parallel is not None:
+            own.setdefault("expert_parallel_size", self.prefill_expert_parallel_size)
         if own:  # a stated KV size is the decode pool's, and says nothing of other hardware
             own |= dict.fromkeys(_POOL_SIZES)
-        return replace(
-            self, replicas=self.prefill_replicas, prefill_replicas=0, fail_replica_at_s=None, **own
-        )
+        own |= {"replicas": self.prefill_replicas, "prefill_replicas": 0, "fail_replica_at_s": None}
+        return _PrefillPool(**vars(self) | own)
 
     def without_effect(self) -> list[str]:
         """Flags that were given, and that the other settings leave with nothing to do."""
@@ -104,5 +110,13 @@ class Deployment(Clients, Pool):
             and (
                 any(getattr(self, name) != value for name, value in item.metadata["needs"].items())
                 or (item.name in _OF_THE_PREFILL_POOL and not self.prefill_replicas)
+                or (item.name == "speculative_method" and not self.draft_method)
+                or (item.name == "speculative_model" and self.draft_method in (None, "ngram"))
             )
         ]
+
+
+class _PrefillPool(Deployment):
+    @property
+    def role(self) -> Literal["prefill"]:
+        return "prefill"

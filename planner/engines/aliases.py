@@ -5,6 +5,7 @@ from typing import Any
 from planner.deployment import Pool, flag
 from planner.engines.engine import Settings
 from planner.engines.registry import ENGINES
+from planner.engines.speculation import method_named
 from planner.errors import InputError
 
 
@@ -17,6 +18,8 @@ def _aliases() -> dict[str, dict[str, str]]:
     for engine in ENGINES.values():
         for name, own in (*engine.flags.items(), *engine.other_aliases.items()):
             found.setdefault(_key(own), {})[engine.name] = name
+        for word in engine.own_words:  # `interpret` replaces these
+            found[word] = {}
     return found
 
 
@@ -28,6 +31,8 @@ def translate(settings: Settings) -> dict[str, Any]:
     for engine in ENGINES.values():
         settings = engine.interpret(settings)
     given = {name: value for name, value in settings.items() if name not in ALIASES}
+    if method := method_named(given.get("speculative_method") or ""):
+        given["speculative_method"] = method
     scheduler = given.get("scheduler", Pool.scheduler)
     for alias in (name for name in settings if name in ALIASES):
         meanings, value = ALIASES[alias], settings[alias]
@@ -41,6 +46,8 @@ def translate(settings: Settings) -> dict[str, Any]:
         elif isinstance(value, str):
             ours = {_key(theirs): word for word, theirs in ENGINES[owner].values.items()}
             value = ours.get(_key(value), value)
+        if name == "speculative_method":
+            value = method_named(value) or value
         if given.setdefault(name, value) != value:
             raise InputError(f"{flag(alias)} and {flag(name)} are one setting. Give only one.")
     return given

@@ -7,34 +7,39 @@ from typing import Any
 from planner.catalog.gpus import find_gpu
 from planner.catalog.methods import with_precision
 from planner.catalog.models import find_model
-from planner.deployment import MAX_COUNT, MAX_REPLICAS, NAMED, Deployment, Pool
+from planner.deployment import MAX_COUNT, MAX_REPLICAS, NAMED, Deployment, Pool, flag
+from planner.deployment.pool import draft_method
 from planner.engines.aliases import translate
+from planner.engines.capacity import capacity
 from planner.engines.engine import Engine, Settings
+from planner.engines.kv_plan import layout_of
 from planner.engines.overrides import overridden
 from planner.engines.registry import ENGINES, find_engine
-from planner.engines.stated_memory import stated_tokens
+from planner.engines.speculation import acceptance_needed
 from planner.errors import InputError, check_range
 
 
 def deploy(settings: Settings) -> Deployment:
     """Look up the model and GPU by name, and give unset settings the engine's defaults."""
-    given = resolve_names(settings)
+    resolved = resolve_names(settings)
+    given = _ranks_as_replicas(_whole_experts(_whole_experts(dict(resolved), ""), "prefill_"))
+    engine = find_engine(given.get("scheduler", Pool.scheduler))
+    if model := given.get("model"):
+        model = replace(model, top_p=given.get("top_p_sampling", model.top_p))
+        given["model"] = overridden(model, text) if (text := given.get("hf_overrides")) else model
+    given = _defaults(engine, given) | given
     if model := given.get("model"):
         precision = given.get("quantization"), given.get("kv_cache_dtype")
-        model = replace(model, top_p=given.get("top_p_sampling", model.top_p))
-        if overrides := given.get("hf_overrides"):
-            model = overridden(model, overrides)
         given["model"] = with_precision(model, *precision)
-    given = _ranks_as_replicas(given)
-    engine = find_engine(given.get("scheduler", Pool.scheduler))
-    deployment = Deployment(**_defaults(engine, given) | given)
+    _check_drafts(engine, given)
+    deployment = Deployment(**given)
     for pool in filter(None, (deployment, deployment.prefill_pool)):
         for why in _conflicts(engine, pool):
             raise InputError(why)
         if (model := deployment.model) and (caveats := tuple(engine.caveats(pool))):
             notes = tuple(dict.fromkeys((*model.approximations, *caveats)))
             deployment = replace(deployment, model=replace(model, approximations=notes))
-    return replace(deployment, kv_cache_tokens=stated_tokens(deployment))
+    return _with_states_to_run_in(engine, deployment, "max_num_seqs" in resolved)
 
 
 def resolve_names(settings: Settings) -> dict[str, Any]:
@@ -43,6 +48,22 @@ def resolve_names(settings: Settings) -> dict[str, Any]:
     for name in NAMED:
         if isinstance(given.get(name), str):
             given[name] = (find_model if name == "model" else find_gpu)(given[name])
+    return given
+
+
+def _whole_experts(given: dict[str, Any], pool: str) -> dict[str, Any]:
+    """A size that means all of a pool's GPUs, or none, becomes vLLM's switch."""
+    size, switch = f"{pool}expert_parallel_size", f"{pool}enable_expert_parallel"
+    tp, ranks = (
+        given.get(pool + name, given.get(name, 1)) for name in ("tp", "data_parallel_size")
+    )
+    if size not in given:
+        return given
+    dealt = given[size] > 1
+    if tp * ranks > 1 and given.get(switch, dealt) != dealt:
+        raise InputError(f"{flag(size)} {given[size]} contradicts {flag(switch)}. Give only one.")
+    if given[size] in (1, tp * ranks):
+        given[switch] = given.pop(size) > 1
     return given
 
 
@@ -74,12 +95,44 @@ def _defaults(engine: Engine, given: Settings) -> dict[str, Any]:
     return defaults | {"max_num_seqs": seqs, "max_num_batched_tokens": tokens}
 
 
+def _check_drafts(engine: Engine, given: Settings) -> None:
+    if (drafts := given.get("num_speculative_tokens", 0)) < 1:
+        return
+    if not engine.speculates:
+        raise InputError(_lacking(engine, "--num-speculative-tokens", lambda each: each.speculates))
+    if "acceptance_length" not in given:
+        raise acceptance_needed(draft_method(given) or "", drafts, engine.reports_acceptance)
+
+
+def _with_states_to_run_in(engine: Engine, deployment: Deployment, asked: bool) -> Deployment:
+    """Lower --max-num-seqs to the recurrent states that the engine sets aside."""
+    model = deployment.model
+    if not (model and engine.own_memory_rule and layout_of(deployment).recurrent_groups):
+        return deployment
+    if not (most := capacity(deployment).most_running) or most >= deployment.max_num_seqs:
+        return deployment
+    if asked:
+        note = f"{engine.label} has recurrent states for {most:,} requests, so no more run at once."
+        model = replace(model, approximations=(*model.approximations, note))
+    return replace(deployment, model=model, max_num_seqs=most)
+
+
+def _lacking(engine: Engine, what: str, offers: Callable[[Engine], bool]) -> str:
+    able = " or ".join(name for name, each in ENGINES.items() if offers(each))
+    return f"{what} needs --scheduler {able}. It is not modelled for {engine.name}."
+
+
 def _conflicts(engine: Engine, pool: Deployment) -> Iterator[str]:
     policy = pool.scheduling_policy
     needs: list[tuple[bool, str, Callable[[Engine], bool]]] = [
         (pool.pad_prompts, "--pad-prompts", lambda each: each.whole_batches),
         (pool.pipeline_parallel_size > 1, "A pipeline", lambda each: each.pipelines),
-        (pool.num_speculative_tokens > 0, "--num-speculative-tokens", lambda each: each.speculates),
+        (pool.split.dp > 1, "--data-parallel-size", lambda each: each.shares_experts),
+        (
+            bool(pool.expert_parallel_size),
+            "--expert-parallel-size",
+            lambda each: each.shares_experts,
+        ),
         (
             any(policy in each.own_policies for each in ENGINES.values()),
             f"--scheduling-policy {policy}",
@@ -88,8 +141,7 @@ def _conflicts(engine: Engine, pool: Deployment) -> Iterator[str]:
     ]
     for asked, what, offers in needs:
         if asked and not offers(engine):
-            able = " or ".join(name for name, each in ENGINES.items() if offers(each))
-            yield f"{what} needs --scheduler {able}. It is not modelled for {engine.name}."
+            yield _lacking(engine, what, offers)
     if pool.prefill_replicas and not engine.disaggregates:
         yield (
             f"--scheduler {engine.name} cannot take over a request that another pool prefilled. "

@@ -32,9 +32,9 @@ class KvPlan:
 
 
 def layout_of(pool: Pool) -> CacheLayout:
-    if not pool.model:
+    if not (model := pool.loaded_model):
         return CacheLayout(pool.block_size, (1,), 1, 0, 0, 0)
-    return cache_layout(pool.model, pool.tp, pool.block_size, pool.pipeline_parallel_size)
+    return cache_layout(model, pool.tp, pool.block_size, pool.pipeline_parallel_size)
 
 
 def grows_by_chunk(pool: Pool) -> bool:
@@ -63,7 +63,9 @@ def kv_plan(pool: Pool, layout: CacheLayout, blocks: int) -> tuple[KvPlan, int]:
 
 
 def _unwindowed(pool: Pool, layout: CacheLayout, states: int, blocks: int) -> tuple[KvPlan, int]:
-    """Other engines' hybrid pools are not modelled: every attention layer keeps every token."""
+    """Every attention layer keeps every token. An engine may have set its states aside already."""
+    if engine_of(pool).own_memory_rule:
+        states = 0
     span = (layout.full_groups + layout.window_groups) * pool.block_size
     plan = KvPlan(pool.block_size, state_blocks=_ceil(states * layout.block_size, span))
     return plan, blocks * layout.block_size // span

@@ -1,12 +1,13 @@
-"""The command that starts one replica of a deployment, in its engine's own words."""
+"""The commands that start one replica of a deployment, in its engine's own words."""
 
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
 from planner.deployment import Deployment, EngineSettings, ParallelLayout, flag
-from planner.engines.capacity import capacity
+from planner.engines.capacity import IN_THE_PREFILL_POOL, capacity
 from planner.engines.engine import Engine, Launch, Settings
 from planner.engines.overrides import with_positions
 from planner.engines.registry import engine_of
@@ -16,24 +17,24 @@ POOL_MARGIN = 0.9  # a real KV pool may be this much of the estimate
 # Always written out, since their defaults vary with the GPU and the version.
 _STATED = ("tp", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")
 _LEADING = (
-    *("tp", "pipeline_parallel_size", "quantization", "max_num_seqs", "max_num_batched_tokens"),
-    *("max_model_len", "kv_cache_dtype", "top_p_sampling"),
+    *("tp", "pipeline_parallel_size", "data_parallel_size", "quantization", "max_num_seqs"),
+    *("max_num_batched_tokens", "max_model_len", "kv_cache_dtype", "top_p_sampling"),
 )
 _OF_A_SERVER = {item.name: item for item in (*fields(ParallelLayout), *fields(EngineSettings))}
 _APPLIED_AT_LOAD = ("fp8", "mxfp4")  # other formats come from the checkpoint alone
+_OUR_WORDS = {"role": ["--prefill-replicas"], "expert_parallel_size": ["--enable-expert-parallel"]}
+_CHECKPOINT = "EAGLE_CHECKPOINT"
 _PORTS = {"prefill": 8100, "decode": 8200}  # which leaves 8000 to the proxy before them
 
 
 def launch_command(deployment: Deployment) -> str:
-    """One line, or one for each pool. A closing comment says what the line cannot."""
+    """A line for each node of each pool's replica. A closing comment says what the line cannot."""
     engine = engine_of(deployment)
     if not isinstance(launch := engine.launch, Launch):
         return launch(deployment)
     deployment = replace(deployment, max_model_len=_length_that_starts(engine, deployment))
-    if pool := deployment.prefill_pool:
-        pools = {"prefill": pool, "decode": replace(deployment, prefill_replicas=0)}
-        return "\n".join(_line(engine, launch, pool, role) for role, pool in pools.items())
-    return _line(engine, launch, deployment, None)
+    pools = filter(None, (deployment.prefill_pool, deployment))
+    return "\n".join(line for pool in pools for line in _lines(engine, launch, pool))
 
 
 def _length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
@@ -43,7 +44,9 @@ def _length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
     lengths = []
     for pool in filter(None, (deployment, deployment.prefill_pool)):
         if (longest := capacity(pool).longest) is not None and longest < default:
-            stated = pool.kv_cache_tokens or pool.num_gpu_blocks_override
+            stated = (
+                pool.kv_cache_tokens or pool.num_gpu_blocks_override or pool.kv_cache_memory_bytes
+            )
             safe = 0 if stated else int(longest * POOL_MARGIN) // 1024 * 1024
             lengths.append(max(2, safe or longest - pool.block_size))
     budget = deployment.max_num_batched_tokens
@@ -52,40 +55,83 @@ def _length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
     return min(lengths, default=None)
 
 
-def _line(engine: Engine, launch: Launch, pool: Deployment, role: str | None) -> str:
-    if (most := capacity(pool).most_seqs) and most < pool.max_num_seqs:
+def _lines(engine: Engine, launch: Launch, pool: Deployment) -> Iterator[str]:
+    room = capacity(pool)
+    if room.most_seqs and room.most_seqs < pool.max_num_seqs:
         # Each sequence takes two blocks or more, so this limit never binds.
-        pool = replace(pool, max_num_seqs=max(1, int(most * POOL_MARGIN)))
+        pool = replace(pool, max_num_seqs=max(1, int(room.most_seqs * POOL_MARGIN)))
+    elif room.most_running and room.most_running < pool.max_num_seqs:
+        pool = replace(pool, max_num_seqs=room.most_running)
+    stated, count = _stated(engine, launch, pool), pool.nodes_per_replica
+    head = f"{pool.role.upper()}_HEAD_NODE" if pool.role else "HEAD_NODE"
+    nodes = list(launch.nodes(pool, head)) if launch.nodes and count > 1 else [{}]
+    for node, own in enumerate(nodes):
+        words, unsaid = _words(engine, launch, pool, {**stated, **own})
+        notes = [f"{pool.role} pool"] if pool.role else []
+        if count > 1:
+            notes.append(f"node {node + 1} of {count}" if own else f"on {count} nodes")
+        if pool.role and launch.proxy:
+            words += ["--port", str(_PORTS[pool.role])]
+        if node == 0:
+            notes += [f"put this node's address for {head}"] if own else []
+            notes += _notes(engine, launch, pool, unsaid)
+        comment = f"  # {' '.join('; '.join(notes).split())}" if notes else ""
+        yield launch.write(pool, words) + comment
+
+
+def _words(
+    engine: Engine, launch: Launch, pool: Deployment, stated: Settings
+) -> tuple[list[str], list[str]]:
+    """The command, and our flags for what it cannot say."""
     name = (pool.model.source or pool.model.name) if pool.model else "MODEL"
-    words, unsaid, notes = [*launch.command.split(), name], [], []
+    words, unsaid = [*launch.command.split(), name], []
     release = engine.release(pool.engine_version)
-    for setting, value in _stated(engine, launch, pool, role).items():
+    for setting, value in stated.items():
         phrase = _phrase(engine, launch, setting, value)
         if phrase is None or release < launch.since.get(setting, release):
-            unsaid += ["--prefill-replicas"] if setting == "role" else _plain(setting, value)
+            unsaid += _OUR_WORDS.get(setting) or _plain(setting, value)
         elif phrase and re.match("[A-Z_]+=", phrase[0]):  # a variable
             words = phrase + words
         else:
             words += phrase
-    if role:
-        notes.append(f"{role} pool")
-    if role and launch.proxy:
-        words += ["--port", str(_PORTS[role])]
-        notes.append(f"clients reach it through {launch.proxy}")
+    return words, unsaid
+
+
+def _notes(engine: Engine, launch: Launch, pool: Deployment, unsaid: list[str]) -> Iterator[str]:
+    room = capacity(pool)
+    if pool.role and launch.proxy:
+        yield f"clients reach it through {launch.proxy}"
     if unsaid:
-        notes.append(f"{engine.label} has no flag for {shlex.join(unsaid)}")
-    if launch.logs_pool_as and pool.model and (tokens := capacity(pool).tokens):
-        notes.append(f"check that its log gives about {tokens} for {launch.logs_pool_as}")
-    notes += [f"it would refuse to start: {why}" for why in capacity(pool).refusals[:1]]
-    return launch.write(words) + (f"  # {' '.join('; '.join(notes).split())}" if notes else "")
+        yield f"{engine.label} has no flag for {shlex.join(unsaid)}"
+    if pool.draft_method == "eagle" and not pool.speculative_model:
+        yield f"put a head trained for this model for {_CHECKPOINT}, or give --speculative-model"
+    yield from launch.remarks(pool)
+    if launch.logs_pool_as and pool.model and room.tokens:
+        yield f"check that its log gives about {room.tokens} for {launch.logs_pool_as}"
+    own = [why for why in room.refusals if not why.startswith(IN_THE_PREFILL_POOL)]
+    yield from (f"it would refuse to start: {why}" for why in own[:1])
 
 
-def _stated(engine: Engine, launch: Launch, pool: Deployment, role: str | None) -> Settings:
+def _drafts(pool: Deployment) -> Settings:
+    if not (method := pool.draft_method):
+        return {}
+    stated: dict[str, Any] = {"speculative_method": method}
+    if method == "eagle":
+        checkpoint = stated["speculative_model"] = pool.speculative_model or _CHECKPOINT
+        if pool.speculative_method == "eagle3" or "eagle3" in checkpoint.lower():
+            stated["speculative_method"] = "eagle3"
+    return stated
+
+
+def _stated(engine: Engine, launch: Launch, pool: Deployment) -> Settings:
     idle, defaults, chosen = pool.without_effect(), engine.dated_defaults(vars(pool)), {}
     for name in dict.fromkeys((*_LEADING, *_OF_A_SERVER)):
         value, default = getattr(pool, name), defaults.get(name, _OF_A_SERVER[name].default)
         if name in _STATED or (value != default and flag(name) not in idle):
             chosen[name] = value
+    chosen |= {"max_num_batched_tokens": engine.step_tokens(pool), **_drafts(pool)}
+    if chosen.pop("enable_expert_parallel", False) or pool.expert_parallel_size:
+        chosen["expert_parallel_size"] = pool.split.ep
     if pool.quantization not in _APPLIED_AT_LOAD:
         chosen.pop("quantization", None)
     if pool.hf_overrides and pool.model:
@@ -95,7 +141,7 @@ def _stated(engine: Engine, launch: Launch, pool: Deployment, role: str | None) 
             chosen.pop(name, None)
         if tokens := capacity(pool).tokens:
             chosen["kv_cache_tokens"] = tokens
-    return launch.amend(pool, chosen | ({"role": role} if role else {}))
+    return launch.amend(pool, chosen | ({"role": pool.role} if pool.role else {}))
 
 
 def _phrase(engine: Engine, launch: Launch, name: str, value: Any) -> list[str] | None:

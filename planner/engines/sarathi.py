@@ -30,7 +30,6 @@ SARATHI = Engine(
         "async_scheduling": False,
     },
     flags={"max_num_batched_tokens": "--chunk-size"},
-    speculates=False,
     refusals=_refusals,
     launch=Launch(
         "python -m sarathi.entrypoints.openai.api_server --model_config_model",

@@ -4,8 +4,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from planner.deployment import NAMED, Deployment, flag, parse_value
+from planner.deployment.json_flags import as_json
 from planner.engines.aliases import ALIASES
-from planner.engines.registry import SCHEDULERS
+from planner.engines.registry import ENGINES, SCHEDULERS
+from planner.engines.speculation import method_named
 from planner.errors import check_range, unknown
 
 
@@ -28,8 +30,12 @@ SETTINGS = {
 SETTINGS["scheduler"] = replace(SETTINGS["scheduler"], choices=SCHEDULERS)
 # An engine's own names take its own values, so their limits are checked once they are translated.
 ACCEPTED = SETTINGS | {
-    alias: Setting(SETTINGS[next(iter(meanings.values()))].annotation)
+    alias: Setting(SETTINGS[name].annotation)
     for alias, meanings in ALIASES.items()
+    for name in meanings.values()
+}
+ACCEPTED |= {
+    word: Setting(kind) for each in ENGINES.values() for word, kind in each.own_words.items()
 }
 _NAME_OF = {alias: name for name, setting in SETTINGS.items() for alias in setting.aliases}
 _NAME_OF["from_vllm"] = "from_server"
@@ -44,9 +50,13 @@ def canonical(key: str) -> str:
 def read_setting(name: str, value: Any) -> Any:
     """A value for one of `ACCEPTED`, typed and within its limits."""
     setting = ACCEPTED[name]
+    if name == "speculative_config" and isinstance(value, dict):
+        value = as_json(value)
     value = parse_value(flag(name), setting.annotation, value)
     if isinstance(value, str):
         value = value.strip()
+    if name == "speculative_method" and value:
+        value = method_named(value) or value
     if setting.within:
         check_range(flag(name), value, *setting.within)
     if setting.choices and value not in setting.choices:

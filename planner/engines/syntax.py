@@ -15,6 +15,7 @@ Flags = dict[str, str]  # as text; under our name if it is used, and otherwise u
 
 UNSET = "\0"  # stands on each side of the name of a variable whose value is unknown
 MODEL = "model"
+ROLE = "role"  # prefill or decode, where a server says that it is of one pool
 
 _OPTION = re.compile(
     r"(?:--([a-zA-Z][\w-]*)|-([a-zA-Z]{1,3}\d?))(?:\.([\w.+-]+))?(?:[=\s]\s*(.*))?", re.S | re.A
@@ -40,6 +41,7 @@ class Syntax:
     after: Callable[[str, Flags], Flags]  # what its log has stated up to this line
     # Replaces flags that are no setting by settings, and yields warnings.
     interpret: Callable[[Flags], Iterator[str]]
+    ranks_share_mlps: bool = False  # even a dense model's, under DP attention
 
     @cached_property
     def spellings(self) -> dict[str, tuple[str, bool]]:

@@ -32,7 +32,6 @@ ORCA = Engine(
     },
     flags={"max_num_seqs": "--max-batch-size"},
     pipelines=False,
-    speculates=False,
     launch=lambda pool: _no_server("Orca", pool),
 )
 STATIC = replace(

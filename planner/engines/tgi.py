@@ -1,9 +1,16 @@
 """Hugging Face's Text Generation Inference."""
 
+from collections.abc import Iterator
+
 from planner.deployment import Pool
 from planner.engines.engine import Engine, Launch, Settings
 
 CONCURRENCY = 65_536  # its own 128 would shed requests that the replay served
+
+
+def _refusals(pool: Pool) -> Iterator[str]:
+    if pool.nodes_per_replica > 1:
+        yield "it runs on one node only"
 
 
 def _amend(pool: Pool, stated: Settings) -> Settings:
@@ -34,7 +41,7 @@ TGI = Engine(
     other_aliases={"kv_cache_tokens": "--max-batch-total-tokens"},
     disaggregates=False,
     pipelines=False,
-    speculates=False,
+    refusals=_refusals,
     launch=Launch(
         "text-generation-launcher --model-id",
         same_flags=("waiting_served_ratio", "max_waiting_tokens", "max_concurrent_requests"),

@@ -17,6 +17,9 @@ from unittest.mock import MagicMock
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100"}
 YARN = '{"rope_scaling":{"rope_type":"yarn","factor":4.0,"original_max_position_embeddings":32768}}'
+RANKS = {"model": "deepseek-v3", "gpu": "h200", "enable_expert_parallel": True, "max_num_seqs": 64}
+RANKS |= {"max_num_batched_tokens": 2048, "max_model_len": 16_384}
+DRAFTS = {"num_speculative_tokens": 3, "acceptance_length": 2.5}
 BOTH = [
     {},
     {"tp": 2, "max_num_seqs": 32, "max_num_batched_tokens": 512, "max_model_len": 4096},
@@ -27,7 +30,18 @@ BOTH = [
     {"model": "qwen3-8b", "hf_overrides": YARN, "max_model_len": 131_072},
     {"prefill_replicas": 2},
     {"pipeline_parallel_size": 2},
-    {"num_speculative_tokens": 3, "acceptance_length": 2.5},
+    DRAFTS | {"speculative_method": "ngram"},
+    DRAFTS | {"speculative_method": "eagle", "speculative_model": "org/head"},
+    DRAFTS | {"speculative_method": "eagle3", "speculative_model": "org/head"},
+    DRAFTS | RANKS | {"speculative_method": "mtp", "data_parallel_size": 8},
+    {"model": "qwen3-30b-a3b", "tp": 2, "data_parallel_size": 2},
+    {"model": "llama-3.1-405b", "tp": 8, "pipeline_parallel_size": 2},
+    RANKS | {"tp": 16},
+    RANKS | {"data_parallel_size": 16},
+    RANKS | {"tp": 2, "data_parallel_size": 4, "gpu": "gb200"},
+    RANKS | {"tp": 8, "data_parallel_size": 2, "gpu": "gb200"},
+    RANKS | {"data_parallel_size": 16, "gpu": "mi355x"},
+    RANKS | {"data_parallel_size": 16, "prefill_replicas": 1, "prefill_data_parallel_size": 8},
 ]
 OWN = {
     "vllm": [
@@ -40,6 +54,10 @@ OWN = {
         {"enable_mixed_chunk": True, "schedule_conservativeness": 0.3, "max_queued_requests": 5},
         {"scheduling_policy": "lpm", "mem_fraction_static": 0.8, "max_num_batched_tokens": 32_768},
         {"scheduling_policy": "shortest-prompt"},
+        {"model": "qwen3-30b-a3b", "tp": 4, "expert_parallel_size": 2},
+        {"model": "qwen3-30b-a3b", "data_parallel_size": 2, "schedule_conservativeness": 0.15},
+        {"model": "qwen3-235b-a22b", "gpu": "gb200", "quantization": "nvfp4"}
+        | {"data_parallel_size": 8, "enable_expert_parallel": True},
     ],
 }
 # They serve only images, certificates and GPUs, so the parsers do without them.
@@ -47,7 +65,7 @@ UNUSED = ("torchvision", "watchfiles", "sgl_kernel")
 
 
 def lines(engine):
-    """Each pool of each case, with its launch line."""
+    """Each node of each case, with its launch line."""
     from planner.engines import deploy, launch_command
 
     for settings in (*BOTH, *OWN[engine]):
@@ -59,7 +77,7 @@ def lines(engine):
 def arguments(line):
     """The words after the command. Figures that follow from the memory model are made round."""
     words = shlex.split(line, comments=True)
-    words = words[2:] if words[0] == "vllm" else words[3:]
+    words = words[2:] if words[0] == "vllm" else words[words.index("--model-path") :]
     rounded = {"--max-total-tokens": "100000", "--mem-fraction-static": "0.9"}
     return [rounded.get(before, word) for before, word in zip(["", *words], words, strict=False)]
 

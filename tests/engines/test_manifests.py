@@ -204,7 +204,7 @@ def test_ways_to_write_one_fleet(name, read):
 def test_the_nodes_of_a_replica_are_not_replicas(read):
     command = "command: [vllm, serve, m, -tp=16, --nnodes=2, --node-rank=$(RANK)]"
     config = read(workload(command, "StatefulSet", replicas=4))
-    assert config.settings["replicas"] == 2 and "spans 2 nodes" in config.warnings[0]
+    assert config.settings["replicas"] == 2 and not config.warnings
 
 
 def test_one_of_several_servers_is_chosen_by_name(read, tmp_path):

@@ -5,9 +5,8 @@ import re
 
 import pytest
 
-from planner.engines import deploy
+from planner.engines import capacity, deploy
 from planner.engines.servers import read_server
-from planner.errors import InputError
 
 SGLANG_LOG = """\
 [2026-09-14 09:00:00] server_args=ServerArgs(model_path='Qwen/Qwen3-8B', api_key='sk-secret', context_length=None, dtype='auto', mem_fraction_static=0.83, max_running_requests=None, chunked_prefill_size=4096, max_prefill_tokens=16384, schedule_policy='lpm', page_size=1, tp_size=2, dp_size=1, ep_size=1, enable_lora=None, cuda_graph_bs=[1, 2], disable_radix_cache=True, disable_overlap_schedule=False, json_model_override_args='{}', disaggregation_mode='null', cpu_offload_gb=0, attention_backend='fa3')
@@ -117,9 +116,9 @@ def test_sglangs_command():
 @pytest.mark.parametrize(("model", "expected"), [("llama-3.1-8b", 411_000), ("qwen3-32b", 17_000)])
 def test_sglangs_memory_fraction_limits_its_pool(model, expected):
     """By default it holds back 13.5 GiB of an H100, which is this fraction."""
-    settings = {"scheduler": "sglang", "model": model, "gpu": "h100", "mem_fraction_static": 0.83}
-    found = deploy(settings | {"max_total_tokens": 10**6}).kv_cache_tokens
-    assert found == pytest.approx(expected, rel=0.05)
+    settings = {"scheduler": "sglang", "model": model, "gpu": "h100"}
+    for stated in ({}, {"mem_fraction_static": 0.83, "max_total_tokens": 10**6}):
+        assert capacity(deploy(settings | stated)).tokens == pytest.approx(expected, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -162,10 +161,9 @@ def test_other_overrides_are_named():
     ],
 )
 def test_an_expert_models_ranks_are_not_replicas(command):
-    with pytest.raises(InputError, match=r"divided over all 8 GPUs.*give --tp 8"):
-        read_server(command)
-    config = read_server(command, {"tp": 8})
-    assert "replicas" not in config.settings and "not modelled" in config.warnings[0]
+    config = read_server(command)
+    assert config.settings.get("tp", 1) * config.settings["data_parallel_size"] == 8
+    assert "replicas" not in config.settings and not config.warnings
 
 
 @pytest.mark.parametrize("wrap", [str, lambda line: json.dumps({"log": f"{line}\n", "n": 1})])

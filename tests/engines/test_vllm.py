@@ -2,7 +2,7 @@
 
 import pytest
 
-from planner.engines import deploy, launch_command
+from planner.engines import capacity, deploy, launch_command
 from planner.engines.servers import read_server
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,7 +37,7 @@ def test_a_real_log_and_the_command_that_wrote_it_agree(reference_data):
         "block_size": 32,
         "kv_cache_memory_bytes": 2**28,
     }
-    assert deploy(typed).kv_cache_tokens // 32 * 32 == 11_648
+    assert capacity(deploy(typed)).tokens == 11_648
     assert (
         logged.items() >= (typed | {"kv_cache_tokens": 11_648, "async_scheduling": False}).items()
     )
@@ -54,9 +54,11 @@ def test_the_last_start_in_a_log_counts(gpu_log):
         "kv_cache_tokens": 1_900_000,
         "enable_chunked_prefill": True,
         "engine_version": "0.11.0",
+        "speculative_method": "eagle",
+        "speculative_model": "draft",
     }
     assert not deploy(config.settings).async_scheduling
-    assert "--speculative-config" in config.warnings[0]
+    assert "number of drafts is not stated" in config.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,8 @@ def test_a_recommended_command_reads_back():
     flags = {"model": LLAMA, "gpu": "h100", "tp": 2, "quantization": "fp8", "watermark": 0.01}
     flags |= {"async_scheduling": False, "scheduling_policy": "priority", "max_num_seqs": 48}
     unsaid = {"gpu": "h100", "acceptance_length": 2.5}
-    deployment = deploy(flags | unsaid | {"pipeline_parallel_size": 2, "num_speculative_tokens": 3})
+    flags |= {"num_speculative_tokens": 3, "speculative_method": "ngram"}
+    deployment = deploy(flags | unsaid | {"pipeline_parallel_size": 2})
     config = read_server(launch_command(deployment), unsaid)
     assert deploy(config.settings) == deployment and not config.warnings
 
@@ -103,19 +106,19 @@ def test_a_recommended_command_reads_back():
 def test_pipelines_and_speculation_are_read(text, method, tmp_path):
     (path := tmp_path / "start").write_text(text.replace("METHOD", method))
     config = read_server(path)
-    assert config.settings == {
+    assert not config.warnings and config.settings | {"speculative_model": "d"} == {
         "model": "m",
         "pipeline_parallel_size": 2,
         "num_speculative_tokens": 4,
+        "speculative_method": method,
+        "speculative_model": "d",
     }
-    assert len(config.warnings) == (0 if method == "ngram" else 1)
-    assert all("not charged" in warning for warning in config.warnings)
 
 
 def test_a_stage_holds_kv_only_for_its_own_layers():
     # Llama's 32 layers take 4 KiB each for a token, and the fullest of three stages has 11.
-    command = f"vllm serve {LLAMA} -pp 3 --kv-cache-memory-bytes {11 * 4096 * 5000}"
-    assert deploy(read_server(command).settings).kv_cache_tokens == 5000
+    command = f"vllm serve {LLAMA} -pp 3 --kv-cache-memory-bytes {11 * 4096 * 4800}"
+    assert capacity(deploy(read_server(command).settings)).tokens == 4800
 
 
 def test_a_pipeline_is_not_timed_from_outside(servecast):

@@ -1,5 +1,6 @@
 """From a command line or a file to the settings of the one server that it describes."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -31,7 +32,7 @@ _IS_YAML = re.compile(
 )
 _HARMLESS_VARIABLES = re.compile(
     r"KEY|TOKEN$|LOG|USAGE|TRACK|HOST|PORT|_IP$|_ROOT|_DIR|_PATH|TIMEOUT|MULTIPROC|MODELSCOPE"
-    r"|ADDITIONAL_ARGS|USE_V1$|SIDE_CHANNEL|P2P_CHECK|ALLOW_(LONG_MAX|OVERWRITE_LONGER)"
+    r"|ADDITIONAL_ARGS|USE_V1$|SIDE_CHANNEL|P2P_CHECK|MAX_DISPATCH|ALLOW_(LONG_MAX|OVERWRITE_LONGER)"
 )
 _ALLOW_LONGER = ("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
 _RETENTION = "VLLM_PREFIX_CACHE_RETENTION_INTERVAL"  # before it was a flag
@@ -170,7 +171,8 @@ def _of_servers(
     found, warnings = reading.settings, [*server.warnings, *warnings, *reading.warnings]
     nodes = 1 if server.spans_nodes else reading.nodes
     copies = sum(each.copies or 0 for each in servers) // nodes
-    gpus = found.get("tp", 1) * found.get("pipeline_parallel_size", 1) * found.get("replicas", 1)
+    sizes = ("tp", "pipeline_parallel_size", "data_parallel_size", "replicas")
+    gpus = math.prod(found.get(name, 1) for name in sizes)
     asked = str(server.gpus)[:9]
     spare = int(asked) - gpus // nodes if asked.isdecimal() and "tp" not in given else 0
     if spare > 0 or (spare < 0 and not server.spans_nodes):

@@ -9,16 +9,21 @@ from planner.deployment import flag, parse_value, release_of
 from planner.engines.registry import ENGINES
 from planner.engines.servers.logged_pool import LOGGED, known_model, logged_tokens
 from planner.engines.settings import SETTINGS, read_setting
-from planner.engines.syntax import UNSET, Flags, Syntax, unresolved
-from planner.errors import InputError
+from planner.engines.syntax import ROLE, UNSET, Flags, Syntax, unresolved
 
 _SIZES = {"kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes"}
 # A KV size that was logged holds only while these are as they were.
 _SIZE_THE_CACHE = (
     *("tp", "pipeline_parallel_size", "quantization", "kv_cache_dtype", "gpu_memory_utilization"),
-    "mem_fraction_static",
+    *(
+        "mem_fraction_static",
+        "data_parallel_size",
+        "enable_expert_parallel",
+        "expert_parallel_size",
+    ),
 )
 _SIXTEEN_BIT = ("auto", "half", "float16", "bfloat16", "bf16", "fp16")
+_OF_NODES = ("nnodes", "data_parallel_size_local")  # a group of pods often sets these as it starts
 _MOST_NAMED = 12
 
 
@@ -27,6 +32,7 @@ class Reading:
     settings: dict[str, Any]  # `replicas` is of one copy of the server
     warnings: tuple[str, ...]
     nodes: int  # that one copy is spread over
+    role: str | None
 
 
 def settings_of(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Reading:
@@ -34,15 +40,13 @@ def settings_of(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Read
     label, flags = ENGINES[syntax.engine].label, _resolved(syntax, stated, given)
     warnings = list(syntax.interpret(flags))
     logged = {name: float(flags.pop(name)) for name in LOGGED if name in flags}
-    ranks, nodes = (
-        parse_value(flag(name), int, flags.pop(name, "1"))
-        for name in ("data_parallel_size", "nnodes")
-    )
+    nodes, role = parse_value("--nnodes", int, flags.pop("nnodes", "1")), flags.pop(ROLE, None)
     if not release_of(flags.get("engine_version", "")):
         flags.pop("engine_version", None)
     warnings += _precision_and_graphs(label, flags)
     ours = {*syntax.used.values(), "engine_version", "kv_cache_tokens", "replicas"}
-    ours |= {"enable_chunked_prefill", "num_speculative_tokens"}
+    ours |= {"enable_chunked_prefill", "num_speculative_tokens", "speculative_method"}
+    ours |= {"data_parallel_size"}
     found = {
         name: read_setting(name, text)
         for name in list(flags)
@@ -50,15 +54,12 @@ def settings_of(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Read
     }
     if flags.pop("allow_long_max_model_len", None):
         _allow_length(found, given)
-    if ranks > 1:
-        warnings += _data_parallel(found, given, ranks)
-    if nodes > 1:
-        warnings.append(f"{label} spans {nodes} nodes, and is priced as if it were in one.")
+    warnings += _data_parallel(syntax, found, given)
     warnings += _pool(label, found, given, logged)
     if others := [flag(name) for name, text in flags.items() if _matters(syntax, name, text)]:
         warnings.append(f"{label} was started with {listed(others)} not modelled, and left out.")
     found = {name: value for name, value in found.items() if value is not None}
-    return Reading(found, tuple(warnings), max(1, nodes))
+    return Reading(found, tuple(warnings), max(1, nodes), role)
 
 
 def listed(names: list[str]) -> str:
@@ -72,7 +73,7 @@ def _resolved(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Flags:
     for name, text in stated.items():
         if UNSET not in text or name not in syntax.used.values():
             flags[name] = text
-        elif name not in given and name != "nnodes":
+        elif name not in given and name not in _OF_NODES:
             remedy = f", or give {flag(name)}" if name in SETTINGS else ""
             raise unresolved(text, flag(name), remedy)
     return flags
@@ -109,19 +110,19 @@ def _allow_length(found: dict[str, Any], given: Mapping[str, Any]) -> None:
         found.setdefault("hf_overrides", json.dumps({"max_position_embeddings": length}))
 
 
-def _data_parallel(found: dict[str, Any], given: Mapping[str, Any], ranks: int) -> list[str]:
-    model = known_model({**found, **given})
-    if not (model.experts if model else found.get("enable_expert_parallel")):
-        found["replicas"] = ranks
+def _data_parallel(syntax: Syntax, found: dict[str, Any], given: Mapping[str, Any]) -> list[str]:
+    """A dense model's ranks are replicas."""
+    model, ranks = known_model({**found, **given}), found.get("data_parallel_size", 1)
+    dealt = found.get("enable_expert_parallel") or found.get("expert_parallel_size")
+    if ranks > 1 and (model.experts if model else dealt):
         return []
-    gpus = ranks * found.get("tp", 1)
-    why = (
-        f"With --data-parallel-size {ranks}, a model's experts are divided over all {gpus} GPUs, "
-        "which step together. That is not modelled"
-    )
-    if "tp" not in given:
-        raise InputError(f"{why}. To replay tensor parallelism on as many GPUs, give --tp {gpus}.")
-    return [f"{why}; the replay has --tp {given['tp']} in its place."]
+    found.pop("data_parallel_size", None)
+    if ranks == 1:
+        return []
+    found["replicas"] = ranks
+    if syntax.ranks_share_mlps:
+        return ["The ranks of DP attention share this model's MLPs, but are replayed as replicas."]
+    return []
 
 
 def _pool(
@@ -135,7 +136,8 @@ def _pool(
         return []
     if not (logged or "kv_cache_tokens" in found):
         return []
-    was = {"tp": 1, "pipeline_parallel_size": 1, "kv_cache_dtype": "auto"} | found
+    was = {"tp": 1, "pipeline_parallel_size": 1, "kv_cache_dtype": "auto"}
+    was |= {"data_parallel_size": 1, "enable_expert_parallel": False, **found}
     if resized := [n for n in _SIZE_THE_CACHE if n in given and given[n] != was.get(n)]:
         found.pop("kv_cache_tokens", None)
         return [

@@ -2,33 +2,93 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from planner.catalog.cache import cache_layout
+from planner.catalog.ops import SparseAttentionOp
 from planner.deployment import Deployment, Pool
 from planner.engines.block_fp8 import cut_blocks
-from planner.engines.engine import Engine, Launch, Settings
-from planner.engines.stated_memory import static_fraction
+from planner.engines.dp_attention import divide_tp
+from planner.engines.engine import Engine, Settings
+from planner.engines.hardware import has, is_amd, is_sm100, uneven_experts
+from planner.engines.sglang import memory
+from planner.engines.sglang.launch import (
+    BUDGET,
+    DP_CONSERVATIVENESS,
+    LAUNCH,
+    MAX_PREFILL_TOKENS,
+    decode_may_cache,
+    dispatched_tokens,
+)
 from planner.errors import InputError
 
-BUDGET = "max_num_batched_tokens"
-MAX_PREFILL_TOKENS = 16_384  # its default, which is the budget when prompts are not chunked
 _CHUNK_SIZES = ((20, 2048), (60, 4096), (160, 8192), (math.inf, 16_384))
-_FRACTION_MARGIN, _MOST_FRACTION = 0.005, 0.98
+_RUNNING_WITH_DRAFTS = 48
+_MOST_DISPATCHED = 1024  # DeepEP's limit
 
 
 def _defaults_for(given: Settings) -> Settings:
-    chunked = given.get("enable_chunked_prefill", True)
-    gib = given["gpu"].memory_gib if "gpu" in given else 80
-    budget = next(tokens for under_gib, tokens in _CHUNK_SIZES if gib < under_gib)
+    gpu, model, ranks = given.get("gpu"), given.get("model"), given.get("data_parallel_size", 1)
     stages = (given.get(f"{pool}pipeline_parallel_size", 1) for pool in ("", "prefill_"))
-    return {
-        BUDGET: budget if chunked else MAX_PREFILL_TOKENS,
-        "async_scheduling": max(stages) == 1,
-    }
+    defaults: dict[str, Any] = {"async_scheduling": max(stages) == 1}
+    sparse = has(model, SparseAttentionOp)
+    if is_sm100(gpu) or (sparse and not is_amd(gpu)):  # its default kernels there need these pages
+        defaults["block_size"] = 64
+    if is_sm100(gpu) and sparse:
+        defaults["kv_cache_dtype"] = "fp8"
+    if ranks > 1:
+        defaults["schedule_conservativeness"] = DP_CONSERVATIVENESS
+        # A launch line states this limit, and SGLang then keeps memory for CUDA graphs up to it.
+        defaults["max_num_seqs"] = memory.graph_batch(gpu, ranks * given.get("tp", 1))
+    if given.get("num_speculative_tokens"):
+        defaults["max_num_seqs"] = max(1, _RUNNING_WITH_DRAFTS // ranks)
+    if not given.get("enable_chunked_prefill", True):
+        return defaults | {BUDGET: MAX_PREFILL_TOKENS}
+    if given.get("prefill_replicas"):  # the chunks are that pool's
+        gpu, ranks = given.get("prefill_gpu", gpu), given.get("prefill_data_parallel_size", ranks)
+    gib = gpu.memory_gib if gpu else 80
+    chunk = next(tokens for under_gib, tokens in _CHUNK_SIZES if gib < under_gib)
+    page = given.get("block_size") or defaults.get("block_size", 1)
+    return defaults | {BUDGET: chunk if ranks == 1 else max(1, chunk // ranks // page) * page}
+
+
+def _one_rank(given: dict[str, Any]) -> None:
+    """Its own flags for DP attention, and those that it then divides among the ranks."""
+    switch = "--enable-dp-attention" if given.pop("enable_dp_attention", False) else None
+    if "attn_dp_size" in given:
+        switch = "--attn-dp-size"
+    if not switch:
+        return
+    names = ("attn_dp_size", "dp_size", "data_parallel_size")
+    ranks = next((given[name] for name in names if name in given), 0)
+    if ranks < 1:
+        raise InputError(f"{switch} needs a number of ranks. Give --dp-size, of 1 or more.")
+    if "attn_dp_size" in given and given.setdefault("dp_size", ranks) != given.pop("attn_dp_size"):
+        raise InputError("SGLang takes --attn-dp-size or --dp-size, not both. Leave one out.")
+    divide_tp(given, ranks, switch)
+    for name in ("max_running_requests", "chunked_prefill_size"):
+        if given.get(name, 0) > 0:
+            given[name] = max(1, given[name] // ranks)
+    if ranks > 1 and "schedule_conservativeness" in given:
+        given["schedule_conservativeness"] *= DP_CONSERVATIVENESS
+
+
+def _drafts(given: dict[str, Any]) -> None:
+    if (scored := given.pop("speculative_num_draft_tokens", None)) is not None:
+        drafts = scored - 1  # it counts the token that the drafts follow
+        if given.setdefault("speculative_num_steps", drafts) != drafts:
+            raise InputError(
+                "A tree of drafts is not modelled. Give a --speculative-num-draft-tokens of one "
+                "more than --speculative-num-steps."
+            )
+    own_head = not {"speculative_draft_model_path", "speculative_model"} & given.keys()
+    if own_head and given.get("speculative_algorithm", "").upper() == "EAGLE":
+        given["speculative_algorithm"] = "mtp"
 
 
 def _interpret(settings: Settings) -> Settings:
     given = dict(settings)
+    _one_rank(given)
+    _drafts(given)
     if given.get("chunked_prefill_size") == -1:
         del given["chunked_prefill_size"]
         if given.setdefault("enable_chunked_prefill", False):
@@ -51,9 +111,16 @@ def _conflicts(pool: Pool) -> Iterator[str]:
         yield "SGLang turns mixed chunks off when it speculates. Leave out --enable-mixed-chunk."
 
 
-def _refusals(pool: Pool) -> Iterator[str]:
-    if pool.pipeline_parallel_size > 1 and pool.num_speculative_tokens:
-        yield "it has no n-gram speculation in a pipeline"
+def _refusals(pool: Deployment) -> Iterator[str]:
+    method = pool.draft_method
+    prefills_for_eagle = method in ("mtp", "eagle") and pool.role == "prefill"
+    if pool.pipeline_parallel_size > 1 and method and not prefills_for_eagle:
+        yield f"it has no {'n-gram' if method == 'ngram' else method} speculation in a pipeline"
+    if pool.split.dp > 1 and method == "ngram":
+        yield "it has no n-gram speculation with DP attention"
+    yield from uneven_experts(pool)
+    if (dispatched_tokens(pool) or 0) > _MOST_DISPATCHED:
+        yield f"DeepEP sends at most {_MOST_DISPATCHED:,} tokens of a decode step from each GPU"
     if pool.enable_chunked_prefill and pool.max_num_batched_tokens % pool.block_size:
         yield "--chunked-prefill-size is not whole pages"
 
@@ -61,7 +128,7 @@ def _refusals(pool: Pool) -> Iterator[str]:
 def _caveats(pool: Deployment) -> Iterator[str]:
     if pool.max_queued_requests and pool.prefill_replicas:
         yield "With two pools SGLang ignores --max-queued-requests, though the replay obeys it."
-    if pool.prefill_replicas and pool.enable_prefix_caching and not _decode_may_cache(pool):
+    if pool.prefill_replicas and pool.enable_prefix_caching and not decode_may_cache(pool):
         yield (
             "SGLang's decode pool may refuse a prefix cache with speculation or sliding windows, "
             "so its line has none, though the replay shares prefixes there. Check the fleet with "
@@ -73,30 +140,15 @@ def _caveats(pool: Deployment) -> Iterator[str]:
         yield "--no-scheduler-reserve-full-isl has no effect with SGLang. Leave it out."
     if why := cut_blocks(pool):
         yield f"SGLang may refuse this layout: {why}."
-
-
-def _decode_may_cache(pool: Pool) -> bool:
-    windows = pool.model and cache_layout(pool.model, pool.tp, pool.block_size).window_groups
-    return not (windows or pool.num_speculative_tokens)
-
-
-def _amend(pool: Pool, stated: Settings) -> Settings:
-    amended = dict(stated)
-    if not pool.enable_chunked_prefill:
-        amended["max_prefill_tokens"] = amended.pop(BUDGET)
-    elif pool.max_num_batched_tokens > MAX_PREFILL_TOKENS:
-        amended["max_prefill_tokens"] = pool.max_num_batched_tokens
-    if pool.num_speculative_tokens:
-        amended["num_speculative_tokens"] += 1  # it counts the token that the drafts follow
-    if amended.pop("enable_expert_parallel", False):
-        amended["ep_size"] = pool.tp
-    if stated.get("role") == "decode" and pool.enable_prefix_caching and _decode_may_cache(pool):
-        amended["disaggregation_decode_enable_radix_cache"] = True  # it is off there by default
-    # --max-total-tokens is only a ceiling on what the fraction leaves room for.
-    if pool.model and pool.gpu and not pool.mem_fraction_static:
-        needed = static_fraction(pool, pool.model, pool.gpu, stated["kv_cache_tokens"])
-        amended["mem_fraction_static"] = min(round(needed + _FRACTION_MARGIN, 3), _MOST_FRACTION)
-    return amended
+    if pool.mem_fraction_static and pool.gpu_memory_utilization:
+        yield "--gpu-memory-utilization has no effect beside --mem-fraction-static. Leave one out."
+    sized = pool.kv_cache_tokens or pool.num_gpu_blocks_override or pool.kv_cache_memory_bytes
+    by_default = pool.model and pool.gpu and not (sized or pool.gpu_memory_utilization)
+    if by_default and not memory.static_fraction(pool):
+        yield (
+            "SGLang's default --mem-fraction-static leaves no KV cache here. The cache is sized "
+            "by vLLM's rule, and the launch line raises the fraction to match."
+        )
 
 
 SGLANG = Engine(
@@ -110,12 +162,22 @@ SGLANG = Engine(
     pool_holds_null_block=False,
     needs_room_for_longest=False,
     checked_against="SGLang 1.0.1",
-    defaults={"max_num_seqs": 2048, "block_size": 1},
+    memory_rule=memory.memory_rule,
+    own_pools=memory.own_pools,
+    defaults={
+        "max_num_seqs": memory.UNSET_RUNNING,
+        "block_size": 1,
+        "gpu_memory_utilization": None,
+    },
     defaults_for=_defaults_for,
     unchunked_budget_grows=False,
     flags={
         "tp": "--tp-size",
         "pipeline_parallel_size": "--pp-size",
+        "data_parallel_size": "--dp-size",
+        "expert_parallel_size": "--ep-size",
+        "num_speculative_tokens": "--speculative-num-steps",
+        "speculative_model": "--speculative-draft-model-path",
         "max_num_seqs": "--max-running-requests",
         BUDGET: "--chunked-prefill-size",
         "max_model_len": "--context-length",
@@ -127,35 +189,18 @@ SGLANG = Engine(
         "async_scheduling": "--disable-overlap-schedule",
     },
     values={"shortest-prompt": "shortest-prefill-first"},
-    other_aliases={BUDGET: "--max-prefill-tokens"},
+    other_aliases={BUDGET: "--max-prefill-tokens", "speculative_method": "--speculative-algorithm"},
+    own_words={
+        "enable_dp_attention": bool,
+        "attn_dp_size": int,
+        "speculative_num_draft_tokens": int,
+    },
     interpret=_interpret,
     own_policies=("lpm",),
     conflicts=_conflicts,
     refusals=_refusals,
     caveats=_caveats,
-    launch=Launch(
-        "python -m sglang.launch_server --model-path",
-        same_flags=(
-            *("enable_mixed_chunk", "schedule_conservativeness", "max_queued_requests"),
-            *("kv_cache_dtype", "quantization", "max_prefill_tokens", "ep_size"),
-            *("mem_fraction_static", "disaggregation_decode_enable_radix_cache"),
-        ),
-        phrases={
-            ("enable_chunked_prefill", False): "--chunked-prefill-size -1",
-            ("scheduling_policy", "priority"): (
-                "--enable-priority-scheduling --schedule-low-priority-values-first"
-            ),
-            ("scheduling_policy", "lpm"): "--schedule-policy lpm",
-            ("kv_cache_dtype", "fp8"): "--kv-cache-dtype fp8_e4m3",
-            # A breadth of one makes the drafts a chain, as replayed, and not a tree.
-            "num_speculative_tokens": (
-                "--speculative-algorithm NGRAM --speculative-num-draft-tokens {} "
-                "--speculative-ngram-max-bfs-breadth 1"
-            ),
-            "role": "--disaggregation-mode {}",
-        },
-        logs_pool_as="max_total_num_tokens",
-        proxy="python -m sglang_router.launch_router --pd-disaggregation",
-        amend=_amend,
-    ),
+    shares_experts=True,
+    reports_acceptance="SGLang logs it as 'accept len', and exports sglang:spec_accept_length.",
+    launch=LAUNCH,
 )

@@ -4,22 +4,42 @@ from collections.abc import Iterator
 from typing import Any
 
 from planner.catalog.cache import cache_layout
-from planner.deployment import NO_BUDGET, Pool, Release
+from planner.catalog.ops import LatentAttentionOp, SparseAttentionOp
+from planner.deployment import NO_BUDGET, Pool, Release, flag
 from planner.engines.block_fp8 import cut_blocks
-from planner.engines.engine import Engine, Launch, Settings
+from planner.engines.engine import Engine, Settings
+from planner.engines.hardware import all_to_all, has, is_amd, is_sm100, uneven_experts
+from planner.engines.speculation import config_settings
+from planner.engines.vllm.launch import LAUNCH
+from planner.errors import InputError
 
-_KV_TRANSFER = """--kv-transfer-config '{"kv_connector":"NixlConnector","kv_role":"ROLE"}'"""
 _SUBDIVIDES_BLOCKS = (0, 29)  # of fp8 experts
 _KERNEL_BLOCK = 16
 
 
 def _defaults_for(given: Settings) -> Settings:
-    gpu, seqs, tokens = given.get("gpu"), 1024, 8192
+    gpu, model, seqs, tokens = given.get("gpu"), given.get("model"), 1024, 8192
     if gpu and (gpu.memory_gib < 70 or "a100" in gpu.name):
         seqs, tokens = 256, 2048
     elif gpu and gpu.memory_gib >= 160:
         tokens = 16384
-    return {"max_num_seqs": seqs, "max_num_batched_tokens": tokens}
+    defaults = {"max_num_seqs": seqs, "max_num_batched_tokens": tokens}
+    # The smallest block that the attention kernel takes.
+    if has(model, SparseAttentionOp) and not is_amd(gpu):
+        defaults["block_size"] = 64
+    elif has(model, LatentAttentionOp) and is_sm100(gpu):
+        defaults["block_size"] = 32
+    return defaults
+
+
+def _interpret(settings: Settings) -> Settings:
+    given = dict(settings)
+    if (config := given.pop("speculative_config", None)) is None:
+        return given
+    for name, value in config_settings(config).items():
+        if given.setdefault(name, value) != value:
+            raise InputError(f"--speculative-config also sets {flag(name)}. Give only one.")
+    return given
 
 
 def _defaults_in(release: Release, given: Settings) -> Settings:
@@ -37,7 +57,17 @@ def _defaults_in(release: Release, given: Settings) -> Settings:
     return defaults
 
 
+def _conflicts(pool: Pool) -> Iterator[str]:
+    if (split := pool.split).ep not in (1, split.expert_gpus):
+        yield (
+            f"vLLM deals experts to all {split.expert_gpus} GPUs or slices them over all. Give "
+            "--enable-expert-parallel in place of --expert-parallel-size, or another --scheduler."
+        )
+
+
 def _refusals(pool: Pool) -> Iterator[str]:
+    if all_to_all(pool):
+        yield from uneven_experts(pool)
     length, budget = pool.length_limit, pool.max_num_batched_tokens
     if length and budget < length and not pool.enable_chunked_prefill:
         yield (
@@ -61,6 +91,13 @@ def _refusals(pool: Pool) -> Iterator[str]:
 
 
 def _caveats(pool: Pool) -> Iterator[str]:
+    sized = pool.kv_cache_tokens or pool.num_gpu_blocks_override or pool.kv_cache_memory_bytes
+    if pool.model and pool.split.dp > 1 and pool.split.ep > 1 and not sized:
+        yield (
+            "No start-up log checks a rank's KV cache under DP attention. Some of vLLM's expert "
+            "kernels reserve several GiB more, in case every rank's tokens reach one GPU. Check "
+            "the logged size, and lower --max-num-batched-tokens if it is short."
+        )
     if VLLM.release(pool.engine_version) >= _SUBDIVIDES_BLOCKS and (why := cut_blocks(pool)):
         yield (
             "vLLM refuses this layout before 0.29, and still does for a compressed-tensors or "
@@ -84,34 +121,16 @@ VLLM = Engine(
     defaults_in=_defaults_in,
     defaults_for=_defaults_for,
     flags={"max_concurrent_requests": "--max-num-queued-reqs"},
+    other_aliases={"speculative_method": "--spec-method"},
+    own_words={"speculative_config": str},
+    interpret=_interpret,
+    shares_experts=True,
+    reports_acceptance=(
+        "vLLM logs it as 'Mean acceptance length'; in its metrics it is 1 + "
+        "vllm:spec_decode_num_accepted_tokens_total / vllm:spec_decode_num_drafts_total."
+    ),
+    conflicts=_conflicts,
     refusals=_refusals,
     caveats=_caveats,
-    launch=Launch(
-        "vllm serve",
-        same_flags=(
-            *("pipeline_parallel_size", "enable_expert_parallel", "quantization", "kv_cache_dtype"),
-            *("max_num_seqs", "max_num_batched_tokens", "max_model_len", "gpu_memory_utilization"),
-            *("num_gpu_blocks_override", "block_size", "watermark", "long_prefill_token_threshold"),
-            *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"),
-            *("scheduler_reserve_full_isl", "prefix_cache_retention_interval"),
-            *("kv_cache_memory_bytes", "hf_overrides"),
-        ),
-        phrases={
-            "tp": "--tensor-parallel-size {}",
-            ("scheduling_policy", "priority"): "--scheduling-policy priority",
-            "kv_cache_tokens": "",  # read from its log, not set
-            "num_speculative_tokens": (
-                """--speculative-config '{"method":"ngram","num_speculative_tokens":{}}'"""
-            ),
-            ("role", "prefill"): _KV_TRANSFER.replace("ROLE", "kv_producer"),
-            ("role", "decode"): _KV_TRANSFER.replace("ROLE", "kv_consumer"),
-        },
-        since={
-            "scheduler_reserve_full_isl": (0, 19),
-            "watermark": (0, 24),
-            "max_concurrent_requests": (0, 29),
-            "prefix_cache_retention_interval": (0, 29),
-        },
-        proxy="a disaggregation proxy, such as vllm-router",
-    ),
+    launch=LAUNCH,
 )

@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 
-from planner.deployment import flag
+from planner.deployment import parse_value
 from planner.deployment.json_flags import json_object
-from planner.engines.syntax import Flags, Syntax, logged_members
+from planner.engines.speculation import method_named, read_config, settle_drafts
+from planner.engines.syntax import ROLE, Flags, Syntax, logged_members
 
 _SAME = (
     *("model", "quantization", "kv_cache_dtype", "max_model_len", "hf_overrides"),
@@ -14,10 +15,10 @@ _SAME = (
     *("kv_cache_memory_bytes", "num_gpu_blocks_override", "prefix_cache_retention_interval"),
     *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold", "watermark"),
     *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling", "scheduling_policy"),
-    *("scheduler_reserve_full_isl", "num_speculative_tokens"),
+    *("scheduler_reserve_full_isl", "num_speculative_tokens", "data_parallel_size"),
     # These are no settings of ours.
-    *("config", "data_parallel_size", "nnodes", "dtype", "enforce_eager", "rope_scaling"),
-    *("speculative_config", "spec_method", "spec_model"),
+    *("config", "nnodes", "data_parallel_size_local", "dtype", "enforce_eager", "rope_scaling"),
+    *("speculative_config", "all2all_backend", "kv_transfer_config"),
 )
 _USED = {name: name for name in _SAME} | {
     **dict.fromkeys(("tensor_parallel_size", "tp"), "tp"),
@@ -28,7 +29,10 @@ _USED = {name: name for name in _SAME} | {
     "q": "quantization",
     "sc": "speculative_config",
     "spec_tokens": "num_speculative_tokens",
-    "speculative_model": "spec_model",
+    "spec_method": "speculative_method",
+    **dict.fromkeys(("spec_model", "speculative_model"), "speculative_model"),
+    "dpl": "data_parallel_size_local",
+    "n": "nnodes",
     "device_memory_utilization": "gpu_memory_utilization",
     "max_num_queued_reqs": "max_concurrent_requests",
 }
@@ -44,20 +48,21 @@ _HARMLESS = (
     r"|(default_)?chat_template.*|response_role|tool_.*|reasoning_.*|structured_outputs_config"
     r"|guided_decoding_backend|(uvicorn_)?log_.*|logging_config|max_log_len|max_logprobs|swap_space"
     r"|otlp_.*|collect_detailed_traces|(kv_cache|cudagraph)_metrics|aggregate_engine_logging"
-    r"|distributed_.*|master_.*|node_rank|headless|data_parallel_(address|rpc_port|backend)"
+    r"|distributed_.*|master_.*|node_rank|headless|r|dp[abnpr]"
+    r"|data_parallel_(address|rpc_port|backend|(start_)?rank)"
     r"|api_server_count|.*_timeout|kv_events_config|prefix_caching_hash_algo|limit_mm_per_prompt"
     r"|mm_processor_.*|disable_access_log_for_endpoints|(no_)?(trust_.*|use_tqdm_on_load|return_.*"
     r"|(en|dis)able_(log.*|.*_(log|docs|metrics|details|headers|tracking|usage|endpoint)"
     r"|auto_tool_choice|sleep_mode|ssl_refresh))"
 )
 # The engine's config line lists every setting, changed or not. Only these others are worth naming.
-_NOTABLE = ("enable_lora", "kv_transfer_config", "cpu_offload_gb", "device_config")
+_NOTABLE = ("enable_lora", "cpu_offload_gb", "device_config")
 _LOGGED_AS = {"max_seq_len": "max_model_len", "chunked_prefill_enabled": "enable_chunked_prefill"}
 _NUMBER = r"(\d[\d,]*(?:\.\d+)?)"
 _STATEMENTS = {
     "max_num_batched_tokens": r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)",
     "async_scheduling": r"Async(?:hronous)? scheduling (?:is|will be) (enabled|disabled)",
-    "spec_method": r"SpeculativeConfig\(method='(\w+)",
+    "speculative_method": r"SpeculativeConfig\(method='(\w+)",
     "num_speculative_tokens": r"num_spec_tokens=(\d+)",
     "engine_version": r"LLM engine \(v?([\w.+]+)",
     "kv_cache_tokens": rf"[CG]PU KV cache size: {_NUMBER} tokens",
@@ -67,7 +72,7 @@ _STATEMENTS = {
     "max_model_len": rf"Maximum concurrency for {_NUMBER} tokens",
 }
 _LACKS_ARGUMENTS = "log_lacks_arguments"
-_NGRAM = ("ngram", "[ngram]", "ngram_gpu")
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
 def _after(line: str, stated: Flags) -> Flags:
@@ -117,27 +122,46 @@ def _interpret(flags: Flags) -> Iterator[str]:
         overrides = json_object(flags.get("hf_overrides", "{}"), "--hf-overrides")
         overrides["rope_scaling"] = json_object(scaling, "--rope-scaling")
         flags["hf_overrides"] = json.dumps(overrides)
+    _nodes(flags)
+    _role(flags)
     yield from _speculation(flags)
 
 
+def _nodes(flags: Flags) -> None:
+    """Count the commands that start one replica, where its ranks are given out among them."""
+    ranks, local = (
+        flags.get(name, "") for name in ("data_parallel_size", "data_parallel_size_local")
+    )
+    if {"data_parallel_rank", "dpn"} & flags.keys():
+        local = "1"
+    flags.pop("data_parallel_size_local", None)
+    if ranks and local and "nnodes" not in flags:
+        each = parse_value("--data-parallel-size-local", int, local)
+        if each > 0:  # otherwise it is only a front end
+            flags["nnodes"] = str(-(-parse_value("--data-parallel-size", int, ranks) // each))
+    # One of the fast ones is assumed across nodes, and any of them inside one.
+    slow = flags.get("all2all_backend") in ("naive", "allgather_reducescatter")
+    if not slow or flags.get("nnodes", "1") == "1":
+        flags.pop("all2all_backend", None)
+
+
+def _role(flags: Flags) -> None:
+    named = re.search("|".join(_ROLES), flags.get("kv_transfer_config", ""))
+    if named:
+        flags[ROLE] = _ROLES[named[0]]
+
+
 def _speculation(flags: Flags) -> Iterator[str]:
-    config = flags.pop("speculative_config", None)
-    members = json_object(config or "{}", flag("speculative_config"))
-    method, model = flags.pop("spec_method", None), flags.pop("spec_model", None)
-    method = method or members.get("method") or model or members.get("model")
-    if drafts := members.get("num_speculative_tokens"):
-        flags.setdefault("num_speculative_tokens", str(drafts))
-    if "num_speculative_tokens" in flags:
-        if method not in _NGRAM:
-            yield (
-                f"vLLM drafts with {str(method or 'a draft model')[:40]!r}, which is replayed as "
-                "n-gram drafting: the time and memory that drafting takes are not charged."
-            )
-    elif config or method:
-        yield (
-            "vLLM was started with --speculative-config, but its number of drafts is not stated. "
-            "Give --num-speculative-tokens and --acceptance-length, or it is replayed without."
-        )
+    found, others = read_config(flags.pop("speculative_config", "{}"))
+    flags |= found | flags
+    if method_named(flags.get("speculative_model", "")):  # as older releases name a method
+        flags.setdefault("speculative_method", flags.pop("speculative_model"))
+    if others:
+        yield f"Members of --speculative-config are not modelled: {', '.join(others[:8])}."
+    if checkpoint := flags.get("speculative_model", "").lower():  # it goes by the name too
+        named = next((word for word in ("eagle3", "eagle") if word in checkpoint), "draft_model")
+        flags.setdefault("speculative_method", named)
+    yield from settle_drafts("vLLM", flags)
 
 
 SYNTAX = Syntax(
