@@ -17,6 +17,7 @@ from planner.deployment.setting import MAX_REPLICAS, flag, setting
 from planner.deployment.version import release_of
 from planner.errors import InputError, check_range, unknown
 
+KV_SIZES = ("kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes")
 NEEDS_A_MODEL = "needs the size of a token's KV. Give --model, even with --step-cost."
 
 
@@ -67,6 +68,10 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
     @property
     def length_limit(self) -> int | None:
         return self.max_model_len or (self.model.max_positions if self.model else None)
+
+    @property
+    def kv_size_is_stated(self) -> bool:
+        return any(getattr(self, name) for name in KV_SIZES)
 
     @property
     def draft_method(self) -> str | None:

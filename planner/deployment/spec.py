@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from planner.catalog.gpus import Gpu
 from planner.deployment.clients import Clients
-from planner.deployment.pool import NEEDS_A_MODEL, Pool
+from planner.deployment.pool import KV_SIZES, NEEDS_A_MODEL, Pool
 from planner.deployment.setting import MAX_REPLICAS, MAX_SECONDS, flag, setting
 
 ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", "prefix-aware")
@@ -20,7 +20,6 @@ _OVERRIDES = (
     "enable_expert_parallel",
     "expert_parallel_size",
 )
-_POOL_SIZES = ("kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes")
 _OF_THE_PREFILL_POOL = (*(f"prefill_{name}" for name in _OVERRIDES), "kv_link_gb_s")
 
 
@@ -97,7 +96,7 @@ class Deployment(Clients, Pool):
         if self.expert_parallel_size and self.prefill_enable_expert_parallel is not None:
             own.setdefault("expert_parallel_size", self.prefill_expert_parallel_size)
         if own:  # a stated KV size is the decode pool's, and says nothing of other hardware
-            own |= dict.fromkeys(_POOL_SIZES)
+            own |= dict.fromkeys(KV_SIZES)
         own |= {"replicas": self.prefill_replicas, "prefill_replicas": 0, "fail_replica_at_s": None}
         return _PrefillPool(**vars(self) | own)
 

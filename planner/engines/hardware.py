@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from planner.catalog.gpus import Gpu
 from planner.catalog.model import Model
-from planner.catalog.ops import Op
+from planner.catalog.ops import LatentAttentionOp, Op, ScanOp, SparseAttentionOp
 from planner.catalog.shard import ops
 from planner.catalog.split import Split
 from planner.deployment import Pool
@@ -23,6 +23,16 @@ def is_amd(gpu: Gpu | None) -> bool:
 
 def has(model: Model | None, kind: type[Op]) -> bool:
     return bool(model and ops(model, kind, Split()))
+
+
+def has_latent_attention(model: Model | None) -> bool:
+    return has(model, LatentAttentionOp) or has(model, SparseAttentionOp)
+
+
+def newer_layers(pool: Pool) -> Iterator[str]:
+    """For an engine that is no longer developed."""
+    if has(pool.model, SparseAttentionOp) or has(pool.model, ScanOp):
+        yield "it has no kernels for this model's sparse attention or recurrent layers"
 
 
 def formats(pool: Pool) -> set[str]:

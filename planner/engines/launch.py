@@ -44,10 +44,7 @@ def _length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
     lengths = []
     for pool in filter(None, (deployment, deployment.prefill_pool)):
         if (longest := capacity(pool).longest) is not None and longest < default:
-            stated = (
-                pool.kv_cache_tokens or pool.num_gpu_blocks_override or pool.kv_cache_memory_bytes
-            )
-            safe = 0 if stated else int(longest * POOL_MARGIN) // 1024 * 1024
+            safe = 0 if pool.kv_size_is_stated else int(longest * POOL_MARGIN) // 1024 * 1024
             lengths.append(max(2, safe or longest - pool.block_size))
     budget = deployment.max_num_batched_tokens
     if engine.keeps_to_budget and not deployment.enable_chunked_prefill and budget < default:

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from planner.deployment import Pool
 from planner.engines.engine import Engine, Launch, Settings
+from planner.engines.hardware import newer_layers
 
 
 def _refusals(pool: Pool) -> Iterator[str]:
+    yield from newer_layers(pool)
     if pool.model and pool.model.layers % pool.pipeline_parallel_size:
         yield f"--pipeline-parallel-size does not divide the model's {pool.model.layers} layers"
 

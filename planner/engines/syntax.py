@@ -15,7 +15,6 @@ Flags = dict[str, str]  # as text; under our name if it is used, and otherwise u
 
 UNSET = "\0"  # stands on each side of the name of a variable whose value is unknown
 MODEL = "model"
-ROLE = "role"  # prefill or decode, where a server says that it is of one pool
 
 _OPTION = re.compile(
     r"(?:--([a-zA-Z][\w-]*)|-([a-zA-Z]{1,3}\d?))(?:\.([\w.+-]+))?(?:[=\s]\s*(.*))?", re.S | re.A
@@ -41,6 +40,8 @@ class Syntax:
     after: Callable[[str, Flags], Flags]  # what its log has stated up to this line
     # Replaces flags that are no setting by settings, and yields warnings.
     interpret: Callable[[Flags], Iterator[str]]
+    pool_flags: tuple[str, ...]  # for a server of one pool; the first says which, by `roles`
+    roles: Mapping[str, str]
     ranks_share_mlps: bool = False  # even a dense model's, under DP attention
 
     @cached_property
@@ -53,6 +54,11 @@ class Syntax:
             if word.startswith("enable_"):
                 found.setdefault(f"dis{word[2:]}", (name, True))
         return found
+
+    def role(self, flags: Flags) -> str | None:
+        """prefill or decode, if the server does only that."""
+        text = flags.get(self.pool_flags[0], "")
+        return next((role for word, role in self.roles.items() if word in text), None)
 
     def is_harmless(self, word: str) -> bool:
         return word not in self.spellings and bool(re.fullmatch(self.harmless, word))

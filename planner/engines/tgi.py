@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from planner.deployment import Pool
 from planner.engines.engine import Engine, Launch, Settings
+from planner.engines.hardware import newer_layers
 
 CONCURRENCY = 65_536  # its own 128 would shed requests that the replay served
 
 
 def _refusals(pool: Pool) -> Iterator[str]:
+    yield from newer_layers(pool)
     if pool.nodes_per_replica > 1:
         yield "it runs on one node only"
 

@@ -4,14 +4,14 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from planner.catalog.ops import LatentAttentionOp, ScanOp, SparseAttentionOp
+from planner.catalog.ops import ScanOp, SparseAttentionOp
 from planner.deployment import Deployment, Pool
 from planner.deployment.json_flags import as_json
 from planner.deployment.pool import draft_method
 from planner.engines.block_fp8 import cut_blocks
 from planner.engines.dp_attention import divide_tp
 from planner.engines.engine import Engine, Launch, MemoryRule, Settings, vllm_rule
-from planner.engines.hardware import formats, has, is_amd, uneven_experts
+from planner.engines.hardware import formats, has, has_latent_attention, is_amd, uneven_experts
 from planner.engines.own_pools import CONTEXT_GIB, OwnPools, stage_cache, with_states
 
 _SET = "--set"  # only its prototypes take this flag, so `_write` gathers these into a file
@@ -80,7 +80,7 @@ def _refusals(pool: Pool) -> Iterator[str]:
         yield "its NVFP4 kernels need Blackwell"
     if "fp8" in formats(pool) and not gpu.fp8_tflops:
         yield f"{gpu.label} cannot compute in fp8, and it has no other kernels for fp8 weights"
-    latent = has(pool.model, LatentAttentionOp) or has(pool.model, SparseAttentionOp)
+    latent = has_latent_attention(pool.model)
     if gpu.name in _BEFORE_HOPPER and (latent or "mxfp4" in formats(pool)):
         yield f"its {'latent attention' if latent else 'MXFP4'} kernels need Hopper or later"
 

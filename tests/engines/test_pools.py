@@ -78,7 +78,6 @@ def test_sglangs_log(read, as_dict):
         "scheduler": "sglang",
         "model": "Qwen/Qwen3-8B",
         "tp": 2,
-        "mem_fraction_static": 0.83,
         "kv_cache_tokens": 812_345,
         "max_num_seqs": 3072,
         "max_num_batched_tokens": 4096,

@@ -17,7 +17,7 @@ from planner.deployment import Pool
 from planner.engines.vllm import VLLM
 from planner.errors import InputError
 
-LOGGED = ("logged_gib", "logged_concurrency")
+LOGGED = ("logged_gib", "logged_concurrency", "logged_size")
 
 
 def known_model(settings: Mapping[str, Any]) -> Model | None:
@@ -50,7 +50,7 @@ def logged_tokens(
     tokens, release = found.get("kv_cache_tokens"), VLLM.release(found.get("engine_version"))
     if tokens and attention == 1 and not layout.recurrent_groups:
         return int(tokens)
-    gib, concurrency = map(logged.get, LOGGED)
+    gib, concurrency = logged.get("logged_gib"), logged.get("logged_concurrency")
     length = found.get("max_model_len", model.max_positions)
     # From 0.34 the memory is logged before warm-up takes its share.
     if gib and not (tokens and release >= (0, 34)):

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -20,6 +21,7 @@ from planner.engines.servers.containers import as_words
 from planner.engines.servers.manifests import in_documents
 from planner.engines.servers.settings import listed, settings_of
 from planner.engines.servers.shell import MOST_CHARACTERS, PASSED_ON
+from planner.engines.servers.two_pools import joined
 from planner.engines.syntax import UNSET, Flags, Syntax, unresolved
 from planner.errors import InputError, unknown
 from planner.files import decode_stream
@@ -76,7 +78,7 @@ def read_server(
         head, start = _read(Path(path))
         if start:
             reading = settings_of(*start, given)
-            return _config(start[0], reading.settings, given, reading.warnings)
+            return _config(start[0], reading.settings, reading.warnings, given)
         servers = _servers(head, Path(path))
         if name and name not in (names := [each.name for each in servers]):
             raise unknown("server", name, names)
@@ -154,11 +156,31 @@ def _of_servers(
             "one. Give the log from its beginning, uncompressed, or the command line in quotes."
         )
     servers = [each for each in servers if each.copies != 0] or servers
-    stated = [_flags(each, text) for each in servers]
-    server, (flags, warnings) = servers[0], stated[0]
+    pools = defaultdict(list)
+    for server in servers:
+        flags, warnings = _flags(server, text)
+        pools[server.syntax.role(flags)].append((server, flags, warnings))
+    if pools.keys() != {"prefill", "decode"}:
+        started = [each for pool in pools.values() for each in pool]
+        return _config(servers[0].syntax, *_of_one_pool(started, given, counts_copies), given)
+    for server, flags, _ in (*pools["prefill"], *pools["decode"]):
+        for name in server.syntax.pool_flags:
+            flags.pop(name, None)
+    prefill, doubts = _of_one_pool(pools["prefill"], given, counts_copies=True)
+    decode, warnings = _of_one_pool(pools["decode"], given, counts_copies)
+    if len({each.syntax.engine for each in servers}) > 1:
+        raise _several(servers, "their engines")
+    found, others = joined(prefill, decode)
+    return _config(servers[0].syntax, found, [*warnings, *doubts, *others], given)
+
+
+def _of_one_pool(
+    started: list[tuple[Server, Flags, list[str]]], given: Mapping[str, Any], counts_copies: bool
+) -> tuple[dict[str, Any], list[str]]:
+    servers, (server, flags, warnings) = [each for each, _, _ in started], started[0]
     kinds = [
         (each.syntax.engine, {k: v for k, v in own.items() if not each.syntax.is_harmless(k)})
-        for each, (own, _) in zip(servers, stated, strict=True)
+        for each, own, _ in started
     ]
     if len({each.group for each in servers}) > 1:
         raise _several(servers, "their pools or profiles")
@@ -187,7 +209,7 @@ def _of_servers(
         warnings.append(
             f"The file's {copies} replicas are left to the search. --current judges them."
         )
-    return _config(server.syntax, found, given, tuple(warnings))
+    return found, warnings
 
 
 def _several(servers: list[Server], what: str) -> InputError:
@@ -238,7 +260,7 @@ def _flags(server: Server, text: str) -> tuple[Flags, list[str]]:
 
 
 def _config(
-    syntax: Syntax, found: dict[str, Any], given: Mapping[str, Any], warnings: tuple[str, ...]
+    syntax: Syntax, found: dict[str, Any], warnings: Sequence[str], given: Mapping[str, Any]
 ) -> ServerConfig:
     if syntax.engine != Pool.scheduler:
         found["scheduler"] = syntax.engine

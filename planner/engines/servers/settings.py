@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from planner.deployment import flag, parse_value, release_of
+from planner.deployment.pool import KV_SIZES
 from planner.engines.registry import ENGINES
 from planner.engines.servers.logged_pool import LOGGED, known_model, logged_tokens
 from planner.engines.settings import SETTINGS, read_setting
-from planner.engines.syntax import ROLE, UNSET, Flags, Syntax, unresolved
+from planner.engines.syntax import UNSET, Flags, Syntax, unresolved
 
-_SIZES = {"kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_bytes"}
+_SIZES = set(KV_SIZES)
 # A KV size that was logged holds only while these are as they were.
 _SIZE_THE_CACHE = (
     *("tp", "pipeline_parallel_size", "quantization", "kv_cache_dtype", "gpu_memory_utilization"),
@@ -32,7 +33,6 @@ class Reading:
     settings: dict[str, Any]  # `replicas` is of one copy of the server
     warnings: tuple[str, ...]
     nodes: int  # that one copy is spread over
-    role: str | None
 
 
 def settings_of(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Reading:
@@ -40,7 +40,7 @@ def settings_of(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Read
     label, flags = ENGINES[syntax.engine].label, _resolved(syntax, stated, given)
     warnings = list(syntax.interpret(flags))
     logged = {name: float(flags.pop(name)) for name in LOGGED if name in flags}
-    nodes, role = parse_value("--nnodes", int, flags.pop("nnodes", "1")), flags.pop(ROLE, None)
+    nodes = parse_value("--nnodes", int, flags.pop("nnodes", "1"))
     if not release_of(flags.get("engine_version", "")):
         flags.pop("engine_version", None)
     warnings += _precision_and_graphs(label, flags)
@@ -59,7 +59,7 @@ def settings_of(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Read
     if others := [flag(name) for name, text in flags.items() if _matters(syntax, name, text)]:
         warnings.append(f"{label} was started with {listed(others)} not modelled, and left out.")
     found = {name: value for name, value in found.items() if value is not None}
-    return Reading(found, tuple(warnings), max(1, nodes), role)
+    return Reading(found, tuple(warnings), max(1, nodes))
 
 
 def listed(names: list[str]) -> str:
@@ -143,6 +143,8 @@ def _pool(
         return [
             f"The KV cache size in {label}'s log does not hold with another {flag(resized[0])}."
         ]
+    if "logged_size" in logged:  # it is what came of the fraction, and no ceiling on an estimate
+        found.pop("mem_fraction_static", None)
     if label == "vLLM" and (model := known_model({**found, **given})):
         found["kv_cache_tokens"] = logged_tokens(model, found, logged)
     return []

@@ -142,8 +142,9 @@ def _caveats(pool: Deployment) -> Iterator[str]:
         yield f"SGLang may refuse this layout: {why}."
     if pool.mem_fraction_static and pool.gpu_memory_utilization:
         yield "--gpu-memory-utilization has no effect beside --mem-fraction-static. Leave one out."
-    sized = pool.kv_cache_tokens or pool.num_gpu_blocks_override or pool.kv_cache_memory_bytes
-    by_default = pool.model and pool.gpu and not (sized or pool.gpu_memory_utilization)
+    by_default = (
+        pool.model and pool.gpu and not (pool.kv_size_is_stated or pool.gpu_memory_utilization)
+    )
     if by_default and not memory.static_fraction(pool):
         yield (
             "SGLang's default --mem-fraction-static leaves no KV cache here. The cache is sized "

@@ -8,7 +8,7 @@ from planner.deployment import flag, parse_value
 from planner.engines.sglang import SGLANG
 from planner.engines.sglang.launch import BUDGET, DP_CONSERVATIVENESS, MAX_PREFILL_TOKENS
 from planner.engines.speculation import settle_drafts
-from planner.engines.syntax import ROLE, Flags, Syntax, logged_members
+from planner.engines.syntax import Flags, Syntax, logged_members
 from planner.errors import InputError
 
 _SAME = (
@@ -148,8 +148,7 @@ def _interpret(flags: Flags) -> Iterator[str]:
     yield from _layout(flags)
     if running := flags.pop("running_on_a_rank", None):
         flags["max_num_seqs"] = running
-    if (role := flags.get("disaggregation_mode")) in ("prefill", "decode"):
-        flags[ROLE] = role
+        flags["logged_size"] = flags["kv_cache_tokens"]
     if flags.pop(_LACKS_ARGUMENTS, None):
         yield (
             "The log lacks SGLang's line of 'server_args', so --tp and others are taken at their "
@@ -187,5 +186,7 @@ SYNTAX = Syntax(
     log_hint=r"server_args=(ServerArgs\(|\{)|max_total_num_tokens=\d+, ",
     after=_after,
     interpret=_interpret,
+    pool_flags=("disaggregation_mode", "disaggregation_decode_enable_radix_cache"),
+    roles={"prefill": "prefill", "decode": "decode"},
     ranks_share_mlps=True,
 )

@@ -53,13 +53,14 @@ def _amend(pool: Deployment, stated: Settings) -> Settings:
         amended["disaggregation_decode_enable_radix_cache"] = True  # it is off there by default
     # --max-total-tokens is only a ceiling on what the fraction leaves room for.
     if pool.model and pool.gpu and not pool.mem_fraction_static:
-        sized = pool.kv_cache_tokens or pool.kv_cache_memory_bytes or pool.num_gpu_blocks_override
-        own = None if sized else static_fraction(pool)
+        own = None if pool.kv_size_is_stated else static_fraction(pool)
         amended["mem_fraction_static"] = own or fraction_for(pool, stated["kv_cache_tokens"])
     return amended
 
 
 def _for_all_ranks(pool: Deployment, amended: dict[str, Any]) -> None:
+    if pool.role == "decode" and pool.enable_chunked_prefill:  # it has no chunks to divide
+        del amended[BUDGET]
     for name in {"tp", "max_num_seqs", BUDGET} & amended.keys():
         amended[name] *= pool.split.dp
     amended.pop("schedule_conservativeness", None)
@@ -81,12 +82,11 @@ def _for_all_ranks(pool: Deployment, amended: dict[str, Any]) -> None:
 def _drafts(pool: Pool, method: str) -> Settings:
     """A breadth of one makes the drafts a chain, as replayed, and not a tree."""
     drafts = pool.num_speculative_tokens
+    algorithm = "NEXTN" if method == "mtp" else method.upper()
     # It counts the token that the drafts follow.
-    stated = {"speculative_algorithm": method.upper(), "speculative_num_draft_tokens": drafts + 1}
+    stated = {"speculative_algorithm": algorithm, "speculative_num_draft_tokens": drafts + 1}
     if method == "ngram":
         return stated | {"speculative_ngram_max_bfs_breadth": 1}
-    if method == "mtp":  # which is EAGLE with the model's own head
-        stated["speculative_algorithm"] = "EAGLE"
     return stated | {"speculative_eagle_topk": 1}
 
 

@@ -6,11 +6,10 @@ from bisect import bisect_left
 from planner.catalog.cache import cache_layout
 from planner.catalog.gpus import Gpu
 from planner.catalog.memory import GIB, NCCL_GIB, weights_gib
-from planner.catalog.ops import LatentAttentionOp, SparseAttentionOp
 from planner.catalog.split import Split
 from planner.deployment import Deployment, Pool
 from planner.engines.engine import MemoryRule, vllm_rule
-from planner.engines.hardware import all_to_all, has
+from planner.engines.hardware import all_to_all, has_latent_attention
 from planner.engines.own_pools import CONTEXT_GIB, OwnPools, stage_cache, with_states
 
 UNSET_RUNNING = 2048  # the least that it allows without --max-running-requests
@@ -48,7 +47,7 @@ def _reserved_mib(pool: Deployment, gpu: Gpu) -> float:
         if ranks > 1:
             mib += batch * ranks * (4.5 if batch > 300 else 3)
     if pool.role != "decode":
-        latent = has(pool.model, LatentAttentionOp) or has(pool.model, SparseAttentionOp)
+        latent = has_latent_attention(pool.model)
         mib += _LATENT_PREFILL_GRAPHS_MIB if latent else _PREFILL_GRAPHS_MIB
     if gpu.memory_gib > 60:
         mib = max(mib, 10_240)

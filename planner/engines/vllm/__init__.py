@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from planner.catalog.cache import cache_layout
+from planner.catalog.memory import GIB
 from planner.catalog.ops import LatentAttentionOp, SparseAttentionOp
-from planner.deployment import NO_BUDGET, Pool, Release, flag
+from planner.catalog.sublayer import Shard
+from planner.deployment import NO_BUDGET, Deployment, Pool, Release, flag
 from planner.engines.block_fp8 import cut_blocks
 from planner.engines.engine import Engine, Settings
 from planner.engines.hardware import all_to_all, has, is_amd, is_sm100, uneven_experts
@@ -90,13 +92,27 @@ def _refusals(pool: Pool) -> Iterator[str]:
             yield f"--prefix-cache-retention-interval is not whole blocks of {layout.block_size}"
 
 
-def _caveats(pool: Pool) -> Iterator[str]:
-    sized = pool.kv_cache_tokens or pool.num_gpu_blocks_override or pool.kv_cache_memory_bytes
-    if pool.model and pool.split.dp > 1 and pool.split.ep > 1 and not sized:
+def _worst_case_scratch_gib(pool: Deployment) -> float:
+    """What experts would take beyond their share, if all the ranks' tokens reached one GPU."""
+    split = pool.split
+    if not (pool.model and (experts := pool.model.experts) and split.ep > 1):
+        return 0
+    tokens = VLLM.step_tokens(pool) * (split.dp - 1)
+    scratch = experts.scratch(Shard.of(pool.model.hidden, split), tokens)
+    return (scratch.experts + scratch.kept) / GIB
+
+
+def _caveats(pool: Deployment) -> Iterator[str]:
+    if not pool.kv_size_is_stated and (gib := _worst_case_scratch_gib(pool)) >= 1:
         yield (
-            "No start-up log checks a rank's KV cache under DP attention. Some of vLLM's expert "
-            "kernels reserve several GiB more, in case every rank's tokens reach one GPU. Check "
-            "the logged size, and lower --max-num-batched-tokens if it is short."
+            f"Under DP attention some of vLLM's expert kernels reserve up to {gib:.0f} GiB more "
+            "than is assumed, in case every rank's tokens reach one GPU. If the KV cache in its "
+            "log is smaller than replayed, lower --max-num-batched-tokens."
+        )
+    if pool.split.dp > 1 and pool.split.expert_gpus <= pool.gpus_per_node < pool.gpus_per_replica:
+        yield (
+            "vLLM keeps a rank's stages together, so its experts exchange tokens between nodes. "
+            "The replay keeps each stage on one node, which is faster."
         )
     if VLLM.release(pool.engine_version) >= _SUBDIVIDES_BLOCKS and (why := cut_blocks(pool)):
         yield (

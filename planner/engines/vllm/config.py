@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from planner.deployment import parse_value
 from planner.deployment.json_flags import json_object
 from planner.engines.speculation import method_named, read_config, settle_drafts
-from planner.engines.syntax import ROLE, Flags, Syntax, logged_members
+from planner.engines.syntax import Flags, Syntax, logged_members
 
 _SAME = (
     *("model", "quantization", "kv_cache_dtype", "max_model_len", "hf_overrides"),
@@ -72,7 +72,6 @@ _STATEMENTS = {
     "max_model_len": rf"Maximum concurrency for {_NUMBER} tokens",
 }
 _LACKS_ARGUMENTS = "log_lacks_arguments"
-_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
 def _after(line: str, stated: Flags) -> Flags:
@@ -123,7 +122,6 @@ def _interpret(flags: Flags) -> Iterator[str]:
         overrides["rope_scaling"] = json_object(scaling, "--rope-scaling")
         flags["hf_overrides"] = json.dumps(overrides)
     _nodes(flags)
-    _role(flags)
     yield from _speculation(flags)
 
 
@@ -143,12 +141,6 @@ def _nodes(flags: Flags) -> None:
     slow = flags.get("all2all_backend") in ("naive", "allgather_reducescatter")
     if not slow or flags.get("nnodes", "1") == "1":
         flags.pop("all2all_backend", None)
-
-
-def _role(flags: Flags) -> None:
-    named = re.search("|".join(_ROLES), flags.get("kv_transfer_config", ""))
-    if named:
-        flags[ROLE] = _ROLES[named[0]]
 
 
 def _speculation(flags: Flags) -> Iterator[str]:
@@ -178,4 +170,6 @@ SYNTAX = Syntax(
     r"|Maximum concurrency|blocks: ",
     after=_after,
     interpret=_interpret,
+    pool_flags=("kv_transfer_config",),
+    roles={"kv_producer": "prefill", "kv_consumer": "decode"},
 )
