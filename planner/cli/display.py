@@ -34,7 +34,8 @@ def show_replay(deployment: Deployment, summary: ReplaySummary) -> None:
     if summary["attribution"]:
         _show_attribution(summary["attribution"])
     out.print()
-    print_facts([*_hardware(summary), *wording.facts(summary)])
+    holder = "DP rank" if deployment.split.dp > 1 else "replica"
+    print_facts([*_hardware(summary), *wording.facts(summary, holder)])
     out.print(f"\n{summary['launch_command']}")
 
 

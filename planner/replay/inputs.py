@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from planner.catalog.cache import request_cache
-from planner.catalog.drafter import drafter
 from planner.catalog.memory import kv_bytes_per_token
 from planner.catalog.model import Model
 from planner.catalog.shard import work_window
@@ -102,8 +101,8 @@ def _transfers(trace: Trace, deployment: Deployment) -> Array:
     assert deployment.model
     prompts = trace.prompt_tokens.astype(float)
     sizes = _cache_bytes(deployment.model, prompts)
-    if deployment.draft_method and (head := drafter(deployment.model, deployment.draft_method)):
-        sizes += _cache_bytes(head, prompts)
+    if deployment.drafter:
+        sizes += _cache_bytes(deployment.drafter, prompts)
     times = np.rint(sizes / deployment.kv_link_gb_s)
     if times.sum() + trace.arrival_ns[-1] > MAX_ARRIVAL_NS:
         raise InputError("The KV transfers would last for centuries. Check --kv-link-gb-s.")
@@ -144,7 +143,7 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
         cost.step.rates(NS_PER_MS),
         _pricing(cost, pool),
         step_curve(cost.step, pool),
-        _shared_curve(cost.step),
+        _shared_curve(cost.step, pool),
         rows.requests(trace, pool, settings, room.plan, kv.blocks, tiers),
         tiers,
         PrefixIds(np.array(offsets, np.int64), np.array(ids, np.int64)),
@@ -223,10 +222,11 @@ def step_curve(cost: StepCost, pool: Deployment) -> Array:
     return cost.curve(tokens) * NS_PER_MS
 
 
-def _shared_curve(cost: StepCost) -> Array:
+def _shared_curve(cost: StepCost, pool: Deployment) -> Array:
     """Nanoseconds by the sum of the ranks' tokens."""
-    count = min(cost.curve_tokens[-1], LONGEST_TABLE) + 1 if cost.shared_ms else 0
-    return cost.shared(np.arange(count)) * NS_PER_MS
+    if pool.split.dp == 1:
+        return np.zeros(1)
+    return cost.shared(np.arange(min(cost.curve_tokens[-1], LONGEST_TABLE) + 1)) * NS_PER_MS
 
 
 def _pricing(cost: Cost, pool: Deployment) -> Pricing:
@@ -235,7 +235,7 @@ def _pricing(cost: Cost, pool: Deployment) -> Pricing:
     shared_rise = float(np.diff(cost.step.shared(cost.step.curve_tokens[-2:]))[0])
     return Pricing(
         token=rise / run * NS_PER_MS,
-        shared_token=shared_rise / run * NS_PER_MS,
+        shared_token=shared_rise / run * NS_PER_MS if pool.split.dp > 1 else 0.0,
         window=work_window(pool.model) if pool.model else 0,
         covered_tokens=min(covered.tokens, UNLIMITED),
         covered_sequences=min(covered.sequences, UNLIMITED),

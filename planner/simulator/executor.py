@@ -44,6 +44,19 @@ class Executor:
     outstanding: int  # of those. Empty ones hold a place too.
     stage_free: Array  # when each stage has finished what it was given
 
+    def launch_alone(self, wasted: Work) -> tuple[Timing, bool]:
+        """Launch the planned step of a replica's only rank. Also say if anything was planned."""
+        batch, start = self.batches[self.outstanding], max(self.now, self.stage_free[0])
+        work, stored = self.fill(batch)
+        if self.settings.waits_for_tokens and self.continues_oldest(batch):
+            start = max(start, self.batches[0].end)
+        swapping = self.swapping()
+        duration = self.meter.duration(add(work, wasted)) if batch.size else 0
+        timing = Timing(self.steps, start, swapping + duration, swapping)
+        self.launch(work, wasted, stored, timing)
+        return timing, batch.size > 0 or self.scheduler.victims.size > 0
+
+    @inlined
     def launch(self, work: Work, wasted: Work, stored: int, timing: Timing) -> None:
         """Queue the batch that was filled on the GPUs."""
         scheduler, meter, batch = self.scheduler, self.meter, self.batches[self.outstanding]
@@ -54,13 +67,12 @@ class Executor:
         meter.count_memory(busy, scheduler.running.size, scheduler.kv.pool.used(), wide(0), empty)
         if self.logs(timing.start):
             self.log_batch(batch, (self.number, timing.number, timing.start, batch.end))
-        if self.settings.explain:
-            self.ledger.charge_step(batch, timing, self.stage_free[0])
         self.outstanding += 1
 
     def swapping(self) -> int:
         """The time that the planned step waits for KV to move to or from the host."""
-        return wide(min(self.scheduler.swapped * self.settings.swap, LONGEST_STEP))
+        swapped = self.scheduler.swapped
+        return wide(min(swapped * self.settings.swap, LONGEST_STEP)) if swapped else 0
 
     def continues_oldest(self, batch: Batch) -> bool:
         """Whether a batch decodes a token that is still in the pipeline, and so in the oldest."""

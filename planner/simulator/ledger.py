@@ -46,7 +46,7 @@ class Ledger:
     settled: int  # when the next step can start
     idle_part: int  # whose clock runs until it does
     last_prefill_end: int
-    decodes: Work  # of the batch that was filled last
+    decodes: Work  # of the batch that was split last
 
     @outlined
     def open(self, index: int, now: int) -> None:
@@ -87,10 +87,13 @@ class Ledger:
         return prefills, decodes
 
     @outlined
-    def charge_step(self, batch: Batch, timing: Timing, next_start: int) -> None:
-        """Split a launched step for each running request, by what it would take with less."""
+    def charge_step(self, batch: Batch, timing: Timing, prefill_time: int, decodes: Load) -> None:
+        """Split a launched step for each running request, by what it would take with less.
+
+        `prefill_time` and `decodes` are of all ranks.
+        """
         scheduler, meter, requests = self.scheduler, self.meter, self.scheduler.requests
-        _, start, _, swapping, prefill_time, decodes = timing
+        start, swapping = timing.start, timing.swapping
         own, decode_time = meter.load(self.decodes), meter.lasts(decodes)
         lag = decode_time - meter.lasts(Load(own.gpu, own.host, own.launch, decodes.tokens))
         self.idle(start)
@@ -105,7 +108,6 @@ class Ledger:
                     time = self.settle(index, batch.end, swapping)
                     self.parts[index, OTHER_PREFILLS] += min(time, prefill_time)
                     self.parts[index, BATCH_SIZE] += max(0, time - prefill_time)
-        self.elapse(next_start, scheduler.kv.pool.used())
 
     def end_wait(self, index: int, start: int) -> None:
         """Close the wait of a request that this step admits."""
@@ -139,7 +141,8 @@ class Ledger:
             return
         behind_prefill = self.last_prefill_end > account.settled
         time = self.settle(index, end, swapping)
-        alone = min(time, self.meter.duration(row_work(row, request, self.meter.rates.window)))
+        work = row_work(row, request, self.meter.rates.window)
+        alone = min(time, self.meter.lasts(self.meter.load(work)))
         own, others = DECODE, 0
         if row.prefill and request.num_computed_tokens - row.tokens < account.reached:
             own, alone = PREEMPTION, time

@@ -76,8 +76,6 @@ class Timing(NamedTuple):
     start: int
     duration: int
     swapping: int  # of that
-    prefill_time: int  # what its prefills would take alone, if latency is explained
-    decodes: Load  # likewise
 
 
 @inlined
@@ -96,7 +94,7 @@ def _look_up(table: Array, slope: float, tokens: int) -> float:
 class Meter:
     rates: Record  # `Rates` in nanoseconds, and `Pricing`
     curve: Array  # nanoseconds by batched tokens
-    shared: Array  # what ranks do together, by the sum of their tokens; empty if nothing
+    shared: Array  # what ranks do together, by the sum of their tokens
     ranks: int
     overlap: bool
     gaps: Array  # one histogram after another
@@ -107,8 +105,8 @@ class Meter:
 
     @inlined
     def duration(self, work: Work) -> int:
-        """Of a step in which no other rank has work."""
-        return self.lasts(self.load(work))
+        """Of a step on a replica's only rank."""
+        return self.with_host(self.load(work))
 
     @inlined
     def load(self, work: Work) -> Load:
@@ -117,18 +115,19 @@ class Meter:
         gpu, host = gpu_time(curve, rates, work), host_time(rates, work)
         return Load(gpu, host, launch_time(rates, work), work.tokens)
 
-    @inlined
     def joined(self, load: Load, work: Work) -> Load:
         own = self.load(work)
         gpu, host = max(load.gpu, own.gpu), max(load.host, own.host)
         return Load(gpu, host, max(load.launch, own.launch), load.tokens + own.tokens)
 
-    @inlined
     def lasts(self, load: Load) -> int:
-        gpu, host = load.gpu, load.host
-        if len(self.shared):
-            gpu += _look_up(self.shared, self.rates.shared_token, load.tokens)
-        gpu = max(gpu, load.launch)
+        """The duration of a step on any number of ranks."""
+        shared = _look_up(self.shared, self.rates.shared_token, load.tokens)
+        return self.with_host(Load(load.gpu + shared, load.host, load.launch, load.tokens))
+
+    @inlined
+    def with_host(self, load: Load) -> int:
+        gpu, host = max(load.gpu, load.launch), load.host
         return max(1, wide(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
 
     def count_steps(self, steps: int, time: int, last: Work, padding: Work) -> None:

@@ -26,9 +26,8 @@ class Rank:
     scheduler: Scheduler
     policy: Policy
     executor: Executor
-    # Its part of the latest step.
+    # Its part of the latest step, beside other ranks.
     work: Work
-    wasted: Work
     stored: int  # tokens of all its running requests
     waits: bool  # for a token that is still in the pipeline
     # Coasting.
@@ -43,12 +42,12 @@ class Rank:
         """Make a batch of what was scheduled."""
         executor = self.executor
         batch = executor.batches[executor.outstanding]
-        self.wasted = self.policy.padding(executor.meter.rates.window)
         self.work, self.stored = executor.fill(batch)
         self.waits = self.settings.waits_for_tokens and executor.continues_oldest(batch)
 
+    @outlined
     def launch(self, timing: Timing) -> None:
-        self.executor.launch(self.work, self.wasted, self.stored, timing)
+        self.executor.launch(self.work, NO_WORK, self.stored, timing)
 
     def plan_coasting(self) -> None:
         """Start, go on or stop. If it then coasts, its part of the next step is planned."""
@@ -64,13 +63,13 @@ class Rank:
             self.work = repeated_work(executor, batch, batch.repeats[0].deliveries)
             self.waits = settings.waits_for_tokens and settings.overlap and batch.size > 0
 
-    def coast(self, timing: Timing, delivery: int) -> bool:
+    def coast(self, timing: Timing, due: int) -> bool:
         """Launch the planned step, and deliver the oldest batch. False if that was empty."""
         executor, delivers = self.executor, self.executor.batches[0].size > 0
         self.calls += 1
         if self.work.tokens:
             self.decodes += 1
-        repeat_step(executor, timing, self.calls, delivery)
+        repeat_step(executor, timing, self.calls, max(executor.now, due))
         if self.calls <= self.settings.stages:  # a prompt's excess of sliding blocks goes at once
             self.used = self.scheduler.kv.pool.used()
         if self.coasts == 1:
@@ -79,6 +78,7 @@ class Rank:
             self.coasts -= 1
         return delivers
 
+    @outlined
     def catch_up(self) -> None:
         if self.calls:
             settle(self.executor, NO_WORK, self.calls, self.previous, self.used, self.held)
@@ -95,6 +95,7 @@ class Rank:
         self.fill()
         self.launch(timing)
 
+    @outlined
     def evacuate(self, now: int, retries: Indices) -> None:
         """Hand over every unfinished request, with the tokens that its client has and no KV."""
         scheduler, first = self.scheduler, retries.size
@@ -122,7 +123,6 @@ def new_rank(executor: Executor) -> Rank:
         new_policy(scheduler),
         executor,
         work=NO_WORK,
-        wasted=NO_WORK,
         stored=0,
         waits=False,
         coasts=0,

@@ -55,7 +55,7 @@ class ReplicaSet:
     horizons: Tournament
     ended: Indices  # requests that the fleet has yet to collect
     received: Indices
-    chosen: int  # the rank of the latest request, numbered through the pool
+    chosen: tuple[int, int]  # the replica and rank of the latest request
 
     def advance(self, number: int, until: int) -> bool:
         """False if out of fuel."""
@@ -150,5 +150,5 @@ def new_replica_set(arrays: PoolArrays) -> ReplicaSet:
         horizons,
         ended,
         received,
-        0,
+        (0, 0),
     )

@@ -35,37 +35,34 @@ def route(pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, 
     if request.status >= COMPLETED or not pool.live:  # rejected at the door
         pool.end(index, wide(request.status) if request.status >= COMPLETED else NO_REPLICA)
         return True
-    chosen = _choose_rank(pool, index, turn, samples, sibling, now)
-    number = chosen // settings.ranks
-    if chosen == OUT_OF_FUEL:
+    number, place = pool.chosen if sibling else _choose(pool, index, turn, samples, now)
+    if number == OUT_OF_FUEL or not pool.advance(number, now):
         return False
-    replica, pool.chosen = pool.replicas[number], chosen
-    rank = replica.ranks[chosen - number * settings.ranks]
+    replica, pool.chosen = pool.replicas[number], (number, place)
+    rank = replica.ranks[place]
     queue_full = rank.scheduler.waiting.size >= settings.max_queued
     if queue_full or replica.unfinished() >= settings.max_concurrent:
         pool.end(index, wide(SHED))
         return True
     if len(pool.arrays.rank_of):
-        pool.arrays.rank_of[index] = chosen
+        pool.arrays.rank_of[index] = number * settings.ranks + place
     replica.add(rank, index, now)
     pool.take_stock(number)
     return True
 
 
 @kernel
-def _choose_rank(
-    pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, now: int
-) -> int:
-    """Numbered through the pool. Its replica is advanced to `now`."""
-    ranks = wide(pool.settings.ranks)
-    if pool.settings.router == PREFIX_AWARE and pool.live * ranks > 1 and not sibling:
+def _choose(pool: ReplicaSet, index: int, turn: int, samples: int, now: int) -> tuple[int, int]:
+    """A replica, and one of its ranks."""
+    settings = pool.settings
+    if settings.router == PREFIX_AWARE and pool.live * settings.ranks > 1:
         return _longest_prefix(pool, index, now)
-    number = pool.chosen // ranks if sibling else _choose_replica(pool, turn, samples, now)
-    if number == OUT_OF_FUEL or not pool.advance(number, now):
-        return OUT_OF_FUEL
-    if sibling:
-        return pool.chosen
-    return number if ranks == 1 else number * ranks + _balance(pool.replicas[number])
+    number = _choose_replica(pool, turn, samples, now)
+    if number == OUT_OF_FUEL or settings.ranks == 1:
+        return number, 0
+    if not pool.advance(number, now):
+        return OUT_OF_FUEL, 0
+    return number, _balance(pool.replicas[number])
 
 
 @kernel
@@ -85,15 +82,15 @@ def _choose_replica(pool: ReplicaSet, turn: int, samples: int, now: int) -> int:
 
 
 @outlined
-def _longest_prefix(pool: ReplicaSet, index: int, now: int) -> int:
+def _longest_prefix(pool: ReplicaSet, index: int, now: int) -> tuple[int, int]:
     """Among the ranks of all replicas that are not far busier than others."""
     ranks, least = wide(pool.settings.ranks), wide(NEVER)
     for number in range(pool.live):
         if not pool.advance(number, now):
-            return OUT_OF_FUEL
+            return OUT_OF_FUEL, 0
         for rank in pool.replicas[number].ranks:
             least = min(least, rank.scheduler.unfinished())
-    chosen, best = 0, (-1, 0)
+    chosen, best = (0, 0), (-1, 0)
     for number in range(pool.live):
         replica = pool.replicas[number]
         for place in range(ranks):
@@ -101,7 +98,7 @@ def _longest_prefix(pool: ReplicaSet, index: int, now: int) -> int:
             if load <= least * IMBALANCE_FACTOR + IMBALANCE_SLACK:
                 hits = replica.caught_up(place).kv.cached_prefix(index)
                 if (hits, -load) > best:
-                    chosen, best = number * ranks + place, (hits, -load)
+                    chosen, best = (number, place), (hits, -load)
     return chosen
 
 
