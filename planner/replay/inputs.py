@@ -6,7 +6,6 @@ import numpy as np
 
 from planner.catalog.cache import request_cache
 from planner.catalog.memory import kv_bytes_per_token
-from planner.catalog.model import Model
 from planner.catalog.shard import work_window
 from planner.cost.profile import Cost, Coverage
 from planner.cost.step import StepCost
@@ -98,21 +97,14 @@ def _fleet_settings(
 
 
 def _transfers(trace: Trace, deployment: Deployment) -> Array:
-    assert deployment.model
-    prompts = trace.prompt_tokens.astype(float)
-    sizes = _cache_bytes(deployment.model, prompts)
-    if deployment.drafter:
-        sizes += _cache_bytes(deployment.drafter, prompts)
+    assert deployment.loaded_model
+    cache, prompts = request_cache(deployment.loaded_model, 1), trace.prompt_tokens.astype(float)
+    windowed = cache.window_token_bytes * np.minimum(prompts, cache.window)
+    sizes = cache.full_token_bytes * prompts + windowed + cache.state_bytes
     times = np.rint(sizes / deployment.kv_link_gb_s)
     if times.sum() + trace.arrival_ns[-1] > MAX_ARRIVAL_NS:
         raise InputError("The KV transfers would last for centuries. Check --kv-link-gb-s.")
     return times.astype(np.int64)
-
-
-def _cache_bytes(model: Model, prompts: Array) -> Array:
-    cache = request_cache(model, 1)
-    windowed = cache.window_token_bytes * np.minimum(prompts, cache.window)
-    return cache.full_token_bytes * prompts + windowed + cache.state_bytes
 
 
 def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recording) -> PoolJob:

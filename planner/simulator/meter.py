@@ -84,6 +84,12 @@ def gap_bin(gap: int) -> int:
 
 
 @inlined
+def _larger(a: float, b: float) -> float:
+    """One instruction, where `max` of floats takes several to mind NaN."""
+    return a if a > b else b
+
+
+@inlined
 def _look_up(table: Array, slope: float, tokens: int) -> float:
     tabulated = min(tokens, len(table) - 1)
     time: float = table[unsigned(tabulated)] + slope * (tokens - tabulated)
@@ -117,8 +123,8 @@ class Meter:
 
     def joined(self, load: Load, work: Work) -> Load:
         own = self.load(work)
-        gpu, host = max(load.gpu, own.gpu), max(load.host, own.host)
-        return Load(gpu, host, max(load.launch, own.launch), load.tokens + own.tokens)
+        gpu, host = _larger(load.gpu, own.gpu), _larger(load.host, own.host)
+        return Load(gpu, host, _larger(load.launch, own.launch), load.tokens + own.tokens)
 
     def lasts(self, load: Load) -> int:
         """The duration of a step on any number of ranks."""
@@ -127,8 +133,9 @@ class Meter:
 
     @inlined
     def with_host(self, load: Load) -> int:
-        gpu, host = max(load.gpu, load.launch), load.host
-        return max(1, wide(min(max(gpu, host) if self.overlap else gpu + host, LONGEST_STEP) + 0.5))
+        gpu = _larger(load.gpu, load.launch)
+        time = _larger(gpu, load.host) if self.overlap else gpu + load.host
+        return max(1, wide((time if time < LONGEST_STEP else LONGEST_STEP) + 0.5))
 
     def count_steps(self, steps: int, time: int, last: Work, padding: Work) -> None:
         rates, totals = self.rates, self.totals[0]
