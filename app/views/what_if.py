@@ -9,7 +9,7 @@ from app.scenario import WhatIf
 from app.settings import changes, pick
 from planner.deployment.slo import METRICS
 from planner.errors import InputError
-from planner.metrics.results import LabelledAttribution
+from planner.metrics.results import LabelledAttribution, ReplaySummary
 from planner.report import charts, findings, replay_charts, wording
 from planner.simulator.run import is_compiled
 from planner.sizing.results import ExaminedFleet, Headroom, SlowestRequest
@@ -49,7 +49,7 @@ def _evidence(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | Non
     if fleet["attribution"] and fleet["slowest"]:
         _tail(fleet["attribution"])
         _steps(what_if, fleet["slowest"])
-    _details(fleet)
+    _details(fleet["predicted"])
     ui.command(fleet["replay_command"])
     ui.text("", "Start each replica with:")
     ui.code(fleet["launch_command"])
@@ -181,14 +181,13 @@ def _steps(what_if: WhatIf, slowest: SlowestRequest) -> None:
     )
 
 
-def _details(fleet: ExaminedFleet) -> None:
-    summary = fleet["predicted"]
+def _details(summary: ReplaySummary) -> None:
     ui.heading("All figures")
     left, right = st.columns(2, gap="medium")
     with left:
         ui.table(*wording.latency_table(summary, "Latency"))
     with right:
-        ui.facts(wording.facts(summary, "DP rank" if fleet["dp"] > 1 else "replica"))
+        ui.facts(wording.facts(summary))
 
 
 page()

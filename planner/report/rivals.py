@@ -94,11 +94,15 @@ def why_this_layout(plan: CapacityPlan) -> list[Fact]:
     if larger:
         by_verdict["a single replica is more than that"] = larger
     parts = [f"With {least['scheduler']}, {won} meets the SLO on {count(least['gpus'], 'GPU')}."]
-    parts += [f"At {', '.join(names)}, {verdict}." for verdict, names in by_verdict.items()]
-    if not by_verdict:
-        parts.append("No other layout that was tried would start.")
+    for verdict, names in by_verdict.items():
+        parts.append(f"At {' or '.join(sorted(names, key=len))} {verdict}.")
+    if best:
+        parts.append("Other limits might save those some GPUs, but not enough to win.")
     if split_of(fleet) != split_of(least):
-        parts.append(f"With the margins, {parallelism(split_of(fleet))} does best.")
+        parts.append(
+            f"With the margins, nothing beats the {fleet['gpus']:,} of {fleet['scheduler']} at "
+            f"{parallelism(split_of(fleet))}, and no simpler layout matches it."
+        )
     return [("Why this layout", " ".join(parts))]
 
 

@@ -89,11 +89,11 @@ def step_costs(profile: ProfileUsed) -> str:
     return f"{profile['name']}: {SOURCES[profile['source']]}{engine}, ±{profile['band']:.0%}"
 
 
-def facts(summary: ReplaySummary, holder: str = "replica") -> list[tuple[str, str]]:
-    """What a replay's summary says besides latency. A `holder` has a KV cache of its own."""
+def facts(summary: ReplaySummary) -> list[tuple[str, str]]:
+    """What a replay's summary says besides latency."""
     requests, use = summary["requests"], summary["kv_use"]
     within = "within every limit" if summary["slo"] else "completed; no SLO given"
-    memory = "unlimited"
+    memory, holder = "unlimited", "DP rank" if summary["layout"]["dp"] > 1 else "replica"
     if use:
         memory = (
             f"{summary['kv_capacity_tokens']:,} tokens per {holder}; "

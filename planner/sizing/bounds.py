@@ -5,6 +5,7 @@ These bounds take the trace's times for the times that requests are sent, as in 
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from planner.trace.trace import NS, Trace
 
 # These routers collide until most replicas are idle.
 ROUTER_SLACK = {"random": 64, "power-of-two": 8}
+LINES = 32
 ROUNDING = 1 + 1e-9
 
 
@@ -56,42 +58,77 @@ def _so_far_ms(requests: Array, metric: str) -> Array:
     return np.where(status > COMPLETED, np.inf, np.where(generated > 0, ns / NS_PER_MS, 0))
 
 
-def min_prefill_tokens_per_ms(trace: Trace, objectives: Sequence[Objective]) -> float:
-    """The least pace of prefill that could meet the objectives.
+class Demand(NamedTuple):
+    """A pace of work that a fleet must keep up, in tokens a millisecond."""
 
-    The requests that must be on time, at best the shortest, have to be prefilled between the first
-    arrival and the last one's deadline. Any token with a prefix hash may be a cache hit.
+    tokens: float
+    decoded: float = 0.0  # those of them that a request gets one step at a time
+
+
+def demands(trace: Trace, objectives: Sequence[Objective], length_limit: int) -> list[Demand]:
+    """The least paces that could meet the objectives.
+
+    The requests that must be on time, at best the shortest, have to be served between the first
+    arrival and their deadlines. Any token with a prefix hash may be a cache hit.
     """
     prompts = trace.prompt_tokens.astype(np.int64)
+    decodes = np.maximum(np.minimum(trace.output_tokens, length_limit - prompts) - 1, 0)
     if trace.prefixes:
         prompts = np.maximum(prompts - trace.prefixes.counts * trace.prefixes.tokens_per_hash, 0)
-    paces = [0.0]
-    for objective in objectives:
-        deadlines = [limit for metric, limit in objective.limits_ms if metric in ("ttft", "e2e")]
-        if deadlines and objective.percentile is not None and not objective.member:
-            # Every bucket may round its own rank down, so a divided objective gets no credit.
-            whole = not (objective.scope or objective.window_s)
-            on_time = int(rank(objective, np.array(len(trace)))) + 1 if whole else 0
-            tokens = np.sort(prompts)[:on_time].sum()
-            paces.append(tokens / (trace.span_s * 1000 + min(deadlines)))
-    return max(paces)
+    ttft, tpot, e2e = (
+        _limits(objectives, metric, len(trace)) for metric in ("ttft", "tpot", "e2e")
+    )
+    span_ms, arrival_ms = trace.span_s * 1000, (trace.arrival_ns - trace.arrival_ns[0]) / NS_PER_MS
+    found = [Demand(_least(prompts, late) / (span_ms + ms)) for ms, late in ttft + e2e]
+    ends = [(ms, 0.0, late) for ms, late in e2e]
+    ends += [(first, each, late + slow) for first, late in ttft for each, slow in tpot]
+    for ms, each_ms, late in ends:
+        due = arrival_ms + each_ms * decodes <= span_ms
+        tokens, decoded = (_least(work[due], late) for work in (prompts + decodes, decodes))
+        found.append(Demand(tokens / (span_ms + ms), decoded / (span_ms + ms)))
+    return found
 
 
-def fewest_replicas(design: Design, tokens_per_ms: float, slowdown: float) -> int:
-    """No fewer could prefill at that pace, even with every step at its most efficient size."""
+def _limits(objectives: Sequence[Objective], metric: str, requests: int) -> list[tuple[float, int]]:
+    """Each limit on a latency, and how many requests may miss it.
+
+    Every bucket may round its own rank down, so a divided objective proves nothing.
+    """
+    return [
+        (ms, requests - 1 - int(rank(objective, np.array(requests))))
+        for objective in objectives
+        if objective.percentile is not None and not (objective.scope or objective.window_s)
+        for name, ms in objective.limits_ms
+        if name == metric
+    ]
+
+
+def _least(work: Array, late: int) -> float:
+    return float(np.sort(work)[: max(0, len(work) - late)].sum())
+
+
+def fewest_replicas(design: Design, paces: Sequence[Demand], slowdown: float) -> int:
+    """No fewer could keep those paces, even with every step at its most efficient size.
+
+    A step takes at least `a + b × tokens` for any line under its cost. The sequence limit sets the
+    fewest steps in which the decodes can be done, and each of those pays `a`.
+    """
     step, deployment = design.cost.step, design.deployment
     if deployment.prefill_replicas:
         return 1
     capped = engine_of(deployment).keeps_to_budget
     budget = deployment.max_num_batched_tokens if capped else NO_BUDGET
     # Ranks that step together are quickest with equal shares, since the step waits for the fullest.
-    ranks, knots = deployment.split.dp, np.array((*step.curve_tokens, budget))
+    ranks, knots = deployment.split.dp, np.array((1, *step.curve_tokens, budget))
     tokens = np.clip(np.concatenate((knots, knots * ranks)), 1, budget * ranks)
     step_ms = step.curve(tokens / ranks) + step.shared(tokens)
     # A pipeline runs a step on each of its stages at once, each rounded to whole nanoseconds.
     stage_ms = step_ms * slowdown / deployment.pipeline_parallel_size - 1 / NS_PER_MS
-    token_ms = (stage_ms / tokens).min()
-    return max(1, math.ceil(tokens_per_ms * token_ms / ROUNDING))
+    b = np.linspace(0, max(0, (stage_ms / tokens).min()), LINES)
+    a = (stage_ms - np.outer(b, tokens)).min(axis=1)
+    each = deployment.max_num_seqs * ranks * math.ceil(deployment.acceptance_length or 1)
+    busy = max(((a * pace.decoded / each + b * pace.tokens).max() for pace in paces), default=0)
+    return max(1, math.ceil(busy / ROUNDING))
 
 
 def max_useful_replicas(trace: Trace, design: Design) -> int:

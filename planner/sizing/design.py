@@ -63,6 +63,10 @@ class Design:
         )
 
     @property
+    def limits(self) -> tuple[int, int]:
+        return self.deployment.max_num_seqs, self.deployment.max_num_batched_tokens
+
+    @cached_property
     def has_experts(self) -> bool:
         return bool(self.deployment.model and self.deployment.model.experts)
 

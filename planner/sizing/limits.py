@@ -9,8 +9,8 @@ import numpy as np
 
 from planner.cost.select import Costs
 from planner.deployment import NO_BUDGET, Deployment
-from planner.engines import capacity, deploy, resolve_names
-from planner.engines.launch import POOL_MARGIN
+from planner.engines import capacity, deploy, engine_of, resolve_names
+from planner.engines.launch import POOL_MARGIN, _length_that_starts
 from planner.errors import InputError
 from planner.sizing.design import Design
 from planner.sizing.results import parallelism
@@ -39,6 +39,7 @@ def family_of(
 ) -> list[Design]:
     named = resolve_names(settings | {"model": model})
     first = deploy(named | {name: values[0] for name, values in limits.items()})
+    _check_fit(named, first, limits)
     cost, budgets = costs.of(first), limits[BUDGET]
     if budgets is LIMITS[BUDGET] and first.max_num_batched_tokens == NO_BUDGET:
         limits = {**limits, BUDGET: (None,)}
@@ -60,28 +61,42 @@ def family_of(
     return list(found.values())
 
 
+def _check_fit(named: Mapping[str, Any], first: Deployment, limits: Mapping[str, Any]) -> None:
+    """Weights that leave no room under the lowest limits leave none under any."""
+    try:
+        capacity(first)
+    except InputError as error:
+        lowest = {name: min(filter(None, each), default=None) for name, each in limits.items()}
+        try:
+            capacity(deploy({**named, **lowest}))
+        except InputError:
+            raise error from None
+
+
 def _starting(trace: Trace, deployment: Deployment, any_layout: bool) -> Deployment:
     """Shorten an unset --max-model-len to what the KV pool holds. Raise if it would not start."""
-    pool, length = capacity(deployment).tokens, deployment.length_limit
-    if pool and (deployment.kv_cache_tokens or deployment.num_gpu_blocks_override):
+    room, layout = capacity(deployment), parallelism(deployment.split)
+    if room.tokens and (deployment.kv_cache_tokens or deployment.num_gpu_blocks_override):
         # A stated pool says nothing of whether the weights fit, or of which TP it was seen at.
         unstated = replace(deployment, kv_cache_tokens=None, num_gpu_blocks_override=None)
-        if (room := capacity(unstated).tokens) and any_layout and room < POOL_MARGIN * pool:
+        if (own := capacity(unstated).tokens) and any_layout and own < POOL_MARGIN * room.tokens:
             raise InputError(
-                f"At {parallelism(deployment.split)} there is memory for {room:,} KV tokens, "
-                f"not the {pool:,} given. Give the --tp that they belong to."
+                f"At {layout} there is memory for {own:,} KV tokens, not the {room.tokens:,} "
+                "given. Give the --tp that they belong to."
             )
-    pool = capacity(deployment).longest
-    if pool and deployment.prefill_pool:
-        pool = min(pool, capacity(deployment.prefill_pool).longest or pool)
-    if pool and length and pool < length and not deployment.max_model_len:
-        safe = max(int(pool * POOL_MARGIN) // 1024 * 1024, _longest(trace, length))
-        fitting = max(2, min(safe, pool - deployment.block_size))
-        deployment = replace(deployment, max_model_len=fitting)
-    if refusals := capacity(deployment).refusals:
+    held, length = room.longest, deployment.length_limit
+    if held and (prefill := deployment.prefill_pool):
+        held = min(held, capacity(prefill).longest or held)
+    if held and length and held < length and not deployment.max_model_len:
+        # The launch line's margin gives way to the trace's longest request.
+        needed = min(_longest(trace, length), held - deployment.block_size)
+        safe = _length_that_starts(engine_of(deployment), deployment) or length
+        deployment = replace(deployment, max_model_len=max(safe, needed))
+        room = capacity(deployment)
+    if room.refusals:
         raise InputError(
-            f"The engine would refuse to start at {parallelism(deployment.split)}: "
-            f"{refusals[0]}. Change that setting, or leave it to the search."
+            f"The engine would refuse to start at {layout}: {room.refusals[0]}. "
+            "Change that setting, or leave it to the search."
         )
     return deployment
 

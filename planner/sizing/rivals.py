@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from planner.sizing.design import Design
 from planner.sizing.fleets import judged_fleet
-from planner.sizing.limits import LIMITS
 from planner.sizing.results import Candidate, Role, parallelism
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Trial
@@ -64,19 +63,13 @@ def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
     in its best layout.
     """
 
-    def limits(design: Design) -> list[int]:
-        return [getattr(design.deployment, name) for name in LIMITS]
-
     def group(design: Design) -> Hashable:
         if _rivals_layout(design, minimum):
             return design.deployment.split
         return design.variant if design.has_experts else design.family
 
     likely: dict[Hashable, list[Design]] = {}
-    for design in [
-        *search.likely_designs(),
-        *(d for d in search.designs if limits(d) == limits(minimum.design)),
-    ]:
+    for design in [*search.likely_designs(), *search.sharing_limits(minimum)]:
         if not _rivals_layout(design, minimum) or _within_reach(search, design, minimum):
             likely.setdefault(group(design), []).append(design)
     del likely[group(minimum.design)]

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from planner.deployment import NO_BUDGET
 from planner.engines import engine_of
 from planner.sizing import bounds
 from planner.sizing.design import Design
 from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial, Workers
+from planner.trace.trace import Trace
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3
@@ -47,7 +49,8 @@ class Search:
     tick: Callable[[], None] = lambda: None
     tried: dict[Trial, Outcome] = field(default_factory=dict)
     _max_useful: dict[tuple[int, float], int] = field(default_factory=dict)
-    _min_prefill_rate: dict[float, float] = field(default_factory=dict)
+    _demands: dict[tuple[float, int], list[bounds.Demand]] = field(default_factory=dict)
+    _fewest: dict[tuple[Design, Conditions], int] = field(default_factory=dict)
 
     def run(self, trials: Iterable[Trial]) -> dict[Trial, Outcome]:
         trials = list(trials)
@@ -100,17 +103,27 @@ class Search:
             return range(self.replicas, self.replicas + 1)
         load, key = conditions.load, (design.family, conditions.load)
         if key not in self._max_useful:
-            trace = Conditions(load).traffic(self.evaluator.trace)
-            self._min_prefill_rate[load] = bounds.min_prefill_tokens_per_ms(
-                trace, self.evaluator.objectives
-            )
-            self._max_useful[key] = bounds.max_useful_replicas(trace, design)
-        other_traffic = conditions.period_s or conditions.most_reuse
-        pace = 0.0 if other_traffic else self._min_prefill_rate[load]
-        fewest = bounds.fewest_replicas(design, pace, conditions.slowdown(design))
+            self._max_useful[key] = bounds.max_useful_replicas(self._traffic(load), design)
+        fewest = self._fewest_possible(design, conditions)
         failing = self.affords(design, self.at_least - EPSILON) + self.spare
         fewest = max(min(fewest, self._max_useful[key]), failing + 1)
         return range(fewest, max(fewest, self._max_useful[key]) + 1)
+
+    def _fewest_possible(self, design: Design, conditions: Conditions) -> int:
+        if conditions.period_s or conditions.most_reuse:  # other traffic
+            return 1
+        if (design, conditions) not in self._fewest:
+            load, length = key = conditions.load, design.deployment.length_limit or NO_BUDGET
+            if key not in self._demands:
+                objectives = self.evaluator.objectives
+                self._demands[key] = bounds.demands(self._traffic(load), objectives, length)
+            self._fewest[design, conditions] = bounds.fewest_replicas(
+                design, self._demands[key], conditions.slowdown(design)
+            )
+        return self._fewest[design, conditions]
+
+    def _traffic(self, load: float) -> Trace:
+        return Conditions(load).traffic(self.evaluator.trace)
 
     def fewest(self, start: Trial) -> Trial | None:
         """The size at which a design passes and one replica fewer does not, from a first guess."""
@@ -135,7 +148,10 @@ class Search:
             budget = self.expense(best) - EPSILON
             # A likely design that passes saves trying all the others at this size.
             better = self.best_of(self.within(self.likely_designs(), conditions, budget, depth))
-            better = better or self.best_of(self.within(self.designs, conditions, budget, depth))
+            # Passing below a miss is the router's doing, and an expert model has too many designs
+            # to ask that of every one.
+            rest = self.sharing_limits(best) if depth and best.design.has_experts else self.designs
+            better = better or self.best_of(self.within(rest, conditions, budget, depth))
             best, depth = (self.fewest(better), 0) if better else (best, depth + 1)
         return best
 
@@ -194,6 +210,9 @@ class Search:
             small = design.deployment.max_num_batched_tokens <= SMALL_BUDGET
             likely.setdefault((design.family, small), design)
         return list(likely.values())
+
+    def sharing_limits(self, fleet: Trial) -> list[Design]:
+        return [design for design in self.designs if design.limits == fleet.design.limits]
 
     def best_attainable(self, conditions: Conditions) -> list[Trial]:
         """The fleets that come closest to any SLO, replayed to the end."""

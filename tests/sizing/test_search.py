@@ -22,6 +22,7 @@ from tests.sizing.workloads import SMALL, chat, costs, steady, trace_of
 
 LIMITS = {"max_num_seqs": (4, 16, 64), "max_num_batched_tokens": (128, 512, 2048)}
 SPECULATION = {"num_speculative_tokens": 3, "acceptance_length": 2.5}
+RANKS = {"data_parallel_size": 2, "enable_expert_parallel": True}
 SLOS = [
     ("ttft.p99=150ms", "tpot.p99=15ms"),
     ("itl.p99=14ms", "ttft.p90=120ms"),
@@ -166,13 +167,14 @@ def test_the_answer_does_not_depend_on_the_number_of_cores(monkeypatch):
     scheduler=st.sampled_from(["vllm", "vllm", "sglang", "static", "tgi"]),
     replicas=st.integers(1, 7),
     seed=st.integers(0, 3),
-    extra=st.sampled_from([{}, {}, {"pipeline_parallel_size": 3}, SPECULATION]),
+    seqs=st.sampled_from([4, 32]),
+    extra=st.sampled_from([{}, {}, {"pipeline_parallel_size": 3}, SPECULATION, RANKS]),
 )
 def test_shortcuts_never_discard_a_fleet_that_passes(
-    slo, slo_window, scheduler, replicas, seed, extra
+    slo, slo_window, scheduler, replicas, seed, seqs, extra
 ):
     trace = tenants(seed)
-    given = {"scheduler": scheduler, "max_num_seqs": 32, "max_num_batched_tokens": 4096}
+    given = {"scheduler": scheduler, "max_num_seqs": seqs, "max_num_batched_tokens": 4096}
     question = Question(given | extra if scheduler == "vllm" else given, slo, slo_window)
     (design,) = build_space(trace, question, costs()).designs
     evaluator = Evaluator(trace, question.objectives())
@@ -182,6 +184,31 @@ def test_shortcuts_never_discard_a_fleet_that_passes(
         patch.setattr("planner.simulator.run.SLICE_FUEL", 500)  # so that it looks often
         assert evaluator.run(Trial(design, replicas)).met == truth
     assert not truth or replicas >= search.sizes(design, Conditions())[0]
+
+
+@pytest.mark.parametrize(
+    ("extra", "fewest"),
+    [
+        ({}, 10),
+        ({"num_speculative_tokens": 1, "acceptance_length": 2.0}, 5),
+        (RANKS, 5),
+        ({"max_model_len": 51}, 5),
+    ],
+)
+def test_the_sequence_limit_bounds_the_fleet(extra, fewest):
+    # 3,700 tokens are decoded each second, and a replica decodes 4 in each step of 10 ms.
+    trace, prices = trace_of(steady(2220, 1 / 37, 1, 101)), costs("base_ms=10")
+    given = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
+    question = Question(given | extra, ["ttft.p99=300ms", "tpot.p99=11ms"])
+    (design,) = build_space(trace, question, prices).designs
+    bound = Search(Evaluator(trace, question.objectives()), [design], list).sizes(
+        design, Conditions()
+    )
+    assert fewest - 1 <= bound[0] <= fewest
+    assert [passes(trace, question, prices, replicas=n) for n in (fewest - 1, fewest)] == [
+        False,
+        True,
+    ]
 
 
 def test_hopeless_fleets_are_pruned_or_stopped():
