@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from calibration.kernels import mixers
 from planner.catalog.gpus import GPUS
 from planner.cost import kernels
 from planner.cost.bundled import bundled_profile
@@ -42,8 +43,11 @@ def test_importing_and_fitting_gives_the_bundled_kernels(servecast, reference_da
     servecast("calibrate", "fit", "--out", tmp_path / "h100.json")
     fitted, bundled = Profile.load(tmp_path / "h100.json"), bundled_profile(GPUS["h100"])
     assert (fitted.engine, fitted.band) == (bundled.engine, bundled.band)
-    assert fitted.held_out_error == pytest.approx(bundled.held_out_error, abs=0.002)
-    assert fitted.kernels.tables.keys() == bundled.kernels.tables.keys()
+    # The mixers' tables are in another folder.
+    keys = {key for key in bundled.kernels.tables if key.split("/")[0] not in mixers.OPERATIONS}
+    errors = {key: error for key, error in bundled.held_out_error.items() if key in keys}
+    assert fitted.held_out_error == pytest.approx(errors, abs=0.002)
+    assert fitted.kernels.tables.keys() == keys
     sizes, features = np.array([1, 100, 5000]), kernels.gemm(6144, 4096)
     new, old = (p.kernels.tables["gemm/bfloat16"].ms(sizes, features) for p in (fitted, bundled))
     assert new == pytest.approx(old, rel=0.01)
