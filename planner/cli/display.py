@@ -34,8 +34,7 @@ def show_replay(deployment: Deployment, summary: ReplaySummary) -> None:
     if summary["attribution"]:
         _show_attribution(summary["attribution"])
     out.print()
-    holder = "DP rank" if deployment.split.dp > 1 else "replica"
-    print_facts([*_hardware(summary), *wording.facts(summary, holder)])
+    print_facts([*_hardware(summary), *wording.facts(summary)])
     out.print(f"\n{summary['launch_command']}")
 
 

@@ -130,7 +130,7 @@ def test_a_tie_goes_to_the_simpler_layout_and_then_to_the_narrower_band():
     roles = {(fleet["dp"], fleet["ep"]): fleet["role"] for fleet in plan["candidates"]}
     assert roles[1, 2] == roles[2, 2] == "less simple"
     report = document.as_markdown(plan)
-    assert "+ EP 2, as many do, but its layout is harder to run" in report
+    assert "+ EP 2 as many do, but its layout is harder to run" in report
     assert "DP 8 + EP 8" in plan["search"]["larger_layouts"]
 
     # Two replicas at TP 2 are 64% busy, and one at TP 4 is 70% busy.
