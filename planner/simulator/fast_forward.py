@@ -126,12 +126,15 @@ def repeated_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
 @inlined
 def _summed_work(executor: Executor, batch: Batch, deliveries: int) -> Work:
     settings, size, context = executor.settings, batch.size, batch.repeats[0].context
-    if not settings.drafts:
-        return Work(size, size, 0, size, context + size * deliveries, 0.0, 0, 0.0)
-    hundredths, each = deliveries * settings.acceptance, settings.drafts + 1
-    context += size * (hundredths // PERCENT) + batch.carries[hundredths % PERCENT]
-    tokens = size * each
-    return Work(tokens, size, 0, tokens, context, each * (context + tokens / 2), 0, 0.0)
+    each, pairs = settings.drafts + 1, 0.0
+    tokens = size * each  # outside the branch, so that a loop prices them once
+    if settings.drafts:
+        hundredths = deliveries * settings.acceptance
+        context += size * (hundredths // PERCENT) + batch.carries[hundredths % PERCENT]
+        pairs = each * (context + tokens / 2)
+    else:
+        context += size * deliveries
+    return Work(tokens, size, 0, tokens, context, pairs, 0, 0.0)
 
 
 @outlined
