@@ -119,8 +119,7 @@ def _assumed(replay: Replay) -> list[Notice]:
             "decode does not wait for its last token. TPOT can be up to half too low."
         )
         found.append(Notice(Code.STEP_COST, text, "Add --no-async-scheduling, or use a profile."))
-    pools = (replay, replay.prefill)
-    if deployment.router == "prefix-aware" and any(p.settings.ranks > 1 for p in pools if p):
+    if deployment.router == "prefix-aware" and replay.has_ranks:
         text = (
             "Prefix-aware routing is replayed as choosing the data-parallel rank. The engine's own "
             "load balancer ignores prefixes."

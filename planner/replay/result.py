@@ -56,6 +56,11 @@ class Replay:
         return self.requests["status"] == state.COMPLETED
 
     @property
+    def has_ranks(self) -> bool:
+        """Whether either pool has data-parallel ranks."""
+        return any(pool.settings.ranks > 1 for pool in (self, self.prefill) if pool)
+
+    @property
     def generated(self) -> Array:
         return self.requests["num_tokens"] - self.requests["prompt"]
 
