@@ -69,11 +69,11 @@ def _whole_experts(given: dict[str, Any], pool: str) -> dict[str, Any]:
 
 def _ranks_as_replicas(given: dict[str, Any]) -> dict[str, Any]:
     """Data-parallel ranks that share no experts never wait for each other."""
+    check_range("--data-parallel-size", given.get("data_parallel_size"), 1, MAX_REPLICAS)
     model, dealt = given.get("model"), given.get("expert_parallel_size", 1) > 1
     if model.experts if model else (dealt or given.get("enable_expert_parallel")):
         return given
     ranks = given.pop("data_parallel_size", 1)
-    check_range("--data-parallel-size", ranks, 1, MAX_REPLICAS)
     given["replicas"] = given.get("replicas", 1) * ranks
     if given.get("prefill_replicas"):
         given["prefill_replicas"] *= given.pop("prefill_data_parallel_size", ranks)

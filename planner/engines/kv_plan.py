@@ -65,7 +65,7 @@ def kv_plan(pool: Pool, layout: CacheLayout, blocks: int) -> tuple[KvPlan, int]:
 def _unwindowed(pool: Pool, layout: CacheLayout, states: int, blocks: int) -> tuple[KvPlan, int]:
     """Every attention layer keeps every token. An engine may have set its states aside already."""
     if engine_of(pool).own_memory_rule:
-        states = 0
+        states = layout.buffer_blocks
     span = (layout.full_groups + layout.window_groups) * pool.block_size
     plan = KvPlan(pool.block_size, state_blocks=_ceil(states * layout.block_size, span))
     return plan, blocks * layout.block_size // span

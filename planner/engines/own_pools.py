@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 from planner.catalog.cache import RequestCache, request_cache
+from planner.catalog.ops import ScanOp
 from planner.deployment import Pool
+from planner.engines.hardware import has
 
 CONTEXT_GIB = 0.6  # CUDA's own, which vLLM leaves outside its share of memory
 _STATE_SHARE = 0.9 / 1.9  # SGLang's --mamba-full-memory-ratio
@@ -21,11 +23,13 @@ def stage_cache(pool: Pool) -> RequestCache:
     assert pool.loaded_model
     cache, layers = request_cache(pool.loaded_model, pool.tp), pool.loaded_model.layers
     share = math.ceil(layers / pool.pipeline_parallel_size) / layers
+    # Compressed attention's buffers are no recurrent state: they are charged to the pool.
+    state_bytes = cache.state_bytes if has(pool.model, ScanOp) else 0
     return RequestCache(
         full_token_bytes=math.ceil(share * cache.full_token_bytes),
         window_token_bytes=math.ceil(share * cache.window_token_bytes),
         window=cache.window,
-        state_bytes=math.ceil(share * cache.state_bytes),
+        state_bytes=math.ceil(share * state_bytes),
     )
 
 

@@ -82,6 +82,7 @@ def test_the_prefill_pool_has_its_own_experts(settings, split):
         ({"scheduler": "trtllm", "tp": 2, "data_parallel_size": 2}, "each GPU is a rank"),
         ({"scheduler": "trtllm", "gpu": "mi300x"}, "NVIDIA's GPUs only"),
         ({"scheduler": "tgi", "data_parallel_size": 2}, "vllm or sglang or trtllm"),
+        ({"scheduler": "sglang", "dp_size": 0}, "--data-parallel-size is 0"),
         ({"tp_size": 6, "attn_dp_size": 4}, "a multiple of 4"),
         ({"tp": 8, "dp_size": 8, "enable_dp_attention": True}, "Write --tp-size"),
         ({"tp_size": 8, "enable_dp_attention": True}, "needs a number of ranks"),
@@ -113,6 +114,17 @@ def test_what_an_engine_would_not_start_is_named(settings, words):
     deployment = deploy(QWEN | {"max_model_len": 8192} | settings)
     (refusal,) = capacity(deployment).refusals
     assert words in refusal and words in launch_command(deployment)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "reserve up to 52 GiB more"),  # 15 × 16,384 tokens × 8 experts × 28 KiB
+        ({"data_parallel_size": 8, "pipeline_parallel_size": 2}, "a rank's stages together"),
+    ],
+)
+def test_where_vllms_ranks_may_do_worse_than_replayed(settings, words):
+    assert words in " ".join(deploy(WIDE | settings).model.approximations)
 
 
 def test_each_of_vllms_nodes_has_its_own_ranks():

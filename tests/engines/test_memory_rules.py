@@ -120,6 +120,19 @@ def test_sglang_runs_no_more_requests_than_it_has_states_for(hybrid):
         assert room(hybrid, plain).tokens == pytest.approx(left, rel=0.001)
 
 
+@pytest.mark.parametrize("scheduler", ["sglang", "trtllm"])
+def test_compressed_attentions_buffers_are_no_pool_of_states(scheduler):
+    pool = {"model": "deepseek-v4-flash", "gpu": "b300", "kv_cache_memory_bytes": 9 * GIB}
+    vllm, theirs = room(pool), room(pool, scheduler=scheduler)
+    assert theirs.tokens == vllm.tokens and theirs.most_running is None
+    assert theirs.longest == vllm.longest < vllm.tokens
+
+
+def test_a_pool_too_small_for_a_block_has_a_line():
+    line = launch_command(deploy(LLAMA | {"scheduler": "sglang", "kv_cache_memory_bytes": 1}))
+    assert "--max-total-tokens" not in line
+
+
 @pytest.mark.parametrize(
     ("settings", "name", "default"),
     [

@@ -36,6 +36,15 @@ def test_a_hybrid_pool_is_not_divided_among_its_groups(read, cases, without):
     assert found == pytest.approx(7160 * 544, rel=0.001)
 
 
+def test_a_logged_pool_holds_the_drafters_layer_too(read, cases):
+    log = (
+        "non-default args: {'speculative_config': {'method': 'eagle', 'num_speculative_tokens': 1}}"
+        "\nAvailable KV cache memory: 26.00 GiB"
+    )
+    model = cases / "hybrid-models" / "qwen3-next-80b"  # 12 attention layers of 2 KiB a token
+    assert read(log, model=str(model)).settings["kv_cache_tokens"] == pytest.approx(2**20, rel=1e-3)
+
+
 @pytest.mark.parametrize("logged", ["290,864", "1,082,654"])  # the second is 33.04 × 32,768
 def test_a_hybrid_pool_holds_the_logged_concurrency(read, cases, reference_data, logged):
     log = (cases / "hybrid-models" / "qwen3.5-27b.log").read_text().replace("290,864", logged)

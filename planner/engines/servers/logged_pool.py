@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from planner.catalog.cache import CacheLayout, cache_layout
-from planner.catalog.memory import GIB
+from planner.catalog.drafter import drafter
+from planner.catalog.memory import GIB, with_drafter
 from planner.catalog.methods import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
 from planner.deployment import Pool
+from planner.deployment.pool import draft_method
 from planner.engines.vllm import VLLM
 from planner.errors import InputError
 
@@ -37,6 +39,7 @@ def tokens_in_blocks(model: Model, found: Mapping[str, Any], blocks: int) -> int
 
 def _layout(model: Model, found: Mapping[str, Any]) -> CacheLayout:
     model = with_precision(model, None, found.get("kv_cache_dtype"))
+    model = with_drafter(model, drafter(model, draft_method({**found, "model": model}) or "ngram"))
     tp, stages = found.get("tp", 1), found.get("pipeline_parallel_size", 1)
     return cache_layout(model, tp, found.get("block_size", Pool.block_size), stages)
 

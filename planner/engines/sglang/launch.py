@@ -54,7 +54,7 @@ def _amend(pool: Deployment, stated: Settings) -> Settings:
     # --max-total-tokens is only a ceiling on what the fraction leaves room for.
     if pool.model and pool.gpu and not pool.mem_fraction_static:
         own = None if pool.kv_size_is_stated else static_fraction(pool)
-        amended["mem_fraction_static"] = own or fraction_for(pool, stated["kv_cache_tokens"])
+        amended["mem_fraction_static"] = own or fraction_for(pool, stated.get("kv_cache_tokens", 0))
     return amended
 
 
