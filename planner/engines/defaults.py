@@ -6,7 +6,6 @@ from typing import Any
 
 from planner.catalog.gpus import find_gpu
 from planner.catalog.methods import with_precision
-from planner.catalog.models import find_model
 from planner.deployment import MAX_COUNT, MAX_REPLICAS, NAMED, Deployment, Pool, flag
 from planner.deployment.pool import draft_method
 from planner.engines.aliases import translate
@@ -44,6 +43,8 @@ def deploy(settings: Settings) -> Deployment:
 
 def resolve_names(settings: Settings) -> dict[str, Any]:
     """Drop unset settings, undo aliases, and replace names of models and GPUs by what they name."""
+    from planner.catalog.models import find_model  # --help does without the built-in models
+
     given = translate({name: value for name, value in settings.items() if value is not None})
     for name in NAMED:
         if isinstance(given.get(name), str):
