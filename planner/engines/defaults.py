@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from planner.catalog.gpus import find_gpu
-from planner.catalog.methods import with_precision
 from planner.deployment import MAX_COUNT, MAX_REPLICAS, NAMED, Deployment, Pool, flag
 from planner.deployment.pool import draft_method
 from planner.engines.aliases import translate
@@ -20,6 +19,8 @@ from planner.errors import InputError, check_range
 
 def deploy(settings: Settings) -> Deployment:
     """Look up the model and GPU by name, and give unset settings the engine's defaults."""
+    from planner.catalog.methods import with_precision  # it loads the built-in models
+
     resolved = resolve_names(settings)
     given = _ranks_as_replicas(_whole_experts(_whole_experts(dict(resolved), ""), "prefill_"))
     engine = find_engine(given.get("scheduler", Pool.scheduler))
