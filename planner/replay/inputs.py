@@ -12,6 +12,7 @@ from planner.cost.step import StepCost
 from planner.cost.work import LARGEST_GRAPH, largest_graph, padded
 from planner.deployment import Deployment
 from planner.deployment.engine_settings import POLICIES
+from planner.deployment.setting import MAX_REPLICAS
 from planner.deployment.spec import ROUTERS
 from planner.engines import capacity, engine_of
 from planner.errors import InputError
@@ -154,6 +155,11 @@ def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Set
     if engine.whole_batches and pool.split.dp > 1:
         raise InputError(
             "Static and dynamic batching have no data-parallel ranks. Use --replicas instead."
+        )
+    if pool.replicas * pool.split.dp > MAX_REPLICAS:
+        raise InputError(
+            f"A pool can be replayed with up to {MAX_REPLICAS:,} data-parallel ranks in all. "
+            "Lower --replicas, and the traffic with --rate-scale."
         )
     interrupted = pool.timeout_s is not None or pool.fail_replica_at_s is not None
     if pool.model and pool.preemption_mode == "swap":

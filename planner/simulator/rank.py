@@ -6,17 +6,12 @@ takes the step when that is delivered. Its requests catch up only when something
 
 from planner.cost.work import NO_WORK, Work
 from planner.simulator.executor import Executor
-from planner.simulator.fast_forward import (
-    next_batch,
-    repeat_step,
-    repeated_work,
-    rotations_ahead,
-    settle,
-)
+from planner.simulator.fast_forward import next_batch, repeat_step, settle
 from planner.simulator.indices import Indices
 from planner.simulator.jit import Record, allocating, outlined, struct, wide
 from planner.simulator.meter import Timing
 from planner.simulator.policies import Policy, new_policy
+from planner.simulator.repeats import repeated_work, rotations_ahead
 from planner.simulator.scheduler import Scheduler
 
 

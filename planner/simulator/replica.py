@@ -1,12 +1,13 @@
 """One engine: the loop that schedules a batch, and waits for the oldest in flight."""
 
 from planner.simulator.executor import Executor
-from planner.simulator.fast_forward import fast_forward, rotations_ahead
+from planner.simulator.fast_forward import fast_forward
 from planner.simulator.jit import Record, allocating, inlined, outlined, struct
 from planner.simulator.lockstep import deliver_together, explain_step, launch_together
 from planner.simulator.meter import Timing
 from planner.simulator.policies import Policy
 from planner.simulator.rank import Rank
+from planner.simulator.repeats import rotations_ahead
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import Scheduler
 

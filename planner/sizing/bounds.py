@@ -138,4 +138,5 @@ def max_useful_replicas(trace: Trace, design: Design) -> int:
     longest_s = min(3 * longest_ms / 1000, trace.span_s + 1)
     concurrency = fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1]
     lost = 0 if deployment.fail_replica_at_s is None else 1
-    return min(concurrency * ROUTER_SLACK.get(deployment.router, 1) + lost, MAX_REPLICAS)
+    most = MAX_REPLICAS // deployment.split.dp
+    return min(concurrency * ROUTER_SLACK.get(deployment.router, 1) + lost, most)

@@ -7,7 +7,9 @@ import pytest
 
 from planner.cost.profile import Cost
 from planner.cost.step import StepCost
+from planner.deployment.setting import MAX_REPLICAS
 from planner.engines import deploy
+from planner.errors import InputError
 from planner.metrics.attribution import PARTS, parts_ns
 from planner.replay import replay
 from planner.trace.trace import Trace
@@ -136,6 +138,11 @@ def test_the_result_gives_both_layouts_and_the_hardware(serve, servecast, log):
     shown = servecast("replay", log([(0, 5, 1)]), "--step-cost", BY_TOKEN, *flags.split()).out
     assert "2 replicas at TP 2, DP 4, EP 8, 1 stage, in 2 nodes" in shown
     assert "1 replica at TP 2, DP 1, EP 2, 2 stages, in 1 node" in shown
+
+
+def test_more_ranks_than_a_pool_may_have_replicas_are_refused():
+    with pytest.raises(InputError, match="ranks in all"):
+        run([(0, 5, 1)], replicas=MAX_REPLICAS // 2 + 1)
 
 
 def test_whole_batches_have_no_ranks(servecast, log):
