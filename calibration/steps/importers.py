@@ -145,6 +145,11 @@ def import_csv(store: Store, path: Path, labels: Labels) -> list[tuple[Run, int]
     return imported
 
 
+def read_steps(path: Path) -> pd.DataFrame:
+    """A CSV file's steps, in the columns that the database gives them."""
+    return pd.DataFrame(_samples(_read(path)))
+
+
 def known_model(name: str) -> Model | None:
     """A whole-step fit needs no architecture, so an unknown name is only a label."""
     try:

@@ -17,6 +17,7 @@ from calibration.steps.composed import (
 )
 from calibration.steps.live import FIRST_TOKEN, at_the_mean, doubts, with_front_end
 from calibration.steps.regression import ATTENTION_TERMS, TERM_WORDS, StepFit, fit_steps
+from calibration.steps.windows import with_windows
 from planner.catalog.gpus import GPUS
 from planner.catalog.split import Split
 from planner.cost.profile import Coverage, Profile, Target
@@ -47,7 +48,7 @@ def all_steps(store: Store, run: Run) -> pd.DataFrame:
 
 def timed_steps(store: Store, run: Run) -> pd.DataFrame:
     steps = all_steps(store, run)
-    return steps[steps.status == "ok"].reset_index(drop=True)
+    return with_windows(steps[steps.status == "ok"].reset_index(drop=True), architecture(run))
 
 
 def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibration:
