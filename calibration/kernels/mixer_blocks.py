@@ -12,6 +12,8 @@ from planner.catalog.gpus import GPUS, gpu_key
 from planner.cost.datasheet import datasheet_profile
 
 LEAST_REMAINDER = 0.1  # of a block's time: below that, the estimate of its projections decides
+# A block-scaled matrix beside the datasheet's plain fp8, in the GEMM tables of H200, B200 and B300.
+BLOCK_SCALED_LAUNCH, BLOCK_SCALED_WEIGHT = 1.6, 1.35
 
 
 class Block(NamedTuple):
@@ -97,4 +99,6 @@ def _projections_ms(gpu: str, dtype: str, rows: pd.DataFrame) -> pd.Series:
     table = estimates.tables[f"gemm/{dtype.removesuffix('_block')}"]
     tokens = rows.batch * rows.m
     launch, weight = table.ms(tokens, {"fixed": 1}), table.ms(tokens, {"weights": 1})
+    if dtype == "fp8_block":
+        launch, weight = BLOCK_SCALED_LAUNCH * launch, BLOCK_SCALED_WEIGHT * weight
     return rows.k * launch + rows.elements * weight

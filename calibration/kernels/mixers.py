@@ -190,8 +190,8 @@ def _scans(kind: str) -> dict[str, Operation]:
             ("fixed", "state_bytes"),
         ),
         f"{kind}_prefill": operation(
-            "variant == 'context' and heads >= 4 and batch <= 4 and m >= 512 "
-            "and 2048 <= batch * m <= 32768",
+            # Prompts of one step run side by side, so its longest sets the time. Few have many.
+            "variant == 'context' and heads >= 4 and batch == 1 and 1024 <= m <= 32768",
             lambda t: mixer_kernels.scan_prefill(t.heads * t.head_dim**2, t.batch * t.m),
             ("fixed", "tokens", "state_elements"),
         ),

@@ -3,7 +3,6 @@
 import numpy as np
 
 from planner.catalog.gpus import Gpu
-from planner.catalog.ops import ScanOp
 from planner.catalog.precision import Quantization, bytes_per_weight
 from planner.cost.kernels import KernelCosts, KernelTable
 from planner.cost.mixer_datasheet import mixer_tables
@@ -15,9 +14,6 @@ from planner.cost.step import Floats
 BANDWIDTH, MATMUL, ATTENTION, EXPERT_MATMUL, LINK = 0.87, 0.72, 0.55, 0.5, 0.65
 GEMM_MS, ATTENTION_MS, MOE_MS, ALL_REDUCE_MS = 0.004, 0.012, 0.025, 0.006
 BAND = 0.3
-# A chunked scan writes and reads its state after each chunk. Its convolution, its kernels and the
-# norm after it each read and write about as much as a token feeds it.
-SCAN_CHUNK, SCAN_PASSES, SCAN_LAUNCHES = 64, 10, 3
 
 TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 32768)
 # The names that kernel tables give each precision.
@@ -56,16 +52,6 @@ def datasheet_profile(gpu: Gpu) -> Profile:
     return Profile(
         name, "datasheet", gpu.name, "", BAND, caveats=(caveat,), kernels=KernelCosts(tables)
     )
-
-
-def scan_ms(gpu: Gpu, scan: ScanOp) -> tuple[float, float, float]:
-    """One recurrent layer's time for a step, for each sequence, and for each token."""
-    byte_ms = 1 / (BANDWIDTH * bytes_per_ms(gpu))
-    state_ms = 2 * scan.state_bytes * byte_ms  # read and written
-    # Each element of the state is decayed, updated and read out.
-    compute_ms = 6 * scan.state_elements / (ATTENTION * flops_per_ms(gpu))
-    token_ms = compute_ms + SCAN_PASSES * 2 * scan.features * byte_ms + state_ms / SCAN_CHUNK
-    return SCAN_LAUNCHES * GEMM_MS, state_ms, token_ms
 
 
 def _overlapped(read: float, compute: Floats) -> Floats:

@@ -1,6 +1,6 @@
 """Latent, sparse and recurrent kernels from a datasheet alone.
 
-Each figure was fitted to the tables of all engines on the Hopper and Blackwell GPUs together.
+The figures follow one fit to the tables of all engines on the Hopper and Blackwell GPUs together.
 """
 
 from typing import NamedTuple
@@ -34,20 +34,20 @@ _ATTENTION = {
         {"products": 0.8, "wide_products": 3.2, "index_products": 5.9},
     ),
     "csa_decode": Estimate(
-        {"fixed": 44, "heads": 0.13, "index_longest": 3e-4},
-        {"queries": 8e5, "query_elements": 18, "kv_elements": 2.2, "index_bytes": 4},
-        {"wide_products": 8.4},
+        {"fixed": 25, "index_longest": 1e-4},
+        {"queries": 5e5, "query_elements": 12, "kv_elements": 4.8, "index_bytes": 4},
+        {"wide_products": 4.8},
     ),
     "csa_prefill": Estimate(
         {},
-        {"queries": 3.7e5, "query_elements": 10, "kv_elements": 3.1, "index_bytes": 0.6},
-        {"products": 2.5, "wide_products": 3.8},
+        {"queries": 3.1e5, "query_elements": 4.4, "kv_elements": 2.9, "index_bytes": 0.6},
+        {"products": 2.1, "wide_products": 4.3},
     ),
     "hca_decode": Estimate(
-        {"fixed": 29, "heads": 0.15}, {"queries": 2.5e5, "query_elements": 19, "kv_elements": 7}, {}
+        {"fixed": 17}, {"queries": 3.9e5, "query_elements": 15, "kv_elements": 5.2}, {}
     ),
     "hca_prefill": Estimate(
-        {}, {"queries": 5.1e5, "query_elements": 14, "kv_elements": 1.1}, {"wide_products": 8.6}
+        {}, {"queries": 4.4e5, "query_elements": 7.3, "kv_elements": 1.3}, {"wide_products": 7.6}
     ),
     "msa_decode": Estimate(
         {"fixed": 23},
@@ -61,9 +61,9 @@ _ATTENTION = {
 _OTHERS = {
     "absorb/bfloat16": Estimate({"fixed": 4}, {"query_heads": 1100}, {}),
     "gdn_decode/float32": Estimate({"fixed": 5.6}, {"state_bytes": 2.4}, {}),
-    "gdn_prefill/float32": Estimate({"tokens": 0.022}, {"state_elements": 0.31}, {}),
+    "gdn_prefill/float32": Estimate({"tokens": 0.039}, {"state_elements": 0.26}, {}),
     "kda_decode/float32": Estimate({"fixed": 5.6}, {"state_bytes": 2.7}, {}),
-    "kda_prefill/float32": Estimate({"tokens": 0.036}, {"state_elements": 0.78}, {}),
+    "kda_prefill/float32": Estimate({"tokens": 0.059}, {"state_elements": 0.59}, {}),
     "hyper_connection/bfloat16": Estimate({"fixed": 13}, {"elements": 12}, {}),
 }
 

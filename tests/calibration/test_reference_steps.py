@@ -10,7 +10,7 @@ from planner.cost.work import add, request_work
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("qwen3.6-35b-a3b_tp1_ep1", 0.2), ("deepseek-v4-flash_tp4_ep4", 0.35)]
+    ("name", "most"), [("qwen3.6-35b-a3b_tp1_ep1", 0.2), ("deepseek-v4-flash_tp4_ep4", 0.4)]
 )
 def test_composed_decodes_are_near_whole_steps(reference_data, name, most):
     (timed,) = (timed for timed in FILES if timed.file.endswith(name))

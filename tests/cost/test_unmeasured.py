@@ -2,16 +2,11 @@
 
 from dataclasses import replace
 
-import pandas as pd
 import pytest
 
 from calibration.harness.layout import check_supported
 from planner.catalog.gpus import GPUS
-from planner.catalog.mixers import GatedDelta
 from planner.catalog.models import MODELS, find_model
-from planner.catalog.ops import ScanOp
-from planner.catalog.sublayer import Shard
-from planner.cost.datasheet import scan_ms
 from planner.cost.profile import Profile, Target
 from planner.cost.select import Costs
 from planner.cost.step import StepCost, plain_work
@@ -78,20 +73,3 @@ def test_recurrent_layers(reference_data, stem, state_bytes, label):
     assert decodes - prefill + cost.step.prefill_ms > 255 * 2 * state_bytes / 3.35e9
     with pytest.raises(InputError, match=f"no kernel for {label}"):
         check_supported(model, 1)
-
-
-@pytest.mark.parametrize(
-    ("phase", "sequences", "length"),
-    [("generation", 64, 1), ("generation", 256, 1), ("context", 1, 1024), ("context", 1, 8192)],
-)
-def test_the_estimated_scan_is_near_vllms_kernels(reference_data, phase, sequences, length):
-    folder = reference_data / "kernels-more/h200_sxm/linear_attention/vllm/0.25.0"
-    rows = pd.read_parquet(folder / "gdn_perf.parquet").query(
-        "num_k_heads == 16 and num_v_heads == 32 and phase == @phase"
-        " and batch_size == @sequences and seq_len == @length"
-    )
-    measured = rows.groupby("kernel_source").latency.mean().sum()
-    mixer = GatedDelta(16, 32, 128, 128, conv_kernel=4, state_element_bytes=4)
-    (scan,) = (op for op in mixer.ops(Shard(2048)) if isinstance(op, ScanOp))
-    fixed, sequence, token = scan_ms(GPUS["h200"], scan)
-    assert fixed + sequences * (sequence + length * token) == pytest.approx(measured, rel=0.2)
