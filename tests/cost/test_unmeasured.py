@@ -68,7 +68,10 @@ def test_a_prefill_pool_with_other_stages_has_its_own_cost():
 def test_recurrent_layers(reference_data, stem, state_bytes, label):
     model = find_model(str(reference_data / "model-configs" / "traps" / f"{stem}.json"))
     cost = Costs().of(replace(PLAIN, model=model))
-    assert "recurrent layers" in cost.caveats[-1] and cost.band > 0.2
+    if label == "Mamba":
+        assert "covers Mamba layers" in cost.caveats[-1] and cost.band > 0.2
+    else:  # its kernels were timed, and checked against whole steps
+        assert not cost.caveats
     decodes, prefill = (cost.step.gpu_ms(plain_work(256, n, 0, 0)) for n in (256, 1))
     assert decodes - prefill + cost.step.prefill_ms > 255 * 2 * state_bytes / 3.35e9
     with pytest.raises(InputError, match=f"no kernel for {label}"):
