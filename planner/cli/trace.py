@@ -10,7 +10,9 @@ from typer import Argument, Option
 
 from planner.cli import console
 from planner.cli.groups import with_groups
+from planner.cli.session_options import SessionOptions
 from planner.cli.trace_options import Seed, TraceOptions
+from planner.errors import InputError
 from planner.trace.options import parse_duration
 
 if TYPE_CHECKING:
@@ -29,10 +31,11 @@ PLOT_WIDTH, PLOT_HEIGHT = 60, 6
 @with_groups
 def inspect(source: TraceOptions, as_json: console.JsonFlag = False) -> None:
     """Show what was understood of a log."""
-    from planner.trace.summary import rate_over_time, summarize
+    from planner.trace.summary import cache_hit_rates, rate_over_time, summarize
 
     trace = source.load()
     summary = summarize(trace)
+    summary["lru_cache"] = cache_hit_rates(trace)
     console.warn(trace.warnings)
     if as_json:
         console.print_json(summary)
@@ -49,10 +52,33 @@ def inspect(source: TraceOptions, as_json: console.JsonFlag = False) -> None:
             )
         ),
     )
+    if summary["sessions"]:
+        console.out.print()
+        console.print_table(("Sessions", *summary["session_turns"]), _session_rows(summary))
+    if cache := summary["lru_cache"]:
+        console.out.print()
+        console.print_table(("LRU cache, tokens", "Hit rate"), _cache_rows(cache))
+        if cache["requests"] < len(trace):
+            console.out.print(f"These are the hits of the first {cache['requests']:,} requests.")
     if trace.span_s:
         console.out.print("\nRequests per second", style="bold")
         for line in _plot(rate_over_time(trace, PLOT_WIDTH).tolist(), _duration(trace.span_s)):
             console.out.print(line)
+
+
+def _session_rows(summary: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    for name, key in (
+        ("turns", "session_turns"),
+        ("pause, s", "think_s"),
+        ("span, s", "session_span_s"),
+    ):
+        if summary[key]:
+            yield name, *map(_rate, summary[key].values())
+
+
+def _cache_rows(cache: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for size, rate in zip(cache["cache_tokens"], cache["hit_rate"], strict=True):
+        yield f"{size:,}", f"{rate:.1%}"
 
 
 def facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -61,7 +87,11 @@ def facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Format", f"{summary['format']}, {times}"
     if summary["synthetic"]:
         yield "Origin", "synthetic: no real traffic went into it"
+    elif summary.get("synthesized"):  # plans that were saved by release 1 lack the newer keys
+        yield "Origin", "synthesized from a record of real traffic"
     yield "Requests", f"{summary['requests']:,}"
+    if summary.get("sessions"):
+        yield "Sessions", f"{summary['sessions']:,}"
     for reason, count in summary["skipped"].items():
         yield "Skipped", f"{count:,} {reason}"
     yield "Span", _duration(summary["span_s"])
@@ -73,10 +103,11 @@ def facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if span := summary["tokens_per_hash"]:
         share = summary["reusable_prefix_tokens"] / summary["prompt_tokens"]
         notes = {"logged hits": ", from logged cache hits", "assumed": ", assumed"}
+        notes["session growth"] = ", from sessions' growth"
         note = notes.get(summary["prefix_reuse"], "")
         yield "Reusable prefix", f"{share:.1%} of prompt tokens, in blocks of {span:,}{note}"
     else:
-        yield "Reusable prefix", "unknown: the log has no hashes or cache hits"
+        yield "Reusable prefix", "unknown: the log has no hashes, cache hits or growing sessions"
 
 
 def _rate(value: float) -> str:
@@ -112,19 +143,32 @@ def convert(source: TraceOptions, out: Out = None) -> None:
 
 
 @app.command()
+@with_groups
 def generate(
-    preset: Annotated[str, Option(metavar="NAME", help="chat, code, rag or agent.")] = "chat",
+    sessions: SessionOptions,
+    preset: Annotated[
+        str | None, Option(metavar="NAME", help="chat, code, rag or agent.", show_default="chat")
+    ] = None,
     arrivals: Annotated[str, Option(metavar="KIND", help="poisson, bursty or daily.")] = "poisson",
-    rate: Annotated[float, Option(metavar="PER_S", help="Mean requests per second.")] = 10,
+    rate: Annotated[
+        float | None, Option(metavar="PER_S", help="Mean requests per second.", show_default="10")
+    ] = None,
     duration: Annotated[str, Option(metavar="TIME", help="Such as 90s, 10m or 1d.")] = "10m",
     seed: Seed = 0,
     out: Out = None,
 ) -> None:
-    """Make a synthetic workload."""
+    """Make a synthetic workload, or draw one from recorded sessions."""
     from planner.trace.generate import generate
 
-    trace = generate(preset, arrivals, rate, parse_duration(duration, "--duration"), seed)
-    _write(trace, out, "synthetic requests")
+    duration_s = parse_duration(duration, "--duration")
+    if not sessions.given:
+        trace = generate(preset or "chat", arrivals, 10 if rate is None else rate, duration_s, seed)
+    elif arrivals == "poisson":
+        trace = sessions.generate(preset, rate, duration_s, seed)
+    else:
+        raise InputError("Sessions start at random, at a steady rate. Leave out --arrivals.")
+    console.warn(trace.warnings)
+    _write(trace, out, "synthetic requests" if trace.synthetic else "synthesized requests")
 
 
 def _write(trace: "Trace", path: Path | None, what: str) -> None:

@@ -48,7 +48,9 @@ class TraceOptions:
     prompt_scale: Annotated[float, _flag("K", "Multiply prompt lengths by K.")] = 1.0
     output_scale: Annotated[float, _flag("K", "Multiply output lengths by K.")] = 1.0
     copies: Annotated[int, _flag("N", "Grow the traffic to N shifted copies of itself.")] = 1
-    rate_scale: Annotated[float, _flag("K", "Divide arrival times by K.")] = 1.0
+    rate_scale: Annotated[
+        float, _flag("K", "Divide arrival times by K, or multiply sessions by it.")
+    ] = 1.0
     shared_prefix: Annotated[
         int | None, _flag("TOKENS", "Assume that all prompts start with the same tokens.")
     ] = None

@@ -61,6 +61,8 @@ def is_header(table: Table, chosen: Mapping[str, str], cells: Collection[str]) -
 def locate(form: Format, chosen: Mapping[str, str], present: Collection[str]) -> Found:
     """The user's columns; or the format's, or else the best common name, and then nested ones."""
 
+    present = set(present) - set(map(key, form.ignored.split()))
+
     def among(names: str) -> list[Column]:
         columns = (Column(name, tuple(map(key, name.split("+")))) for name in names.split())
         return [column for column in columns if all(part in present for part in column.keys)]

@@ -57,6 +57,7 @@ def _skip_repeats(logs: list[Log]) -> None:
     bounds = offsets_of(np.array([len(log.table.keep) for log in logs]))
     for log, (start, end) in zip(logs, itertools.pairwise(bounds), strict=True):
         log.table.skip(REPEATED, usable[start:end])
+        log.not_turns(usable[start:end])
         if log.clock:
             log.numbers["arrival_ns"] = times[start:end]
 
@@ -88,6 +89,7 @@ def skip_outer_spans(logs: list[Log]) -> None:
     bounds = offsets_of(np.array([len(log.table.keep) for log in logs]))
     for log, (start, end) in zip(logs, itertools.pairwise(bounds), strict=True):
         log.table.skip("outer span of another request", outer[start:end])
+        log.not_turns(outer[start:end])
         log.labels["model"] = strings(models[start:end])
 
 

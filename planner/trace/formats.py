@@ -38,11 +38,14 @@ class Format:
     columns: Mapping[str, str] = field(default_factory=dict)  # a row's first non-blank one is read
     unit: str | None = None  # of numeric times, where the column's name has none
     latency_unit: str = "s"
+    think_unit: str = "s"
+    ignored: str = ""  # common names that mean something else here
     tokens_per_hash: int | None = None
     skips: tuple[Skip, ...] = ()
     derive: Derive | None = None
     yaml_header: bool = False  # whether a file beside it counts the warm-up requests
     unique_ids: bool = False  # whether lines with one id are one request, whatever their counts
+    own_clocks: bool = False  # whether each session counts time from its own start
     caveat: str = ""
 
     @property
@@ -68,6 +71,7 @@ COMMON_SKIPS = (
     Skip(FAILED, "success", "false"),
     Skip(FAILED, "error errors error_code", rf"{NOTHING}|false|no|ok|0(\.0)?", unless=True),
 )
+NO_STARTS = "The recorded sessions have no start times"
 LOAD_GENERATOR = (
     "These arrivals come from a load generator, and under a concurrency cap they follow the "
     "tested server's speed. They suit calibration better than sizing."
@@ -106,16 +110,25 @@ FORMATS = (
     Format(
         "bailian",
         "input_length output_length chat_id|parent_chat_id",
-        HASHED | {"tenant": "type"},
+        HASHED | {"tenant": "type", "turn_id": "chat_id", "previous_turn_id": "parent_chat_id"},
         unit="s",
         tokens_per_hash=16,
     ),
     Format(
         "mooncake",
         "timestamp input_length output_length hash_ids",
-        HASHED,
+        HASHED | {"think": "delay"},  # AIPerf's and Dynamo's sessions
         "ms",
+        think_unit="ms",
         tokens_per_hash=512,
+    ),
+    Format(
+        "weka",
+        "session_time_s hash_ranges",  # as `weka.session_rows` names them
+        {"arrival": "session_time_s"},
+        own_clocks=True,
+        caveat=f"{NO_STARTS}, so all of them start at zero. To size a fleet, draw traffic from "
+        "them: servecast trace generate --from FILE --active-sessions N.",
     ),
     Format(
         "vidur",
@@ -158,6 +171,7 @@ FORMATS = (
             "metrics.input_sequence_length.value",
             "metrics.output_sequence_length.value",
             request_id="metadata.x_request_id",
+            session_id="metadata.x_correlation_id",  # a conversation_id may be played many times
             ttft="metrics.time_to_first_token.value",
             e2e="metrics.request_latency.value",
         ),
@@ -268,6 +282,7 @@ FORMATS = (
             "start_time_unix_nano start_time",
             *GEN_AI,
             request_id="gen_ai.request.id gen_ai.response.id",
+            session_id="session.id gen_ai.conversation.id langfuse.session.id",
             ttft="gen_ai.latency.time_to_first_token",
             e2e="gen_ai.latency.e2e",
             finish="end_time_unix_nano end_time",
@@ -279,6 +294,7 @@ FORMATS = (
             Skip(NOT_GENERATION, "gen_ai.operation.name", "embeddings|execute_tool"),
             Skip(FAILED, "status.code status.status_code", "2|.*error"),
         ),
+        ignored="thread.id",  # the operating system's
         caveat="Spans are often sampled. If these are one in N, give --copies N.",
     ),
     Format(

@@ -1,14 +1,25 @@
 """Seeded synthetic workloads, for teams without a log."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import RandomState  # unlike Generator, its streams never change
 from numpy.typing import NDArray
 
 from planner.errors import InputError, check_range, unknown
-from planner.trace.trace import NS, Ints, Prefixes, Trace, check_hashes, dense, offsets_of, ranges
+from planner.trace.trace import (
+    NS,
+    Ints,
+    Prefixes,
+    Sessions,
+    Trace,
+    check_hashes,
+    dense,
+    offsets_of,
+    ranges,
+)
+from planner.trace.turns import added_up
 
 TOKENS_PER_HASH = 128
 MAX_GENERATED = 5_000_000
@@ -16,6 +27,9 @@ MAX_USERS = 100_000
 BURSTY_CV = 3.0  # of the gaps between arrivals; Poisson has 1
 DAILY_SWING = 0.6  # the peak is this much above the mean rate, and the night as much below
 DAY_S = 86_400
+POOL_TURNS = 20_000  # in the made-up sessions that traffic is drawn from
+CONTEXT_TOKENS = 100_000  # of history, after which a session starts afresh
+ANSWER_TOKENS_PER_S = 50  # sets the times of later turns, which a closed loop replaces
 
 
 @dataclass(frozen=True)
@@ -88,11 +102,7 @@ def _conversations(
     rounds = earlier + math.ceil(count / users)
     size = users * rounds  # every user's turns, one user after another
 
-    def lengths(mean: int) -> Ints:
-        drawn = random.lognormal(math.log(mean) - preset.spread**2 / 2, preset.spread, size)
-        return np.rint(drawn).clip(1, 16 * mean).astype(np.int64)
-
-    new, output = lengths(preset.new_tokens), lengths(preset.output_tokens)
+    new, output = _lengths(random, preset, size)
     opens = random.random_sample(size) < 1 / preset.turns
     opens[::rounds] = True
     conversation = np.cumsum(opens) - 1
@@ -104,6 +114,62 @@ def _conversations(
     order = random.random_sample((rounds - earlier, users)).argsort()
     rows = (order * rounds + np.arange(earlier, rounds)[:, None]).ravel()[:count]
     prompt, output, conversation = prompt[rows], output[rows], conversation[rows]
+    prefixes = _prefixes(preset, prompt, conversation, system)
+    return prompt.astype(np.int32), output.astype(np.int32), prefixes
+
+
+def made_up_sessions(
+    name: str, turns: float | None, think_s: float | None, common_prefix: int | None, seed: int
+) -> Trace:
+    """Sessions of a preset's kind, all starting at zero, for a `SessionPool` to draw from."""
+    if name not in PRESETS:
+        raise unknown("preset", name, PRESETS)
+    preset = PRESETS[name]
+    turns = preset.turns if turns is None else turns
+    think_s = preset.think_s if think_s is None else think_s
+    check_range("--turns", turns, 1.1, 1000)
+    check_range("--think in seconds", think_s, 0, 10**5)
+    check_range("--common-prefix", common_prefix, 0, 200_000)
+    check_range("--seed", seed, 0, 2**32 - 1)
+    if common_prefix is not None:
+        preset = replace(preset, system_tokens=common_prefix, system_prompts=1)
+    random, count = RandomState(seed), math.ceil(POOL_TURNS / turns)
+    quantiles = (np.arange(count) + 0.5) / count  # of a geometric law, so that the mean is right
+    each = np.ceil(np.log(quantiles) / math.log(1 - 1 / turns)).astype(np.int64)
+    session, first = np.repeat(np.arange(count), each), np.repeat(offsets_of(each)[:-1], each)
+    new, output = _lengths(random, preset, len(session))
+    said = np.cumsum(new + output) - new - output
+    later = np.arange(len(session)) > first
+    opens = ~later | (np.diff((said - said[first]) // CONTEXT_TOKENS, prepend=0) > 0)
+    conversation = np.cumsum(opens) - 1
+    prompt = preset.system_tokens + said - said[opens][conversation] + new
+    system = random.randint(preset.system_prompts, size=count)[session[opens]]
+    think_ns = np.where(later, np.rint(random.exponential(think_s * 1000, len(session))) * 10**6, 0)
+    previous = np.where(later, np.arange(len(session)) - 1, -1)
+    gaps = np.where(later, output[previous] * (NS // ANSWER_TOKENS_PER_S) + think_ns, 0)
+    arrival = added_up(previous, gaps.astype(np.int64))
+    return Trace(
+        arrival,
+        prompt.astype(np.int32),
+        output.astype(np.int32),
+        prefixes=_prefixes(preset, prompt, conversation, system),
+        synthetic=True,
+        sessions=Sessions(session.astype(np.int32), previous, think_ns.astype(np.int64)),
+    ).take(np.argsort(arrival, kind="stable"))
+
+
+def _lengths(random: RandomState, preset: Preset, size: int) -> tuple[Ints, Ints]:
+    """The tokens that each turn adds, and its output."""
+
+    def lengths(mean: int) -> Ints:
+        drawn = random.lognormal(math.log(mean) - preset.spread**2 / 2, preset.spread, size)
+        return np.rint(drawn).clip(1, 16 * mean).astype(np.int64)
+
+    return lengths(preset.new_tokens), lengths(preset.output_tokens)
+
+
+def _prefixes(preset: Preset, prompt: Ints, conversation: Ints, system: Ints) -> Prefixes:
+    """`system` is the system prompt of each conversation."""
     counts = prompt // TOKENS_PER_HASH
     check_hashes(int(counts.sum()), 12 * MAX_GENERATED)
     longest = np.zeros(len(system), np.int64)
@@ -112,5 +178,4 @@ def _conversations(
     common = preset.system_tokens // TOKENS_PER_HASH
     private = preset.system_prompts * common + offsets_of(longest)
     ids = depth + np.where(depth < common, system[owner] * common, private[owner])
-    prefixes = Prefixes(offsets_of(counts), dense(ids), TOKENS_PER_HASH)
-    return prompt.astype(np.int32), output.astype(np.int32), prefixes
+    return Prefixes(offsets_of(counts), dense(ids), TOKENS_PER_HASH)

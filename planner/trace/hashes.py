@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from planner.errors import InputError
 from planner.trace.arrays import Text, encode, matches, to_arrow, to_numpy
 from planner.trace.formats import NOTHING
-from planner.trace.trace import Ints, Prefixes, check_hashes, dense, offsets_of, ranges
+from planner.trace.trace import Ints, Prefixes, check_hashes, dense, offsets_of, pieces, ranges
 
 AROUND = "[](){}\"', \t\n"
 
@@ -55,12 +55,9 @@ def infer_span(counts: Ints, prompt: NDArray[np.integer], usual: int | None) -> 
 def chained(counts: Ints, codes: Ints, tokens_per_hash: int) -> Prefixes:
     """Make each id stand for all before it too, as some logs hash each block alone."""
     offsets = offsets_of(counts)
-    parents = np.roll(codes, 1)
-    parents[offsets[:-1][counts > 0]] = -1
-    parent_of = np.empty(codes.max(initial=0) + 1, np.int64)
-    parent_of[codes] = parents
-    if (parent_of[codes] == parents).all():
+    if _already_chained(offsets, codes):
         return Prefixes(offsets, dense(codes), tokens_per_hash)
+    distinct_codes = codes.max() + 1
     ids, used = np.empty_like(codes), 0
     rows = np.flatnonzero(counts)
     previous = np.zeros(len(rows), np.int64)
@@ -71,15 +68,33 @@ def chained(counts: Ints, codes: Ints, tokens_per_hash: int) -> Prefixes:
             )
             break
         at = offsets[rows] + depth
-        distinct, previous = np.unique(previous * len(parent_of) + codes[at], return_inverse=True)
+        distinct, previous = np.unique(previous * distinct_codes + codes[at], return_inverse=True)
         ids[at], used = used + previous, used + len(distinct)
         longer = counts[rows] > depth + 1
         rows, previous = rows[longer], previous[longer]
     return Prefixes(offsets, ids, tokens_per_hash)
 
 
+def _already_chained(offsets: Ints, codes: Ints) -> bool:
+    """Whether each id always follows the same one."""
+    unseen = -2
+    parent_of = np.full(codes.max(initial=0) + 1, unseen)
+    for rows, at in pieces(offsets):
+        ids, starts = codes[at], offsets[rows] - at.start
+        parents = np.roll(ids, 1)
+        parents[starts[starts < len(ids)]] = -1
+        known = parent_of[ids]
+        new = np.flatnonzero(known != parents)
+        parent_of[ids[new]] = parents[new]
+        if (known[new] != unseen).any() or (parent_of[ids[new]] != parents[new]).any():
+            return False
+    return True
+
+
 def reusable_tokens(prefixes: Prefixes, prompt: NDArray[np.integer]) -> int:
     """Prompt tokens in whole blocks that an earlier request had: an unbounded cache's hits."""
     whole = np.minimum(prefixes.counts, prompt // prefixes.tokens_per_hash)
-    ids = prefixes.ids[ranges(prefixes.offsets[:-1], whole)]
-    return int(len(ids) - np.count_nonzero(np.bincount(ids))) * prefixes.tokens_per_hash
+    used = np.zeros(prefixes.ids.max(initial=0) + 1, bool)
+    for rows, _ in pieces(prefixes.offsets):
+        used[prefixes.ids[ranges(prefixes.offsets[rows], whole[rows])]] = True
+    return int(whole.sum() - used.sum()) * prefixes.tokens_per_hash

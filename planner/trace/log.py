@@ -21,6 +21,7 @@ from planner.trace.arrays import (
     blanks,
     coalesce,
     distinct,
+    encode,
     matches,
     scalar,
     strings,
@@ -35,12 +36,14 @@ from planner.trace.numbers import decimal_marks, floats
 from planner.trace.options import ReadOptions
 from planner.trace.shares import Shares
 from planner.trace.table import Table, key
-from planner.trace.trace import MAX_TOKENS, Ints
+from planner.trace.trace import MAX_ARRIVAL_NS, MAX_TOKENS, Ints, Mask
+from planner.trace.turns import added_up, earlier_alike, roots
 
 WHOLE = {*LENGTHS, "max_tokens", "priority", "tokens_per_hash", "group_tokens", "served_tokens"}
 INSTANTS = {"sent", "first_token", "finish"}
 LABELS = {"request_id", "tenant", "model", "model_group", "hash_ids", "group"}
 LABELS |= {"trace", "span", "parent", "synthetic", "prefix_source", "response_id", "session_id"}
+LABELS |= {"agent_id", "turn_id", "previous_turn_id", "hash_ranges", "synthesized"}
 NO_COUNTS, BAD_COUNT, BAD_TIME = "no token counts", "unreadable token count", "unreadable time"
 
 
@@ -58,6 +61,11 @@ class Log:
 
     def label(self, name: str) -> Text:
         return self.labels[name] if name in self.labels else blanks(len(self.table.keep))
+
+    def not_turns(self, rows: Mask) -> None:
+        """Mark skipped rows that took no time of their own in their sessions."""
+        if "think_ms" in self.numbers:
+            self.numbers["think_ms"][rows] = np.nan
 
 
 def understand(
@@ -95,22 +103,30 @@ def understand(
         unit = times.unit if times.unit != "date" else None
         return read_times(table, period_end, "", unit, marks["arrival"], options).ns
 
+    undated = None  # where a turn may have only its pause
+    if {"arrival", "think"} <= cells.keys() and "session_id" in labels:
+        undated = matches(cells["arrival"], NOTHING) & ~matches(labels["session_id"], NOTHING)
     times = instants("arrival") if "arrival" in cells and not options.rate else None
     log = Log(table, form, _lengths(table, cells, marks, shares, labels.get("model")), labels)
     shares.warn_of_the_rest()
     for name in ("ttft", "e2e", "think"):
         if name in cells:
-            unit = unit_in(found[name][0].name) or form.latency_unit
+            usual = form.think_unit if name == "think" else form.latency_unit
+            unit = unit_in(found[name][0].name) or usual
             scale = {"s": 1e3, "ms": 1, "us": 1e-3, "ns": 1e-6}[unit]
             log.numbers[f"{name}_ms"] = floats(cells[name], marks[name], unit) * scale
     if times:
+        if undated is not None and undated.any():
+            _date_by_pauses(log, times, undated)
         table.skip(BAD_TIME, times.ns == MISSING)
         table.skip("negative time", times.ns < 0)
         ends = {name: instants(name).ns for name in INSTANTS & cells.keys()}
         _add_latencies(log, ends.pop("sent", times.ns), ends)
         log.clock, log.time_unit = one_clock(table, times, options.time_zone), times.unit
         log.numbers["arrival_ns"] = times.ns
-        if form.name != "native":
+        if options.time_zone:
+            log.not_turns(times.local & ~table.keep)  # their times were not converted
+        if form.name != "native" and not form.own_clocks:
             lengths = [log.numbers[name] for name in LENGTHS]
             series = [labels[name] for name in labels.keys() & {"model", "tenant"}]
             totals.check_periods(table, times.ns, period_ends, lengths, series)
@@ -124,6 +140,25 @@ def understand(
         )
     _add_settings(log, {name: floats(cells[name], marks[name]) for name in WHOLE & cells.keys()})
     return log
+
+
+def _date_by_pauses(log: Log, times: Times, undated: Mask) -> None:
+    """Give a turn without a time that of its session's row before it, plus its pause."""
+    before = earlier_alike(encode(log.labels["session_id"])[1])
+    gap_ms = log.numbers["think_ms"].copy()
+    if "e2e_ms" in log.numbers:
+        gap_ms += np.nan_to_num(log.numbers["e2e_ms"][before]).clip(0)
+    before[~undated | ~(gap_ms >= 0)] = -1
+    first = roots(before)
+    since = added_up(before, np.where(before >= 0, gap_ms * 1e6, 0))
+    dated = (before >= 0) & (times.ns[first] >= 0) & (since < MAX_ARRIVAL_NS / 2)
+    times.ns[dated] = times.ns[first[dated]] + np.rint(since[dated]).astype(np.int64)
+    times.local[dated] = times.local[first[dated]]
+    if dated.any():
+        log.table.warnings.append(
+            f"{dated.sum():,} turns have a pause but no arrival time. Without --closed-loop, each "
+            "is sent that long after the turn before it, and its latency if the log has one."
+        )
 
 
 def _apply(table: Table, skip: Skip) -> None:

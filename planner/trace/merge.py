@@ -10,20 +10,25 @@ from numpy.typing import NDArray
 
 from planner.errors import InputError
 from planner.trace.arrays import Text, chunks, distinct, encode, matches, to_arrow
-from planner.trace.formats import NOTHING, TRUE
+from planner.trace.formats import TRUE
+from planner.trace.growth import INFERRED, with_growth
 from planner.trace.hashes import blocks_in, chained, infer_span, split_ids
 from planner.trace.hits import with_logged_hits
 from planner.trace.log import Log
 from planner.trace.options import ReadOptions
-from planner.trace.sessions import with_sessions
+from planner.trace.runs import split_runs
+from planner.trace.sessions import explained, read_turns
 from planner.trace.trace import (
     MAX_ARRIVAL_NS,
     MAX_TOKENS,
     NS,
+    Ints,
+    Sessions,
     Trace,
     offsets_of,
     ranges,
 )
+from planner.trace.turns import added_up
 
 ABSENT = {
     "priority": 0,
@@ -31,7 +36,6 @@ ABSENT = {
     "max_tokens": MAX_TOKENS,
     "ttft_ms": np.nan,
     "e2e_ms": np.nan,
-    "think_ms": np.nan,
 }
 
 
@@ -43,14 +47,18 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
             f"The logs mix clocks: {found}. Give --time-zone for dates without one, or put each "
             "log on its own clock with `servecast trace convert`."
         )
-    side_by_side = logs[0].clock == "offsets" and _overlap(logs)
-    fields = dict.fromkeys(name for log in logs for name in log.numbers)
+    own_clocks = all(log.format.own_clocks for log in logs)
+    side_by_side = logs[0].clock == "offsets" and not own_clocks and _overlap(logs)
+    turns = read_turns(logs, side_by_side)
+    fields = dict.fromkeys(name for log in logs for name in log.numbers if name != "think_ms")
     columns = {name: _column(logs, name) for name in fields}
     cached = columns.pop("cached_tokens", None)
-    think_ms = columns.pop("think_ms", None)
     if options.rate:
+        arrival = _poisson(len(columns["prompt_tokens"]), options)
+        if turns:
+            arrival = _paced(arrival, turns.sessions, columns.get("e2e_ms"))
         columns = {name: values for name, values in columns.items() if not name.endswith("_ms")}
-        columns["arrival_ns"] = _poisson(len(columns["prompt_tokens"]), options)
+        columns["arrival_ns"] = arrival
     elif any(log.format.name != "native" or log.clock != "offsets" for log in logs):
         columns["arrival_ns"] -= columns["arrival_ns"].min()
     for name in columns.keys() & {"ttft_ms", "e2e_ms"}:
@@ -65,25 +73,37 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
         format="+".join(dict.fromkeys(log.format.name for log in logs)),
         time_unit="+".join(dict.fromkeys(log.time_unit for log in logs)),
         synthetic=_says(logs, "synthetic", TRUE),
+        synthesized=_says(logs, "synthesized", TRUE),
+        sessions=turns.sessions if turns else None,
     )
+    if trace.synthesized:
+        trace = trace.warn(
+            "The requests were synthesized from a record of real traffic: their times are made up."
+        )
+    if options.rate and turns and (turns.sessions.previous >= 0).any():
+        trace = trace.warn(
+            "--rate set when sessions start, and their turns follow at their own pace, so the load "
+            "rises from nothing and trails off. `servecast trace generate --from` keeps it steady."
+        )
     if side_by_side:
         trace = trace.warn(
             "The logs count time from zero and overlap, so they were laid over one another as "
-            "separate workloads, sharing no prefixes."
+            "separate workloads, sharing no prefixes or sessions."
         )
     trace = _with_prefixes(_with_labels(trace, logs), logs, options.tokens_per_hash, side_by_side)
     arrival = trace.arrival_ns
     order: Any = slice(None)
     if (arrival[:-1] > arrival[1:]).any():
         trace = trace.take(order := np.argsort(arrival, kind="stable"))
-    if any("session_id" in log.labels for log in logs):
-        names, sessions = encode(_kept(logs, "session_id"))
-        sessions[matches(names, NOTHING)[sessions]] = -1
-        think_s = None if think_ms is None else think_ms[order] / 1e3
-        trace = with_sessions(trace, sessions[order].astype(np.int64), think_s)
-    if cached is None or not cached.any() or trace.prefixes:
+    if turns:
+        trace = explained(trace, turns.derived)
+    if trace.prefixes:
         return trace
-    return with_logged_hits(trace, cached[order].astype(np.int64))
+    if cached is not None and cached.any():
+        return with_logged_hits(trace, cached[order].astype(np.int64))
+    if turns and _says(logs, "prefix_source", "assumed"):  # to have none
+        return replace(trace, prefix_source="assumed")
+    return with_growth(trace, turns.agent[order]) if turns else trace
 
 
 def _overlap(logs: list[Log]) -> bool:
@@ -111,6 +131,14 @@ def _poisson(count: int, options: ReadOptions) -> NDArray[np.int64]:
     gaps = np.random.RandomState(options.seed).exponential(size=count)
     times = np.cumsum(gaps) - gaps[0]
     return np.asarray(np.rint(times / (times[-1] or 1) * count / options.rate * NS), np.int64)
+
+
+def _paced(arrival: Ints, sessions: Sessions, e2e_ms: NDArray[np.float64] | None) -> Ints:
+    """Move each turn that has a pause to that long after the turn before it has ended."""
+    previous = sessions.previous
+    took_ms = 0 if e2e_ms is None else np.nan_to_num(e2e_ms[previous]).clip(0, 10**9)
+    gaps = sessions.think_ns + np.rint(took_ms * 1e6).astype(np.int64)
+    return added_up(previous, np.where(previous >= 0, gaps, arrival))
 
 
 def _kept(logs: list[Log], name: str) -> Text:
@@ -143,14 +171,12 @@ def _with_labels(trace: Trace, logs: list[Log]) -> Trace:
 
 
 def _with_prefixes(trace: Trace, logs: list[Log], span: int | None, side_by_side: bool) -> Trace:
-    if not any("hash_ids" in log.labels for log in logs):
-        return trace
-    counts, codes = split_ids(_kept(logs, "hash_ids"))
-    if not len(codes):
+    if not any(log.labels.keys() & {"hash_ids", "hash_ranges"} for log in logs):
         return trace
     source = np.repeat(np.arange(len(logs)), [log.table.keep.sum() for log in logs])
-    if side_by_side:
-        codes += np.repeat(source, counts) * (codes.max() + 1)
+    counts, codes = _hashes(logs, source if side_by_side else np.zeros_like(source))
+    if not len(codes):
+        return trace
     if not span:
         spans = {
             log.tokens_per_hash
@@ -174,7 +200,27 @@ def _with_prefixes(trace: Trace, logs: list[Log], span: int | None, side_by_side
             f"{excess:,} requests have more hash_ids than fit their prompt at {span} tokens each; "
             "the rest were ignored. Check --tokens-per-hash."
         )
-    for basis in ("logged hits", "assumed"):
+    for basis in ("logged hits", "session growth", "assumed"):
         if _says(logs, "prefix_source", basis):
             trace = replace(trace, prefix_source=basis)
+    if trace.prefix_source == "session growth":
+        trace = trace.warn(INFERRED)
     return replace(trace, prefixes=chained(fitting, codes, span))
+
+
+def _hashes(logs: list[Log], scopes: Ints) -> tuple[Ints, Ints]:
+    """How many ids each request has, and a number for each. Scopes share no ids."""
+    counts, codes = split_ids(_kept(logs, "hash_ids"))
+    if scopes.any():
+        codes += np.repeat(scopes, counts) * (codes.max(initial=0) + 1)
+    if not any("hash_ranges" in log.labels for log in logs):
+        return counts, codes
+    in_runs, numbers = split_runs(_kept(logs, "hash_ranges"), scopes)
+    if not len(codes):
+        return in_runs, numbers
+    if (in_runs[counts > 0] > 0).any():
+        raise InputError("A request has both hash_ids and hash_ranges. Keep one of them.")
+    joined, listed = np.empty(len(codes) + len(numbers), np.int64), counts > 0
+    from_lists = np.repeat(listed, counts + in_runs)
+    joined[from_lists], joined[~from_lists] = codes, numbers + codes.max() + 1
+    return counts + in_runs, joined

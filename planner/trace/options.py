@@ -11,6 +11,7 @@ DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]
 
 MAX_SECONDS = 10**9
+MAX_PAUSE_S = 300.0  # in sessions that are drawn, unless the user says otherwise
 
 
 @dataclass(frozen=True)

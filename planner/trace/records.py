@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from planner.errors import InputError
+from planner.trace import weka
 from planner.trace.arrays import Text
 from planner.trace.nested import DECODER, Record, columns_of, object_in, objects_in
 from planner.trace.source import MAX_DOCUMENT, check_size
@@ -15,6 +16,7 @@ BLOCK = 2**17  # characters; a JSON error takes time in proportion to its offset
 BATCH_ROWS = 1024
 BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\ufeff]+|^(?:```|//|#).*)*+", re.MULTILINE)
 TRAILING_COMMA = re.compile(r",(?=\s*+[\]}])")
+ID_LIST = re.compile(r'"hash_ids": ?\[(\d[^\]]*+)\]')
 ARRAYS = ("start_times", "input_lens", "output_lens", "ttfts", "itls", "latencies", "errors")
 WRAPPERS = ("spans", "data", "requests", "logs", "records", "logEvents", "observations")
 NO_ROWS = (
@@ -33,7 +35,7 @@ def looks_like_json(head: bytes) -> bool:
 
 def read_json(table: Table, blocks: Iterator[str], run: int | None) -> None:
     table.decimal = "."
-    rows = _rows(table, blocks, run)
+    rows = _rows(table, (ID_LIST.sub(_as_text, block) for block in blocks), run)
 
     def batches() -> Iterator[tuple[Sequence[int], dict[str, Text]]]:
         while batch := list(itertools.islice(rows, BATCH_ROWS)):
@@ -46,6 +48,12 @@ def read_json(table: Table, blocks: Iterator[str], run: int | None) -> None:
         raise InputError("The JSON is nested too deeply to be a log. Check the file.") from None
     if (table.lines[1:] == table.lines[:-1]).any():  # many requests to a line
         table.place, table.lines = "record", table.keep.cumsum(dtype=table.lines.dtype)
+
+
+def _as_text(found: re.Match[str]) -> str:
+    """A list of numbers as one string, which spares making an object of each."""
+    ids = found[1]
+    return found[0] if any(mark in ids for mark in '"[{\\\n\r\t') else f'"hash_ids":"{ids}"'
 
 
 def _records(table: Table, blocks: Iterator[str]) -> Iterator[tuple[int, Record]]:
@@ -116,7 +124,8 @@ def _rows(table: Table, blocks: Iterator[str], run: int | None) -> Iterator[tupl
                     yield from ((line, row) for row in rows)
                 runs += 1
         else:
-            for row in _log_rows(record):
+            is_session = weka.is_session(record)
+            for row in weka.session_rows(table, record) if is_session else _log_rows(record):
                 yield line, row
     if runs and not found:
         raise InputError(NO_ROWS)

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.errors import InputError, check_range
+from planner.trace import copies
+from planner.trace.growth import INFERRED
 from planner.trace.hashes import blocks_in, chained
 from planner.trace.options import Shape, parse_duration
 from planner.trace.trace import (
@@ -15,13 +17,11 @@ from planner.trace.trace import (
     Ints,
     Prefixes,
     Trace,
-    check_hashes,
-    check_rows,
     offsets_of,
     ranges,
 )
 
-MAX_SHIFT_NS = 60 * NS
+GUESSED = {"logged hits": "The log's own cache hits", "session growth": "The inferred prefixes"}
 SAMPLE_ROWS = 2000
 
 
@@ -44,12 +44,14 @@ def reshape(trace: Trace, shape: Shape) -> Trace:
     if shape.busiest:
         trace = busiest(trace, parse_duration(shape.busiest, "--busiest"))
     trace = scale_lengths(trace, shape.prompt_scale, shape.output_scale)
-    trace = scale_rate(overlay(trace, shape.copies, shape.seed), shape.rate_scale)
-    if trace.prefix_reuse == "logged hits" and (
+    trace = scale_rate(overlay(trace, shape.copies, shape.seed), shape.rate_scale, shape.seed)
+    if trace.prefix_reuse in GUESSED and (
         shape.shared_prefix is not None or shape.prefix_hit_rate is not None
     ):
-        trace = replace(trace, prefixes=None).warn(
-            "The log's own cache hits were set aside for --shared-prefix or --prefix-hit-rate."
+        others = tuple(text for text in trace.warnings if text != INFERRED)
+        trace = replace(trace, prefixes=None, warnings=others).warn(
+            f"{GUESSED[trace.prefix_reuse]} were set aside for --shared-prefix or "
+            "--prefix-hit-rate."
         )
     if (shape.shared_prefix or shape.prefix_hit_rate) and trace.prefixes:
         raise InputError(
@@ -125,6 +127,17 @@ def _cut(trace: Trace, first: int, last: int) -> Trace:
     part, skipped = trace.take(np.arange(first, last)), dict(trace.skipped)
     if outside := len(trace) - len(part):
         skipped["outside the window"] = skipped.get("outside the window", 0) + outside
+    if trace.sessions:
+        ids = trace.sessions.id
+        inside = np.unique(ids[first:last])
+        begun, going = (
+            np.isin(inside[inside >= 0], rest).sum() for rest in (ids[:first], ids[last:])
+        )
+        if begun or going:
+            part = part.warn(
+                f"The window cuts sessions: {begun:,} began before it, and {going:,} go on after "
+                "it. A session's first turn inside it keeps its time, and finds the cache empty."
+            )
     return replace(part, arrival_ns=part.arrival_ns - part.arrival_ns[0], skipped=skipped)
 
 
@@ -132,7 +145,7 @@ def _unmeasured(trace: Trace) -> Trace:
     """Latencies measured under one load say nothing of another, only of the hardware."""
     if trace.ttft_ms is None and trace.e2e_ms is None:
         return trace
-    timed = replace(trace, prefixes=None).take(sample_rows(trace))
+    timed = replace(trace, prefixes=None, sessions=None).take(sample_rows(trace))
     return replace(trace, ttft_ms=None, e2e_ms=None, timed=timed)
 
 
@@ -141,11 +154,19 @@ def sample_rows(trace: Trace) -> Ints:
     return np.linspace(0, len(trace) - 1, min(len(trace), SAMPLE_ROWS)).astype(np.int64)
 
 
-def scale_rate(trace: Trace, k: float) -> Trace:
-    """Divide arrival times by `k`."""
+def scale_rate(trace: Trace, k: float, seed: int = 0) -> Trace:
+    """Divide arrival times by `k`; or, as users type no faster, multiply the sessions by it."""
     check_range("--rate-scale", k, 1e-6, 10**9)
     if k == 1:
         return trace
+    if trace.sessions and trace.sessions.later_turns:
+        scaled = copies.scale_sessions(_unmeasured(trace), k, seed, share_common=True)
+        assert scaled.sessions
+        return scaled.warn(
+            f"--rate-scale {k:g} changed the number of sessions, not their pace: "
+            f"{trace.sessions.count:,} became {scaled.sessions.count:,}, with "
+            f"{len(scaled) / len(trace):.3g} times the requests in the same time."
+        )
     if trace.arrival_ns[-1] / k > MAX_ARRIVAL_NS:
         raise InputError(f"At --rate-scale {k:g} the trace lasts over a century. Raise it.")
     return replace(_unmeasured(trace), arrival_ns=np.rint(trace.arrival_ns / k).astype(np.int64))
@@ -182,29 +203,15 @@ def _stretch(prefixes: Prefixes, factor: float, prompts: NDArray[np.int32]) -> P
     return chained(counts, prefixes.ids[np.repeat(prefixes.offsets[:-1], counts) + old], span)
 
 
-def overlay(trace: Trace, copies: int, seed: int = 0) -> Trace:
-    """Add copies that share no prefixes, each shifted at random and wrapped around the end.
-
-    A shift of under a minute parts the copies' bursts. A longer one would flatten the daily peak.
-    """
-    if copies == 1:
+def overlay(trace: Trace, count: int, seed: int = 0) -> Trace:
+    """Grow the trace to `count` shifted copies that share no prefixes. Sessions stay whole."""
+    if count == 1:
         return trace
-    check_rows(len(trace) * copies)
-    check_hashes(len(trace.prefixes.ids) * copies if trace.prefixes else 0)
-    start, period = trace.arrival_ns[0], int(trace.arrival_ns[-1] - trace.arrival_ns[0]) + 1
-    shifts = np.random.RandomState(seed).randint(0, min(period, MAX_SHIFT_NS), copies, np.int64)
-    shifts[0] = 0
-    arrival = (start + (trace.arrival_ns - start + shifts[:, None]) % period).ravel()
-    order = np.argsort(arrival, kind="stable")
-    copy, rows = np.divmod(order, len(trace))
-    grown = replace(_unmeasured(trace).take(rows), arrival_ns=arrival[order])
-    if prefixes := grown.prefixes:
-        ids = prefixes.ids + np.repeat(copy, prefixes.counts) * (prefixes.ids.max(initial=0) + 1)
-        grown = replace(grown, prefixes=replace(prefixes, ids=ids))
-    if grown.request_id is not None:
-        suffixes = np.array(["", *(f"+{number}" for number in range(1, copies))], object)
-        grown = replace(grown, request_id=grown.request_id + suffixes[copy])
-    return grown.warn(f"The trace is {copies} shifted copies of the log, which share no prefixes.")
+    if trace.sessions and trace.sessions.later_turns:
+        grown = copies.scale_sessions(_unmeasured(trace), count, seed, share_common=False)
+    else:
+        grown = copies.wrapped(_unmeasured(trace), count, seed)
+    return grown.warn(f"The trace is {count} shifted copies of the log, which share no prefixes.")
 
 
 def share_prefix(trace: Trace, tokens: int) -> Trace:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.trace.hashes import reusable_tokens
+from planner.trace.lru import HitCurve
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
 
@@ -36,8 +37,37 @@ def summarize(trace: Trace) -> dict[str, Any]:
         else None,
         "prefix_reuse": trace.prefix_reuse,
         "synthetic": trace.synthetic,
+        "synthesized": trace.synthesized,
+        **_sessions(trace),
         "warnings": list(trace.warnings),
     }
+
+
+def _sessions(trace: Trace) -> dict[str, Any]:
+    sessions = trace.sessions
+    if not sessions or not sessions.count:
+        absent = ("session_turns", "session_span_s", "think_s", "turns_without_pause")
+        return {"sessions": 0, **dict.fromkeys(absent)}
+    rows = np.flatnonzero(sessions.id >= 0)
+    rows = rows[np.argsort(sessions.id[rows], kind="stable")]
+    _, first, turns = np.unique(sessions.id[rows], return_index=True, return_counts=True)
+    times, pauses = trace.arrival_ns[rows], sessions.think_ns[sessions.previous >= 0]
+    return {
+        "sessions": len(turns),
+        "session_turns": _distribution(turns),
+        "session_span_s": _distribution((times[first + turns - 1] - times[first]) / NS),
+        "think_s": _distribution(pauses / NS) if len(pauses) else None,
+        "turns_without_pause": sessions.turns_without_pause,
+    }
+
+
+def cache_hit_rates(trace: Trace) -> dict[str, Any] | None:
+    """What an LRU cache of each size would hit, for `trace inspect`."""
+    if not (curve := HitCurve.of(trace)):
+        return None
+    sizes = curve.doubling_sizes()
+    rates = [curve.hit_rate(size) for size in sizes]
+    return {"requests": curve.requests, "cache_tokens": sizes, "hit_rate": rates}
 
 
 def rate_over_time(trace: Trace, bins: int) -> NDArray[np.float64]:
@@ -51,12 +81,12 @@ def _variation(values: NDArray[np.int64]) -> float:
     return float(values.std() / values.mean())
 
 
-def _distribution(tokens: NDArray[np.int32]) -> dict[str, float]:
-    p50, p90, p99 = np.percentile(tokens, (50, 90, 99)).tolist()
+def _distribution(values: NDArray[Any]) -> dict[str, float]:
+    p50, p90, p99 = np.percentile(values, (50, 90, 99)).tolist()
     return {
-        "mean": float(tokens.mean()),
+        "mean": float(values.mean()),
         "p50": p50,
         "p90": p90,
         "p99": p99,
-        "max": int(tokens.max()),
+        "max": values.max().item(),
     }

@@ -1,5 +1,7 @@
 """A workload in memory: one array per column, sorted by arrival."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -14,12 +16,14 @@ MAX_TOKENS = 100_000_000  # per prompt or output; the engine's keys and sums rel
 MAX_ARRIVAL_NS = 2**62
 MAX_REQUESTS = 100_000_000
 MAX_HASHES = 200_000_000
+PIECE = 2**16  # ids handled at once, which keeps work on millions of them in the CPU's cache
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 # "logged hits": the log says how much was cached, and which prefix that was is assumed.
+# "session growth": a prompt that grew is taken to start with its session's last one.
 # "assumed": by --shared-prefix or --prefix-hit-rate.
-PrefixSource = Literal["known", "logged hits", "assumed"]
+PrefixSource = Literal["known", "logged hits", "session growth", "assumed"]
 
 
 def check_rows(count: int) -> None:
@@ -40,7 +44,17 @@ def offsets_of(counts: NDArray[Any]) -> Ints:
 def ranges(starts: Ints | int, counts: NDArray[Any]) -> Ints:
     """The runs `starts[i]`, `starts[i] + 1`, … of `counts[i]` numbers each, end to end."""
     offsets = offsets_of(counts)
-    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+    numbers = np.repeat(starts - offsets[:-1], counts)
+    for at in range(0, len(numbers), PIECE):
+        numbers[at : at + PIECE] += np.arange(at, min(at + PIECE, len(numbers)))
+    return numbers
+
+
+def pieces(offsets: Ints) -> Iterator[tuple[slice, slice]]:
+    """Stretches of rows that own about PIECE ids together, and where those ids lie."""
+    edges = np.searchsorted(offsets, np.arange(0, offsets[-1], PIECE))
+    for first, last in itertools.pairwise(np.union1d(edges, len(offsets) - 1).tolist()):
+        yield slice(first, last), slice(offsets[first], offsets[last])
 
 
 @dataclass(frozen=True)
@@ -60,25 +74,29 @@ class Prefixes:
     def counts(self) -> Ints:
         return np.diff(self.offsets)
 
-    def take(self, rows: Ints) -> "Prefixes":
+    def take(self, rows: Ints, raised: Ints | None = None, common: int = 0) -> "Prefixes":
+        """Each row's ids from `common` on may be `raised`, which makes them another text's."""
         counts = self.counts[rows]
-        ids = self.ids[ranges(self.offsets[rows], counts)]
-        return Prefixes(offsets_of(counts), dense(ids), self.tokens_per_hash)
+        offsets = offsets_of(counts)
+        check_hashes(offsets[-1])
+        ids = np.empty(offsets[-1], np.int64)
+        for part, at in pieces(offsets):
+            found = self.ids[ranges(self.offsets[rows[part]], counts[part])]
+            if raised is not None:
+                found = np.where(found < common, found, found + raised[part].repeat(counts[part]))
+            ids[at] = found
+        return Prefixes(offsets, dense(ids), self.tokens_per_hash)
 
 
 def dense(ids: Ints) -> Ints:
-    """Renumber ids that are not negative, so that none is unused."""
+    """Renumber ids that are not negative, in place, so that none is unused."""
     used = np.zeros(ids.max(initial=0) + 1, bool)
     used[ids] = True
-    return np.cumsum(used, dtype=np.int64)[ids] - 1
-
-
-def earlier_alike(keys: NDArray[Any]) -> Ints:
-    """For each key, the position of the last equal one before it, or -1."""
-    order = np.argsort(keys, kind="stable")
-    earlier = np.full(len(keys), -1)
-    earlier[order[1:]] = np.where(keys[order[1:]] == keys[order[:-1]], order[:-1], -1)
-    return earlier
+    if not used.all():
+        renumbered = np.cumsum(used, dtype=np.int64) - 1
+        for at in range(0, len(ids), PIECE):
+            ids[at : at + PIECE] = renumbered[ids[at : at + PIECE]]
+    return ids
 
 
 @dataclass(frozen=True)
@@ -92,6 +110,19 @@ class Sessions:
     id: NDArray[np.int32]  # -1 for a request in no session; some numbers may be unused
     previous: NDArray[np.int64]  # -1 for a request that keeps its arrival time
     think_ns: NDArray[np.int64]
+
+    @property
+    def count(self) -> int:
+        return int(np.count_nonzero(np.bincount(self.id + 1)[1:]))
+
+    @property
+    def later_turns(self) -> int:
+        return int(np.count_nonzero(self.id >= 0)) - self.count
+
+    @property
+    def turns_without_pause(self) -> int:
+        """Later turns that keep their arrival times in a closed loop."""
+        return self.later_turns - int(np.count_nonzero(self.previous >= 0))
 
     def take(self, rows: Ints) -> "Sessions":
         """A turn waits for the last copy of its `previous` that is taken before it, if any."""
@@ -130,6 +161,7 @@ class Trace:
     # After --busiest: the whole log's prompt and output tokens a second, over this stretch's.
     whole_log_rates: tuple[float, float] | None = None
     sessions: Sessions | None = None
+    synthesized: bool = False  # whether it was made from a record of real traffic, not logged as is
 
     def __len__(self) -> int:
         return len(self.arrival_ns)

@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 from planner.errors import InputError
 from planner.files import replacing
 from planner.trace.arrays import FORMULA, Text
-from planner.trace.trace import MAX_TOKENS, NS, Trace
+from planner.trace.runs import runs_text
+from planner.trace.trace import MAX_TOKENS, NS, Ints, Mask, Prefixes, Sessions, Trace
+from planner.trace.turns import earlier_alike
 
 BATCH_ROWS = 65_536
 CODECS = {".gz": "gzip", ".zst": "zstd"}
@@ -29,8 +31,9 @@ def write_trace(trace: Trace, path: Path) -> None:
 
 def native_csv(trace: Trace) -> Iterator[str]:
     """The file's text, in pieces."""
+    branches = trace.sessions is not None and _branches(trace.sessions)
     for start in range(0, len(trace), BATCH_ROWS):
-        columns = _columns(trace, slice(start, start + BATCH_ROWS))
+        columns = _columns(trace, slice(start, start + BATCH_ROWS), branches)
         if not start:
             yield ",".join(columns) + "\n"
         cells = (column.cast(pa.string()) for column in columns.values())
@@ -38,11 +41,22 @@ def native_csv(trace: Trace) -> Iterator[str]:
         yield "\n".join(lines.to_pylist()) + "\n"
 
 
-def _columns(trace: Trace, rows: slice) -> dict[str, Text]:
-    whole, fraction = (pa.array(a).cast(pa.string()) for a in np.divmod(trace.arrival_ns[rows], NS))
+def _branches(sessions: Sessions) -> bool:
+    """Whether some turn waits for another than its session's last."""
+    return bool(
+        ((sessions.previous >= 0) & (sessions.previous != earlier_alike(sessions.id))).any()
+    )
+
+
+def _seconds(ns: Ints, blank: Mask | None = None) -> Text:
+    whole, fraction = (pa.array(part, mask=blank).cast(pa.string()) for part in np.divmod(ns, NS))
     # Six decimals or nine: three could be taken for a group of thousands.
     digits = pc.replace_substring_regex(pc.utf8_lpad(fraction, 9, "0"), "000$", "")
-    columns = {"arrival_s": pc.binary_join_element_wise(whole, digits, ".")}
+    return pc.binary_join_element_wise(whole, digits, ".")
+
+
+def _columns(trace: Trace, rows: slice, branches: bool) -> dict[str, Text]:
+    columns = {"arrival_s": _seconds(trace.arrival_ns[rows])}
     for name in ("prompt_tokens", "output_tokens", "request_id", "priority", "tenant"):
         if (values := getattr(trace, name)) is not None:
             cells = pa.array(values[rows])
@@ -52,18 +66,33 @@ def _columns(trace: Trace, rows: slice) -> dict[str, Text]:
     for name in ("ttft_ms", "e2e_ms"):
         if (values := getattr(trace, name)) is not None:
             columns[name] = pa.array(values[rows], from_pandas=True)
-    size = len(whole)
-    if trace.synthetic:
-        columns["synthetic"] = pa.repeat(1, size)
+    size = len(columns["arrival_s"])
+    if sessions := trace.sessions:
+        ids, previous = sessions.id[rows], sessions.previous[rows]
+        columns["session_id"] = pa.array(ids, mask=ids < 0)
+        columns["think_s"] = _seconds(sessions.think_ns[rows], previous < 0)
+        if branches:
+            columns["turn_id"] = pa.array(np.arange(size) + rows.start)
+            columns["previous_turn_id"] = pa.array(previous, mask=previous < 0)
+    for name in ("synthetic", "synthesized"):
+        if getattr(trace, name):
+            columns[name] = pa.repeat(1, size)
+    if trace.prefix_source != "known" and (trace.prefixes or trace.sessions):
+        columns["prefix_source"] = pa.repeat(trace.prefix_source, size)
     if prefixes := trace.prefixes:
-        if trace.prefix_source != "known":
-            columns["prefix_source"] = pa.repeat(trace.prefix_source, size)
-        offsets = prefixes.offsets[rows.start : rows.stop + 1]
-        ids = pa.array(prefixes.ids[offsets[0] : offsets[-1]]).cast(pa.string())
-        lists = pc.binary_join(pa.ListArray.from_arrays(offsets - offsets[0], ids), ",")
         columns["tokens_per_hash"] = pa.repeat(prefixes.tokens_per_hash, size)
-        columns["hash_ids"] = pc.binary_join_element_wise('"[', lists, ']"', "")
+        if trace.sessions:
+            columns["hash_ranges"] = runs_text(prefixes, rows)
+        else:
+            columns["hash_ids"] = _lists(prefixes, rows)
     return columns
+
+
+def _lists(prefixes: Prefixes, rows: slice) -> Text:
+    offsets = prefixes.offsets[rows.start : rows.stop + 1]
+    ids = pa.array(prefixes.ids[offsets[0] : offsets[-1]]).cast(pa.string())
+    lists = pc.binary_join(pa.ListArray.from_arrays(offsets - offsets[0], ids), ",")
+    return pc.binary_join_element_wise('"[', lists, ']"', "")
 
 
 def _quoted(text: Text) -> Text:

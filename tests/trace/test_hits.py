@@ -13,22 +13,13 @@ from planner.trace.summary import summarize
 HEADER = "arrival_s,prompt_tokens,cached_tokens,output_tokens\n"
 
 
-def hits(trace):
-    """For each request, the tokens that an unbounded cache would hit."""
-    seen, found = set(), []
-    for ids in np.split(trace.prefixes.ids, trace.prefixes.offsets[1:-1]):
-        found.append(len(seen.intersection(ids)) * trace.prefixes.tokens_per_hash)
-        seen.update(ids)
-    return found
-
-
 def room(trace):
     """Tokens of the distinct blocks that are used more than once."""
     return np.count_nonzero(np.bincount(trace.prefixes.ids) > 1) * trace.prefixes.tokens_per_hash
 
 
 @pytest.mark.parametrize("sessions", [True, False])
-def test_each_hit_is_reproduced_and_conversations_stay_apart(read, logs, sessions):
+def test_each_hit_is_reproduced_and_conversations_stay_apart(read, hits, logs, sessions):
     text = (logs / "messages.jsonl").read_text()
     records = [json.loads(line) for line in text.splitlines()]
     trace = read(text if sessions else text.replace("conversation_id", "unknown"))
@@ -42,7 +33,7 @@ def test_each_hit_is_reproduced_and_conversations_stay_apart(read, logs, session
 
 
 @pytest.mark.parametrize("preset", ["chat", "agent"])
-def test_hits_alone_recover_a_known_workload(read, preset):
+def test_hits_alone_recover_a_known_workload(read, hits, preset):
     true = generate(preset, rate=5, duration_s=200)
     rows = zip(
         true.arrival_ns / 1e9, true.prompt_tokens, hits(true), true.output_tokens, strict=True
@@ -52,13 +43,13 @@ def test_hits_alone_recover_a_known_workload(read, preset):
     assert room(made) == pytest.approx(room(true), rel=0.15)
 
 
-def test_a_conversation_older_than_the_log_shares_no_other_ones_text(read):
+def test_a_conversation_older_than_the_log_shares_no_other_ones_text(read, hits):
     trace = read(HEADER + "0,8000,0,1\n1,4096,3200,1\n2,5000,4096,1")
     assert hits(trace) == [0, 0, 4096]
     assert "42.7% of prompt tokens" in trace.warnings[0] and "24.0% reusable" in trace.warnings[0]
 
 
-def test_flags_replace_logged_hits_and_convert_keeps_them(read, logs, servecast, tmp_path):
+def test_flags_replace_logged_hits_and_convert_keeps_them(read, hits, logs, servecast, tmp_path):
     trace = read(logs / "invocations.jsonl")
     without = reshape(trace, Shape(prefix_hit_rate=0))
     assert (without.prefixes, without.prefix_reuse) == (None, "assumed")

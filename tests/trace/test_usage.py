@@ -253,7 +253,8 @@ def test_mapped_columns_do_not_lose_the_cache_silently(read, logs):
         logs / "messages.jsonl", columns=f"prompt={parts}+usage.cache_creation_input_tokens"
     )
     assert (whole.prompt_tokens.sum(), whole.prefix_reuse) == (4_821_095, "logged hits")
-    assert len(whole.warnings) == 1
+    pauses, cache = whole.warnings
+    assert "no usable think_s" in pauses and "The log's cache hits" in cache
     named = read("ts_s,a,b,c\n0,64,1,0\n1,99,1,64", columns="prompt=a,output=b,cached_tokens=c")
     assert summarize(named)["reusable_prefix_tokens"] == 64
 
