@@ -1,4 +1,4 @@
-"""Steps as a Chrome trace, which ui.perfetto.dev opens: a track of steps for each replica.
+"""Steps as a Chrome trace, which ui.perfetto.dev opens: a track of steps for each rank.
 
 Slices of one track must not overlap, so a pipeline gets a track for each step in flight.
 """
@@ -21,9 +21,10 @@ from planner.trace.trace import NS, Trace
 
 MAX_ROWS = 2_000_000  # requests in steps; a viewer struggles with more
 NS_PER_US = 1000
+TRACKS_PER_RANK = 100  # more than a pipeline has stages
 
 Event = dict[str, Any]
-Track = tuple[int, int]  # a replica, and the number of one of its tracks
+Track = tuple[int, int, int]  # a replica, a rank, and the number of one of that rank's tracks
 
 
 def parse_window(text: str, trace: Trace) -> tuple[int, int]:
@@ -43,9 +44,9 @@ def write_perfetto(replay: Replay, window: tuple[int, int], path: Path) -> None:
         raise InputError("No step starts in --perfetto-window. Choose another stretch.")
     if len(rows) > MAX_ROWS:
         raise InputError("--perfetto-window holds too many steps to view. Choose a shorter one.")
-    rows = rows[np.lexsort((rows["step"], rows["replica"]))]
-    changes = np.flatnonzero(np.diff(rows["step"]) | np.diff(rows["replica"])) + 1
-    batches = np.split(rows, changes)
+    rows = rows[np.lexsort((rows["step"], rows["rank"], rows["replica"]))]
+    changes = np.diff(rows["step"]) | np.diff(rows["rank"]) | np.diff(rows["replica"])
+    batches = np.split(rows, np.flatnonzero(changes) + 1)
     tracks = list(_tracks(batches))
     events = [*_names(replay, tracks), *_steps(replay, batches, tracks)]
     with replacing(path) as draft:
@@ -53,29 +54,34 @@ def write_perfetto(replay: Replay, window: tuple[int, int], path: Path) -> None:
 
 
 def _tracks(batches: list[Array]) -> Iterator[Track]:
-    """For each step, the first of its replica's tracks that is free."""
+    """For each step, the first of its rank's tracks that is free."""
     busy_until: dict[Track, int] = {}
     for batch in batches:
-        replica, start, end = (int(batch[0][name]) for name in ("replica", "start", "end"))
-        number = next(n for n in count() if busy_until.get((replica, n), start) <= start)
-        busy_until[replica, number] = end
-        yield replica, number
+        replica, rank, start, end = batch[0][["replica", "rank", "start", "end"]].item()
+        number = next(n for n in count() if busy_until.get((replica, rank, n), start) <= start)
+        busy_until[replica, rank, number] = end
+        yield replica, rank, number
 
 
 def _names(replay: Replay, tracks: list[Track]) -> Iterator[Event]:
     decoders = replay.deployment.replicas
-    for replica, number in sorted(set(tracks)):
-        place = {"ph": "M", "pid": replica + 1}
-        if number == 0:
-            role = "" if not replay.prefill else " (decode)" if replica < decoders else " (prefill)"
-            yield place | {"name": "process_name", "args": {"name": f"replica {replica}{role}"}}
-        name = "steps" if number == 0 else f"overlapping steps {number}"
-        yield place | {"name": "thread_name", "tid": number, "args": {"name": name}}
+    for replica in sorted({track[0] for track in tracks}):
+        role = "" if not replay.prefill else " (decode)" if replica < decoders else " (prefill)"
+        name = f"replica {replica}{role}"
+        yield {"ph": "M", "pid": replica + 1, "name": "process_name", "args": {"name": name}}
+    for replica, rank, number in sorted(set(tracks)):
+        name = _of_rank(replay, rank, "steps" if number == 0 else f"overlapping steps {number}")
+        place = {"ph": "M", "pid": replica + 1, "tid": rank * TRACKS_PER_RANK + number}
+        yield place | {"name": "thread_name", "args": {"name": name}}
+
+
+def _of_rank(replay: Replay, rank: int, name: str) -> str:
+    return f"rank {rank}: {name}" if replay.has_ranks else name
 
 
 def _steps(replay: Replay, batches: list[Array], tracks: list[Track]) -> Iterator[Event]:
     origin, names = int(replay.trace.arrival_ns[0]), replay.trace.ids()
-    for batch, (replica, number) in zip(batches, tracks, strict=True):
+    for batch, (replica, rank, number) in zip(batches, tracks, strict=True):
         first, tokens, ids = batch[0], batch["scheduled"], names[batch["request"]]
         prefills = is_prefill(replay, batch)
         prefill, decode = int(tokens[prefills].sum()), int(tokens[~prefills].sum())
@@ -84,7 +90,7 @@ def _steps(replay: Replay, batches: list[Array], tracks: list[Track]) -> Iterato
         place = {"pid": replica + 1, "ts": (int(first["start"]) - origin) / NS_PER_US}
         yield place | {
             "ph": "X",
-            "tid": number,
+            "tid": rank * TRACKS_PER_RANK + number,
             "name": " + ".join(kinds) or "preempt",
             "dur": int(first["end"] - first["start"]) / NS_PER_US,
             "args": {
@@ -94,4 +100,4 @@ def _steps(replay: Replay, batches: list[Array], tracks: list[Track]) -> Iterato
                 "preempted": list(map(str, ids[tokens == 0])),
             },
         }
-        yield place | {"ph": "C", "name": "batch", "args": load}
+        yield place | {"ph": "C", "name": _of_rank(replay, rank, "batch"), "args": load}

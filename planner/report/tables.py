@@ -42,19 +42,20 @@ def write_requests(replay: Replay, path: Path) -> None:
 
 def write_steps(replay: Replay, path: Path) -> None:
     """Each step's requests in batch order, then its victims in order of id."""
-    header = "step,start_s,request_id,scheduled_tokens,computed_before,preempted,replica"
+    header = "step,start_s,request_id,scheduled_tokens,computed_before,preempted"
+    where = ("replica", "rank") if replay.has_ranks else ("replica",)
     steps, names = replay.measured.step_rows, replay.trace.ids()
     by_name = np.argsort(np.argsort(names))
     place = np.where(steps["scheduled"] > 0, -1, by_name[steps["request"]])
-    steps = steps[np.lexsort((place, steps["step"], steps["replica"]))]
-    columns = (steps[name] for name in ("step", "start", "scheduled", "computed", "replica"))
+    steps = steps[np.lexsort((place, steps["rank"], steps["step"], steps["replica"]))]
+    columns = (steps[name] for name in ("step", "start", "scheduled", "computed", *where))
     rows = (
-        (step, seconds(start), cell(name), scheduled, computed, int(not scheduled), replica)
-        for name, step, start, scheduled, computed, replica in _rows(
+        (step, seconds(start), cell(name), scheduled, computed, int(not scheduled), *host)
+        for name, step, start, scheduled, computed, *host in _rows(
             names[steps["request"]], *columns
         )
     )
-    _write(path, header, rows)
+    _write(path, ",".join((header, *where)), rows)
 
 
 def write_series(replay: Replay, path: Path) -> None:

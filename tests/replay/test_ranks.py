@@ -1,5 +1,7 @@
 """Data-parallel ranks, on cases worked out on paper."""
 
+import csv
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -148,3 +150,15 @@ def test_more_ranks_than_a_pool_may_have_replicas_are_refused():
 def test_whole_batches_have_no_ranks(servecast, log):
     flags = f"{RANKS} --scheduler static --step-cost {BY_TOKEN}".split()
     assert "data-parallel" in servecast("replay", log([(0, 5, 1)]), *flags, status=2).err
+
+
+def test_the_step_log_and_perfetto_show_each_rank(serve, tmp_path):
+    steps, trace = tmp_path / "steps.csv", tmp_path / "steps.json"
+    serve([(0, 5, 2), (0, 7, 1)], f"{RANKS} --steps-out {steps} --perfetto-out {trace}")
+    rows = csv.DictReader(steps.read_text().splitlines())
+    found = [(row["step"], row["rank"], row["scheduled_tokens"]) for row in rows]
+    assert found == [("0", "0", "5"), ("0", "1", "7"), ("1", "0", "1")]
+    events = json.loads(trace.read_text())["traceEvents"]
+    names = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    slices = [(names[e["tid"]], e["args"]["prefill_tokens"]) for e in events if e["ph"] == "X"]
+    assert slices == [("rank 0: steps", 5), ("rank 0: steps", 0), ("rank 1: steps", 7)]
