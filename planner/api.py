@@ -65,6 +65,12 @@ class Plan:
         periods = self.data["schedule"]["periods"] if self.data["schedule"] else []
         return pd.DataFrame(periods, columns=["start_s", "end_s", "requests_per_s", "replicas"])
 
+    @property
+    def speculation(self) -> pd.DataFrame:
+        """The recommended fleet by load, with drafts and without. Empty if the plan has none."""
+        found = self.data.get("speculation")
+        return pd.json_normalize(found["curve"] if found else [], sep="_")
+
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write .html, .md or .json."""
         _require("A report's name", path, (str, os.PathLike), "a path")
