@@ -15,17 +15,12 @@ from planner.errors import InputError
 SEARCHED = ("replicas", "tp", "max_num_seqs", "max_num_batched_tokens")
 FIRST = ("trace", "model", "gpu", "rate_scale", "scheduler", "router", *SEARCHED)
 LAYOUT = ("data_parallel_size", "pipeline_parallel_size", "enable_expert_parallel")
-# Folded away until one of their settings is set. Each inner tuple is a row.
-GROUPS = {
-    "Layout": (LAYOUT[:2], LAYOUT[2:]),
-    "Prefill pool": (
-        ("prefill_replicas", "prefill_tp"),
-        tuple(f"prefill_{name}" for name in LAYOUT[:2]),
-        ("prefill_enable_expert_parallel",),
-    ),
-    "Speculation": (("num_speculative_tokens", "acceptance_length"), ("speculative_method",)),
+GROUPS = {  # folded away until one of their settings is set
+    "Layout": LAYOUT,
+    "Prefill pool": tuple(f"prefill_{name}" for name in ("replicas", "tp", *LAYOUT)),
+    "Speculation": ("num_speculative_tokens", "acceptance_length", "speculative_method"),
 }
-GROUPED = [name for rows in GROUPS.values() for names in rows for name in names]
+GROUPED = [name for names in GROUPS.values() for name in names]
 TAILS = ("ttft", "tpot")
 OTHER_OBJECTIVES = ("ttft.p50=200ms", "itl.p99=100ms", "e2e.p99=30s", "99%:ttft=500ms,tpot=50ms")
 
@@ -95,18 +90,18 @@ def sidebar(searching: bool = False) -> None:
         if not searching:
             row(*(partial(control, name) for name in SEARCHED[2:]))
         _other_objectives()
-        for label, rows in GROUPS.items():
-            _group(label, rows, "searched" if searching and label == "Layout" else "default")
+        for label, names in GROUPS.items():
+            _group(label, names, "searched" if searching and label == "Layout" else "default")
         more(name for name in ALL if name not in (*FIRST, *GROUPED, *OF_THE_FILE))
 
 
-def _group(label: str, rows: Sequence[Sequence[str]], unset: str) -> None:
+def _group(label: str, names: Sequence[str], unset: str) -> None:
     visitor = session.current()
-    if any(name in visitor.settings for names in rows for name in names):
+    if any(name in visitor.settings for name in names):
         visitor.added.add(label)  # so that it stays open when its last setting is cleared
     with st.expander(label, expanded=label in visitor.added):
-        for names in rows:
-            row(*(partial(control, name, unset) for name in names))
+        for name in names:
+            control(name, unset)
 
 
 def more(names: Iterable[str], label: str = "More settings") -> None:

@@ -101,7 +101,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def code(lines: str) -> None:
-    st.code("\n".join(map(_folded, lines.splitlines())), language=None, wrap_lines=True)
+    """A box for each command, since each node's is copied by itself."""
+    for line in lines.splitlines():
+        st.code(_folded(line), language=None, wrap_lines=True)
 
 
 def _folded(line: str) -> str:

@@ -61,10 +61,11 @@ def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
     outcome = "meets the SLO" if fleet["met"] else "misses the SLO"
     trace, rate = visitor.settings["trace"], traffic["requests_per_s"]["mean"]
     span = findings.duration(traffic["span_s"]) + (f", {rate:,.1f} a second" if rate else "")
+    nodes = f"{wording.count(fleet['nodes'], 'node')}: " if fleet["nodes"] else ""
     with st.container(horizontal=True, vertical_alignment="center"):
         ui.title(
             f"{findings.size(fleet)} {outcome}",
-            f"{findings.layout(fleet)}{findings.in_nodes(fleet)}, {findings.limits(fleet)}. "
+            f"{nodes}{findings.layout(fleet)}, {findings.limits(fleet)}. "
             f"{trace}: {wording.count(traffic['requests'], 'request')} in {span}.",
         )
         st.button(

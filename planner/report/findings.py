@@ -30,13 +30,9 @@ def size(fleet: FleetSpec) -> str:
     return f"{fleet['gpus']:,} × {fleet['gpu_label']}"
 
 
-def in_nodes(fleet: FleetSpec) -> str:
-    nodes = fleet.get("nodes")
-    return f" in {count(nodes, 'node')}" if nodes else ""
-
-
 def size_in_nodes(fleet: FleetSpec) -> str:
-    return size(fleet) + in_nodes(fleet)
+    nodes = fleet.get("nodes")
+    return f"{size(fleet)} in {count(nodes, 'node')}" if nodes else size(fleet)
 
 
 def layout(fleet: FleetSpec) -> str:

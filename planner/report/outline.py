@@ -163,8 +163,8 @@ def _speculation(plan: CapacityPlan) -> Iterator[Block]:
     yield Block(
         "text",
         "The recommended fleet at the central step cost, with the trace played slower and faster. "
-        "Drafts pay where mean TPOT is lower with them. The acceptance length is taken to be the "
-        "same under every load.",
+        "Drafts pay where mean TPOT is lower with them, up to any load from which only plain "
+        "decoding meets the SLO. The acceptance length is taken to be the same under every load.",
     )
     yield Block("charts", ([partial(charts.speculation, found)], []))
     yield Block("table", speculation.rows(found), speculation.HEADER)
@@ -178,7 +178,7 @@ def _frontier(plan: CapacityPlan) -> Iterator[Block]:
         f"The search looked for the {goal} among {count(search['designs'], 'design')}, in "
         f"{count(search['replays'], 'replay')}. Among equals it took the simplest layout, and then "
         "the one that can carry most extra traffic. Below are the nearest rivals at the central "
-        "step cost, each sized with a few likely limits. The recommended fleet is ringed.",
+        "step cost, most sized with a few likely limits. The recommended fleet is ringed.",
     )
     yield Block("charts", ([partial(charts.frontier, candidates)], []))
     rows = [

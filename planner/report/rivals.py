@@ -92,11 +92,11 @@ def why_this_layout(plan: CapacityPlan) -> list[Fact]:
     for name, rival in best.items():
         by_verdict.setdefault(_verdict(rival), []).append(name)
     if larger:
-        by_verdict["a single replica is more than that"] = larger
+        by_verdict["one replica alone is larger"] = larger
     parts = [f"With {least['scheduler']}, {won} meets the SLO on {count(least['gpus'], 'GPU')}."]
     for verdict, names in by_verdict.items():
         parts.append(f"At {' or '.join(sorted(names, key=len))} {verdict}.")
-    if best:
+    if best and least["prefill_replicas"]:
         parts.append("Other limits might save those some GPUs, but not enough to win.")
     if split_of(fleet) != split_of(least):
         parts.append(

@@ -35,13 +35,13 @@ def _latency(found: Speculation) -> str:
     if found["pays"] == "throughout":
         return f"drafts lower mean TPOT at every load tried, from {tried}"
     if found["pays"] == "never":
-        return f"drafts do not pay: plain decoding has the lower mean TPOT from {tried}"
+        return f"drafts do not pay: plain decoding does better from {tried}"
     phrases = [f"start paying at {_load(starts)}"] if starts else []
     if stops:
-        phrases.append(f"stop paying at {_load(stops)}, beyond which plain decoding is faster")
+        phrases.append(f"stop paying at {_load(stops)}, beyond which plain decoding does better")
     elif starts:
         phrases.append(f"still pay at {found['curve'][-1]['load']:g}×, the most that was tried")
-    return f"drafts {' and '.join(phrases) or f'lower mean TPOT at only some loads from {tried}'}"
+    return f"drafts {' and '.join(phrases) or f'pay at only some loads from {tried}'}"
 
 
 def _load(point: SpeculationPoint) -> str:

@@ -42,12 +42,13 @@ def data_parallel(model: Model, fixed: Settings) -> list[Settings]:
     return _merged(proposed, fixed)
 
 
-def across_nodes(widest: Settings, fixed: Settings) -> Iterator[list[Settings]]:
-    """For a model that the `widest` TP of a node cannot hold. Each list is of growing layouts."""
-    if fixed.get("tp", WIDE_TP) >= TP_CHOICES[-1] and "pipeline_parallel_size" not in fixed:
-        yield [widest | {"pipeline_parallel_size": pp} for pp in STAGES]
-    if "tp" not in fixed:
-        yield [widest | {"tp": WIDE_TP}]
+def across_nodes(in_a_node: Sequence[Settings], fixed: Settings) -> Iterator[list[Settings]]:
+    """For a model that fits none of the layouts `in_a_node`. Each list is of growing layouts."""
+    for widest in {layout.get(DEALT): layout for layout in in_a_node}.values():
+        if fixed.get("tp", WIDE_TP) >= TP_CHOICES[-1] and "pipeline_parallel_size" not in fixed:
+            yield [widest | {"pipeline_parallel_size": pp} for pp in STAGES]
+        if "tp" not in fixed:
+            yield [widest | {"tp": WIDE_TP}]
 
 
 def _merged(proposed: Iterable[Settings], fixed: Settings) -> list[Settings]:

@@ -137,7 +137,10 @@ class SpeculationPoint(TypedDict):
 
 
 class Speculation(TypedDict):
-    """The recommended fleet with drafts and without. Drafts pay where they lower mean TPOT."""
+    """The recommended fleet with drafts and without.
+
+    Drafts pay where they lower mean TPOT, up to any load from which only plain decoding holds.
+    """
 
     num_speculative_tokens: int
     acceptance_length: float

@@ -59,8 +59,8 @@ def _within_reach(search: Search, design: Design, minimum: Trial) -> bool:
 def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
     """The cheapest other families, each sized with its likely limits and with the winner's.
 
-    An expert model has many. Each layout of the winner's variant is sized, and each other variant
-    in its best layout.
+    An expert model has many. Each layout of the winner's variant is sized, under every limit if it
+    is one pool, and each other variant in its best layout.
     """
 
     def group(design: Design) -> Hashable:
@@ -74,12 +74,14 @@ def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
             likely.setdefault(group(design), []).append(design)
     del likely[group(minimum.design)]
     sized, failed = [], []
-    for designs in likely.values():
+    for key, designs in likely.items():
         family = replace(search, designs=designs, at_least=search.expense(minimum), lookback=1)
         # A family that needs many times the expense is no runner-up, and may never pass.
         if found := family.best_of(
             family.within(designs, Conditions(), MAX_EXPENSE_RATIO * search.expense(minimum))
         ):
+            if _rivals_layout(found.design, minimum) and not found.deployment.prefill_replicas:
+                family = replace(family, designs=[d for d in search.designs if group(d) == key])
             sized.append(family.cheapest(Conditions(), found) or found)
         else:
             failed.append(Trial(designs[0], family.sizes(designs[0], Conditions())[0]))

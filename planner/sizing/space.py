@@ -111,17 +111,20 @@ class _Builder:
             return filter(None, (self._add(settings, variant) for settings in proposed))
 
         in_a_node = layouts.tensor_parallel(self.model, fixed, self.spreads_experts)
-        too_small = len(self.too_small)
+        too_small, refused = len(self.too_small), len(self.refused)
         found = list(added(in_a_node))
+        if self.spreads_experts:  # of many layouts that do not start, the widest says enough
+            del self.refused[refused:-1]
         fits = bool(found) or (len(self.too_small) > too_small and not self.spreads_experts)
+        refused = len(self.refused)
         if self.model and not fits:
-            refused = len(self.refused)
-            for growing in layouts.across_nodes(in_a_node[-1], fixed):
+            for growing in layouts.across_nodes(in_a_node, fixed):
                 found += islice(added(growing), PIPELINES_TRIED)
             del self.refused[refused:]  # those within a node say it better
         if self.model and self.spreads_experts:
             ranked = layouts.data_parallel(self.model, fixed)
             found += added(settings for settings in ranked if settings not in in_a_node)
+            del self.refused[refused:-1]
         return found
 
     def _pool_sizes(self, settings: Settings, decoder: Design, apart: bool) -> list[int]:

@@ -24,8 +24,6 @@ from planner.sizing.trial import Trial
 SHARES = (0.125, 0.25, 0.5, 0.75, 1, 1.5, 2)  # of the most traffic that either fleet holds
 PRECISION = 1.05  # of the load at which the two change places
 
-Points = Callable[[float], SpeculationPoint]
-
 
 def assess_speculation(
     search: Search, recommended: Trial, robust: Trial, describer: FleetDescriber, costs: Costs
@@ -46,25 +44,30 @@ def assess_speculation(
             "plain": _decoding(describer, fleets["plain"].loaded(load)),
         }
 
-    most = max(filter(None, holds.values()), default=1.0)
-    loads = sorted({1.0, *(_rounded(share * most) for share in SHARES)})
-    paying = [index for index, load in enumerate(loads) if _pays(at(load))]
+    drafted, plain = holds["drafts"] or 0, holds["plain"] or 0
+    ceiling = drafted if plain > PRECISION * drafted else math.inf
+
+    def pays(load: float) -> bool:
+        own, other = (
+            each["tpot_ms"] or math.inf for each in (at(load)["drafts"], at(load)["plain"])
+        )
+        return own < other and load <= ceiling
+
+    tried = (_rounded(share * (max(drafted, plain) or 1)) for share in SHARES)
+    loads = sorted({1.0, *(load for load in tried if not 1 / PRECISION < load < PRECISION)})
+    paying = [index for index, load in enumerate(loads) if pays(load)]
     starts = stops = None
     if paying and paying[0] > 0:
-        starts = _change(at, loads[paying[0] - 1], loads[paying[0]])
+        starts = at(_change(pays, loads[paying[0] - 1], loads[paying[0]]))
     if paying and paying[-1] < len(loads) - 1:
-        stops = _change(at, loads[paying[-1]], loads[paying[-1] + 1])
+        stops = at(_change(pays, loads[paying[-1]], loads[paying[-1] + 1]))
     loads = sorted({*loads, *(point["load"] for point in (starts, stops) if point)})
     deployment, spare = designs["drafts"].deployment, describer.question.spare
     return {
         "num_speculative_tokens": deployment.num_speculative_tokens,
         "acceptance_length": deployment.acceptance_length or 1,
         "method": deployment.draft_method or "",
-        "pays": "throughout"
-        if all(_pays(at(x)) for x in loads)
-        else "in part"
-        if paying
-        else "never",
+        "pays": "never" if not paying else "throughout" if all(map(pays, loads)) else "in part",
         "starts_paying": starts,
         "stops_paying": stops,
         "holds_to_load": holds,
@@ -102,16 +105,12 @@ def _decoding(describer: FleetDescriber, fleet: Trial) -> Decoding:
     }
 
 
-def _pays(point: SpeculationPoint) -> bool:
-    return (point["drafts"]["tpot_ms"] or math.inf) < (point["plain"]["tpot_ms"] or math.inf)
-
-
-def _change(at: Points, low: float, high: float) -> SpeculationPoint:
+def _change(pays: Callable[[float], bool], low: float, high: float) -> float:
     """The lightest load found at which the verdict is no longer that at `low`."""
     while high / low > PRECISION:
         middle = _rounded(math.sqrt(low * high))
-        low, high = (middle, high) if _pays(at(middle)) == _pays(at(low)) else (low, middle)
-    return at(high)
+        low, high = (middle, high) if pays(middle) == pays(low) else (low, middle)
+    return high
 
 
 def _rounded(load: float) -> float:

@@ -126,3 +126,15 @@ def test_plans_of_the_command_line_are_reopened_compared_and_deleted(visit, log,
     visitor.set("plans", ["today"])
     visitor.click("delete")
     assert [p["name"] for p in servecast("plans", "list", "--json").json["plans"]] == list(gpus)[1:]
+
+
+def test_a_layout_and_drafts_go_from_a_link_through_a_plan_to_what_if(visit, log, servecast):
+    drafts = {"spec-tokens": "2", "acceptance-length": "2.2"}
+    visitor = sizing(visit, model="mixtral-8x7b", dp="4", **drafts)
+    visitor.set("enable_expert_parallel", True)
+    visitor.click("search")
+    assert "in 1 node" in visitor.text and "Speculation | With 2 speculative" in visitor.text
+    visitor.click("candidate 0")
+    assert "1 node: 1 replica at DP 4 + EP 4 (2 speculative tokens" in visitor.text
+    assert {"--data-parallel-size", "--enable-expert-parallel"} <= set(visitor.command("replay"))
+    assert "data-parallel-size" in visitor.app.query_params

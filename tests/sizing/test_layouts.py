@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -183,3 +184,10 @@ def test_gpus_without_a_price_are_ranked_by_their_number(servecast, tmp_path):
     every = servecast(*command, "--search", "gpu", "--price", "l4=0.1").json
     assert (every["search"]["minimized"], every["minimum"]["gpu"]) == ("cost", "l4")
     assert any("left out" in text and "gb300" in text for text in every["warnings"])
+
+
+def test_the_example_compares_layouts_on_the_same_nodes(servecast, tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "layouts.yaml"
+    found = servecast("compare", example, "--trace", written(chat(50), tmp_path), "--json").json
+    shown = [(each["nodes"], each["layout"]["dp"]) for each in found["configurations"].values()]
+    assert shown == [(2, 1), (2, 1), (2, 8), (2, 16)]

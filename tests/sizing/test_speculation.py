@@ -2,6 +2,7 @@
 
 import pytest
 
+from planner.api import Plan
 from planner.errors import InputError
 from planner.report import document
 from planner.sizing.plan import make_plan
@@ -35,8 +36,21 @@ def test_drafts_stop_paying_where_the_arithmetic_says():
     plain = Question(LIMITS, SLO), costs("base_ms=10,token_ms=1")
     assert passes(TRACE, *plain, replicas=found["gpus"]["plain"])
     assert found["gpus"]["drafts"] == plan["recommended"]["gpus"]
+    assert list(Plan(plan).speculation["drafts_tpot_ms"]) == [
+        point["drafts"]["tpot_ms"] for point in found["curve"]
+    ]
     for page in (document.as_markdown(plan), document.as_html(plan)):
         assert f"stop paying at {stops['load']:g}×" in page and "Batch with drafts" in page
+
+
+def test_drafts_stop_paying_where_only_plain_decoding_holds():
+    # A budget of 8 tokens verifies 2 requests a step for 4 tokens, or decodes 8. TPOT stays halved.
+    small = {"max_num_seqs": 8, "max_num_batched_tokens": 8}
+    trace, question = trace_of(steady(600, 0.2, 1, 41)), Question(DRAFTS | small, SLO)
+    found = make_plan(trace, question, costs("base_ms=10"))["speculation"]
+    stops = found["stops_paying"]
+    assert stops["requests_per_s"] == pytest.approx(10, rel=0.1)
+    assert stops["drafts"]["tpot_ms"] < stops["plain"]["tpot_ms"]
 
 
 def test_drafts_may_pay_always_or_never():
