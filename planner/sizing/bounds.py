@@ -114,8 +114,8 @@ def fewest_replicas(design: Design, paces: Sequence[Demand], slowdown: float) ->
     fewest steps in which the decodes can be done, and each of those pays `a`.
     """
     step, deployment = design.cost.step, design.deployment
-    if deployment.prefill_replicas:
-        return 1
+    if deployment.prefill_replicas:  # the prompts are another pool's work
+        paces = [Demand(pace.decoded, pace.decoded) for pace in paces]
     capped = engine_of(deployment).keeps_to_budget
     budget = deployment.max_num_batched_tokens if capped else NO_BUDGET
     # Ranks that step together are quickest with equal shares, since the step waits for the fullest.

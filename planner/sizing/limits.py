@@ -22,6 +22,9 @@ LIMITS = {
     BUDGET: (None, 8192, 4096, 2048, 1024, 512, 256, 16384),
     "max_num_seqs": (None, 1024, 256, 128, 64, 32, 16, 8),
 }
+# Small budgets shield decodes from prefills, as a prefill pool does. An expert model has so many
+# pairs of layouts that those are left out.
+PREFILL_BUDGETS = (None, 4096)
 
 
 def combinations(choices: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -46,6 +49,8 @@ def family_of(
     elif budgets is LIMITS[BUDGET] and not first.enable_chunked_prefill:
         whole = 1 << (_longest(trace, first.length_limit or NO_BUDGET) - 1).bit_length()
         limits = {**limits, BUDGET: (*budgets, whole)}
+    elif budgets is LIMITS[BUDGET] and first.prefill_replicas and model and model.experts:
+        limits = {**limits, BUDGET: PREFILL_BUDGETS}
     found: dict[Deployment, Design] = {}
     errors = []
     for chosen in combinations(limits):

@@ -23,6 +23,7 @@ from tests.sizing.workloads import SMALL, chat, costs, steady, trace_of
 LIMITS = {"max_num_seqs": (4, 16, 64), "max_num_batched_tokens": (128, 512, 2048)}
 SPECULATION = {"num_speculative_tokens": 3, "acceptance_length": 2.5}
 RANKS = {"data_parallel_size": 2, "enable_expert_parallel": True}
+APART = {"model": "llama-3.1-8b", "tp": 1, "prefill_replicas": 4}
 SLOS = [
     ("ttft.p99=150ms", "tpot.p99=15ms"),
     ("itl.p99=14ms", "ttft.p90=120ms"),
@@ -168,7 +169,7 @@ def test_the_answer_does_not_depend_on_the_number_of_cores(monkeypatch):
     replicas=st.integers(1, 7),
     seed=st.integers(0, 3),
     seqs=st.sampled_from([4, 32]),
-    extra=st.sampled_from([{}, {}, {"pipeline_parallel_size": 3}, SPECULATION, RANKS]),
+    extra=st.sampled_from([{}, {}, {"pipeline_parallel_size": 3}, SPECULATION, RANKS, APART]),
 )
 def test_shortcuts_never_discard_a_fleet_that_passes(
     slo, slo_window, scheduler, replicas, seed, seqs, extra
@@ -192,6 +193,7 @@ def test_shortcuts_never_discard_a_fleet_that_passes(
         ({}, 10),
         ({"num_speculative_tokens": 1, "acceptance_length": 2.0}, 5),
         (RANKS, 5),
+        (APART, 10),
         ({"max_model_len": 51}, 5),
     ],
 )
