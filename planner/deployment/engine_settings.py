@@ -66,6 +66,11 @@ class EngineSettings:
         "where a prompt ends or prefixes part.",
         within=(0, MAX_COUNT),
     )
+    kv_offloading_size: float | None = setting(
+        None,
+        "GiB of host memory that keep KV blocks, for each rank and summed over its GPUs.",
+        within=(0, 10**6),
+    )
     async_scheduling: bool = setting(True, "Choose the next batch while this one runs.")
     scheduler_reserve_full_isl: bool = setting(True, "Admit a prompt only if all of it fits.")
     num_speculative_tokens: int = setting(

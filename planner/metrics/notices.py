@@ -27,12 +27,14 @@ class Code(IntEnum):
     TRACE = auto()  # from the reader of the log
     NO_SAMPLES = auto()
     NOT_SEARCHED = auto()
+    HOST_MEMORY = auto()
     # Something stands in for what is not known.
     EXTRAPOLATED = auto()
     MODEL_APPROXIMATED = auto()
     STEP_COST = auto()  # from the profile
     OUTPUT_LIMIT_UNKNOWN = auto()
     HYBRID_CACHE_STANDS_IN = auto()
+    OFFLOADING_STANDS_IN = auto()
     ROUTER_CHOOSES_RANKS = auto()
     UNRECORDED = auto()
     VLLM_COSTS_STAND_IN = auto()

@@ -120,6 +120,7 @@ class ReplaySummary(TypedDict):
     kv_use: KvUse | None
     kv_wasted_share: float
     prefix_hit_rate: float
+    offload_hit_rate: NotRequired[float]  # the part of it that came from host memory
     mean_batch_size: float
     slot_use: float
     padding_share: float

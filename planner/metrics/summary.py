@@ -10,6 +10,7 @@ from planner.metrics.attribution import attribution
 from planner.metrics.buckets import on_time
 from planner.metrics.groups import by_group, counts, statistics, waits_ms
 from planner.metrics.notices import Code, Notice, guesses, sentences
+from planner.metrics.offload import offload_hit_rate
 from planner.metrics.results import (
     GroupSummary,
     KvUse,
@@ -75,6 +76,7 @@ def summary_and_notices(
         "kv_use": None if replay.capacity.tokens is None else kv_use,
         "kv_wasted_share": totals.empty_time / max(1.0, totals.block_time * replay.kv.block_size),
         "prefix_hit_rate": int(requests["cached"].sum()) / int(requests["prompt"].sum()),
+        "offload_hit_rate": offload_hit_rate(replay),
         "mean_batch_size": totals.sequence_time / max(1.0, totals.busy_time),
         "slot_use": int(totals.request_steps) / slots,
         "padding_share": totals.padding_tokens / max(1, totals.tokens + totals.padding_tokens),

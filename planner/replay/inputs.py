@@ -1,6 +1,6 @@
 """Turns a trace, a deployment and a step cost into the simulator's job."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,13 +17,14 @@ from planner.deployment.spec import ROUTERS
 from planner.engines import capacity, engine_of
 from planner.errors import InputError
 from planner.replay import requests as rows
+from planner.replay.memory import kv_settings
 from planner.replay.requests import UNLIMITED
 from planner.simulator import settings as codes
 from planner.simulator.block_pool import PrefixIds
 from planner.simulator.jit import Array
 from planner.simulator.request import NEVER
 from planner.simulator.run import Job, PoolJob
-from planner.simulator.settings import FleetSettings, KvSettings, Pricing, Settings
+from planner.simulator.settings import FleetSettings, Pricing, Settings
 from planner.trace.trace import MAX_ARRIVAL_NS, NS, Trace
 
 NS_PER_MS = 1e6
@@ -110,14 +111,7 @@ def _transfers(trace: Trace, deployment: Deployment) -> Array:
 
 def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recording) -> PoolJob:
     room, order = capacity(pool), POLICIES.index(pool.scheduling_policy)
-    blocks = UNLIMITED // room.plan.block_size if room.blocks is None else room.blocks
-    kv = KvSettings(
-        blocks=max(0, blocks - 1),  # less the null block
-        prefix_caching=pool.enable_prefix_caching,
-        tokens_per_hash=trace.prefixes.tokens_per_hash if trace.prefixes else 1,
-        retention_blocks=-(-pool.prefix_cache_retention_interval // room.plan.block_size),
-        **asdict(room.plan),
-    )
+    kv = kv_settings(trace, pool, room)
     tiers = rows.tiers(trace, order)
     tenants = int(tiers.max()) + 1 if order == codes.FAIR_SHARE else 0
     if tenants * pool.replicas * pool.split.dp > MAX_TENANT_QUEUES:

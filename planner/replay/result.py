@@ -15,8 +15,9 @@ from planner.replay import inputs, sampling
 from planner.replay.requests import slices
 from planner.simulator import request as state
 from planner.simulator.jit import Array
+from planner.simulator.kv_settings import KvSettings
 from planner.simulator.run import Measured, run
-from planner.simulator.settings import KvSettings, Settings
+from planner.simulator.settings import Settings
 from planner.trace.trace import Trace
 
 MOST_EXPLAINED = 100_000  # requests; explaining about triples a replay's time and memory
@@ -140,6 +141,7 @@ def _joined(prefill: Measured, decode: Measured, replicas: int) -> Measured:
     return replace(
         decode,
         step_rows=np.concatenate((decode.step_rows, prefill.step_rows)),
+        loaded=prefill.loaded,
         admitted=prefill.admitted,
         parts=prefill.parts + decode.parts,
         first_parts=prefill.first_parts,

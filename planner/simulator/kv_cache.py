@@ -12,6 +12,7 @@ from planner.simulator.jit import (
     unsigned,
     wide,
 )
+from planner.simulator.kv_settings import KvStates
 from planner.simulator.radix import ROOT, RadixTree, new_radix_tree
 from planner.simulator.settings import SGLANG
 from planner.simulator.sliding import SlidingGroups
@@ -171,8 +172,10 @@ class KvCache:
 
 
 @allocating
-def new_kv_cache(settings: Record, requests: Array, prefixes: PrefixIds, states: Array) -> KvCache:
+def new_kv_cache(
+    settings: Record, requests: Array, prefixes: PrefixIds, states: KvStates
+) -> KvCache:
     pool = new_block_pool(settings, requests, prefixes)
-    sliding = SlidingGroups(settings, pool, states, no_indices())
+    sliding = SlidingGroups(settings, pool, states.sliding, no_indices())
     uses_radix = settings.prefix_caching and settings.policy == SGLANG
     return KvCache(settings, requests, pool, sliding, new_radix_tree(pool), uses_radix, 0)

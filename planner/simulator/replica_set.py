@@ -10,6 +10,7 @@ from planner.simulator.executor import new_executor
 from planner.simulator.indices import Indices, no_indices
 from planner.simulator.jit import Array, Record, allocating, struct, wide, zeros
 from planner.simulator.kv_cache import new_kv_cache
+from planner.simulator.kv_settings import KvStates
 from planner.simulator.ledger import PARTS, STEP_UNDER_WAY, Ledger
 from planner.simulator.meter import STEP_ROW, Meter
 from planner.simulator.queue import new_queue
@@ -32,7 +33,7 @@ class PoolArrays(NamedTuple):
     tiers: Array
     prefixes: PrefixIds
     draws: Array  # two random numbers for each request
-    sliding_states: Array
+    kv_states: KvStates
     rank_of: Array  # each request's, numbered through the pool
     gaps: Array
     totals: Array
@@ -118,7 +119,7 @@ def new_replica_set(arrays: PoolArrays) -> ReplicaSet:
     for number in range(settings.replicas):
         ranks = []
         for rank in range(number * settings.ranks, (number + 1) * settings.ranks):
-            kv = new_kv_cache(settings, requests, arrays.prefixes, arrays.sliding_states)
+            kv = new_kv_cache(settings, requests, arrays.prefixes, arrays.kv_states)
             waiting = new_queue(settings, requests, arrays.tiers)
             scheduler = new_scheduler(kv, waiting, ended, received)
             ledger = Ledger(

@@ -11,12 +11,12 @@ from planner.simulator.block_pool import PrefixIds
 from planner.simulator.fleet import Fleet, Kept, new_fleet, run_slice
 from planner.simulator.interrupts import compiling, interruptible
 from planner.simulator.jit import Array, Record, boxed, entry, is_cached, is_loaded
+from planner.simulator.kv_settings import KvSettings, kv_states
 from planner.simulator.ledger import ACCOUNT, PARTS
 from planner.simulator.meter import GAP, GAP_BINS, TOTALS
 from planner.simulator.replica_set import PoolArrays
 from planner.simulator.request import NEVER, NOBODY
-from planner.simulator.settings import FleetSettings, KvSettings, Pricing, Settings
-from planner.simulator.sliding import SLIDING_STATE
+from planner.simulator.settings import FleetSettings, Pricing, Settings
 from planner.simulator.timeline import no_bins
 
 # Some tens of milliseconds. Between slices Python draws progress and hears Ctrl-C.
@@ -56,6 +56,7 @@ class Measured:
     gap_groups: Array  # the group of requests that each of those bins is about
     totals: Record
     step_rows: Array
+    loaded: Array  # with offloading, the tokens that each request took from host memory
     # The rest is filled in only under `Settings.explain`.
     admitted: Array
     parts: Array
@@ -65,7 +66,8 @@ class Measured:
 
     def of_requests(self, rows: Array) -> Self:
         """The same, with what is kept per request taken from these rows."""
-        kept = {name: getattr(self, name) for name in ("admitted", "parts", "first_parts")}
+        names = ("loaded", "admitted", "parts", "first_parts")
+        kept = {name: getattr(self, name) for name in names}
         return replace(self, **{name: array[rows] for name, array in kept.items() if len(array)})
 
 
@@ -123,7 +125,7 @@ def _arrays(pool: PoolJob, job: Job) -> PoolArrays:
         pool.tiers,
         pool.prefixes,
         pool.draws,
-        sliding_states=np.zeros(count if pool.kv.sliding_groups else 0, SLIDING_STATE),
+        kv_states=kv_states(pool.kv, count),
         rank_of=np.full(count if tracked else 0, NOBODY, np.int32),
         gaps=np.zeros(groups * GAP_BINS, GAP),
         totals=np.zeros(1, TOTALS),
@@ -141,6 +143,7 @@ def _measured(arrays: PoolArrays, kept: Kept) -> Measured:
         occupied // GAP_BINS,
         arrays.totals[0],
         step_rows,
+        arrays.kv_states.offload["loaded"],
         arrays.accounts["admitted"],
         arrays.parts,
         arrays.first_parts,

@@ -57,23 +57,6 @@ class Settings(NamedTuple):
     runs_ahead: bool  # may deliver a decode early, as nothing from outside depends on it meanwhile
 
 
-class KvSettings(NamedTuple):
-    """One rank's KV memory. A block holds `block_size` tokens of one group of layers."""
-
-    block_size: int
-    blocks: int  # usable ones
-    prefix_caching: bool
-    tokens_per_hash: int
-    full_groups: int
-    # Groups whose blocks slide along a request: sliding windows, or cached recurrent state.
-    sliding_groups: int
-    recurrent: bool
-    window: int
-    admission_window_blocks: int  # the most that the admission test counts in each
-    retention_blocks: int  # their blocks are cached at this interval too; 0 for none
-    state_blocks: int  # what a request holds, unchanged, from admission to release
-
-
 class Pricing(NamedTuple):
     """What `Rates` and the curve leave out, and the range that the profile covers."""
 
