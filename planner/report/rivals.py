@@ -92,8 +92,9 @@ def why_this_layout(plan: CapacityPlan) -> list[Fact]:
     for name, rival in best.items():
         by_verdict.setdefault(_verdict(rival), []).append(name)
     if larger:
-        by_verdict["one replica alone is larger"] = larger
-    parts = [f"With {least['scheduler']}, {won} meets the SLO on {count(least['gpus'], 'GPU')}."]
+        by_verdict["the smallest fleet is larger"] = larger
+    engine = least["scheduler"] + (" and a prefill pool" if least["prefill_replicas"] else "")
+    parts = [f"With {engine}, {won} meets the SLO on {count(least['gpus'], 'GPU')}."]
     for verdict, names in by_verdict.items():
         parts.append(f"At {' or '.join(sorted(names, key=len))} {verdict}.")
     if best and least["prefill_replicas"]:
