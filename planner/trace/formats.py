@@ -46,7 +46,8 @@ class Format:
     yaml_header: bool = False  # whether a file beside it counts the warm-up requests
     unique_ids: bool = False  # whether lines with one id are one request, whatever their counts
     own_clocks: bool = False  # whether each session counts time from its own start
-    caveat: str = ""
+    caveat: str = ""  # given when its times are used
+    doubt: str = ""  # given always
 
     @property
     def benchmark(self) -> bool:
@@ -116,10 +117,19 @@ FORMATS = (
     ),
     Format(
         "mooncake",
-        "timestamp input_length output_length hash_ids",
-        HASHED | {"think": "delay"},  # AIPerf's and Dynamo's sessions
+        "input_length output_length session_id delay",
+        HASHED | {"think": "delay"},
         "ms",
         think_unit="ms",
+        tokens_per_hash=512,
+        doubt="Each input_length was read as a whole prompt. If it is only what the turn adds, as "
+        "in a file for AIPerf, the load is understated: add the session's earlier tokens to it.",
+    ),
+    Format(
+        "mooncake",
+        "timestamp input_length output_length hash_ids",
+        HASHED,
+        "ms",
         tokens_per_hash=512,
     ),
     Format(

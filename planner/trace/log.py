@@ -19,6 +19,7 @@ from planner.trace.arrays import (
     FORMULA,
     Text,
     blanks,
+    chunks,
     coalesce,
     distinct,
     encode,
@@ -68,6 +69,22 @@ class Log:
             self.numbers["think_ms"][rows] = np.nan
 
 
+def kept_labels(logs: list[Log], name: str) -> Text:
+    parts = (
+        log.label(name)
+        if log.table.keep.all()
+        else log.label(name).filter(to_arrow(log.table.keep))
+        for log in logs
+    )
+    return pa.chunked_array([c.cast(pa.string()) for part in parts for c in chunks(part)])
+
+
+def any_says(logs: list[Log], name: str, pattern: str) -> bool:
+    """Whether any row has such a label."""
+    values = (encode(log.labels[name])[0] for log in logs if name in log.labels)
+    return any(matches(cells, pattern).any() for cells in values)
+
+
 def understand(
     table: Table, chosen: Mapping[str, str], options: ReadOptions, headers: Sequence[Path] = ()
 ) -> Log:
@@ -109,6 +126,7 @@ def understand(
     times = instants("arrival") if "arrival" in cells and not options.rate else None
     log = Log(table, form, _lengths(table, cells, marks, shares, labels.get("model")), labels)
     shares.warn_of_the_rest()
+    table.warnings += [form.doubt] if form.doubt else []
     for name in ("ttft", "e2e", "think"):
         if name in cells:
             usual = form.think_unit if name == "think" else form.latency_unit

@@ -5,18 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from planner.errors import InputError
-from planner.trace.arrays import Text, chunks, distinct, encode, matches, to_arrow
+from planner.trace.arrays import distinct
 from planner.trace.formats import TRUE
-from planner.trace.growth import INFERRED, with_growth
-from planner.trace.hashes import blocks_in, chained, infer_span, split_ids
+from planner.trace.growth import with_growth
 from planner.trace.hits import with_logged_hits
-from planner.trace.log import Log
+from planner.trace.log import Log, any_says, kept_labels
+from planner.trace.logged_hashes import sorted_with_hashes
 from planner.trace.options import ReadOptions
-from planner.trace.runs import split_runs
 from planner.trace.sessions import explained, read_turns
 from planner.trace.trace import (
     MAX_ARRIVAL_NS,
@@ -25,8 +23,6 @@ from planner.trace.trace import (
     Ints,
     Sessions,
     Trace,
-    offsets_of,
-    ranges,
 )
 from planner.trace.turns import added_up
 
@@ -72,8 +68,8 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
         **given,
         format="+".join(dict.fromkeys(log.format.name for log in logs)),
         time_unit="+".join(dict.fromkeys(log.time_unit for log in logs)),
-        synthetic=_says(logs, "synthetic", TRUE),
-        synthesized=_says(logs, "synthesized", TRUE),
+        synthetic=any_says(logs, "synthetic", TRUE),
+        synthesized=any_says(logs, "synthesized", TRUE),
         sessions=turns.sessions if turns else None,
     )
     if trace.synthesized:
@@ -90,20 +86,21 @@ def merge(logs: list[Log], options: ReadOptions) -> Trace:
             "The logs count time from zero and overlap, so they were laid over one another as "
             "separate workloads, sharing no prefixes or sessions."
         )
-    trace = _with_prefixes(_with_labels(trace, logs), logs, options.tokens_per_hash, side_by_side)
     arrival = trace.arrival_ns
-    order: Any = slice(None)
-    if (arrival[:-1] > arrival[1:]).any():
-        trace = trace.take(order := np.argsort(arrival, kind="stable"))
+    order = np.argsort(arrival, kind="stable") if (arrival[:-1] > arrival[1:]).any() else None
+    trace = sorted_with_hashes(
+        _with_labels(trace, logs), order, logs, options.tokens_per_hash, side_by_side
+    )
+    rows = slice(None) if order is None else order
     if turns:
         trace = explained(trace, turns.derived)
     if trace.prefixes:
         return trace
     if cached is not None and cached.any():
-        return with_logged_hits(trace, cached[order].astype(np.int64))
-    if turns and _says(logs, "prefix_source", "assumed"):  # to have none
+        return with_logged_hits(trace, cached[rows].astype(np.int64))
+    if turns and any_says(logs, "prefix_source", "assumed"):  # to have none
         return replace(trace, prefix_source="assumed")
-    return with_growth(trace, turns.agent[order]) if turns else trace
+    return with_growth(trace, turns.agent[rows]) if turns else trace
 
 
 def _overlap(logs: list[Log]) -> bool:
@@ -141,22 +138,11 @@ def _paced(arrival: Ints, sessions: Sessions, e2e_ms: NDArray[np.float64] | None
     return added_up(previous, np.where(previous >= 0, gaps, arrival))
 
 
-def _kept(logs: list[Log], name: str) -> Text:
-    parts = (log.label(name).filter(to_arrow(log.table.keep)) for log in logs)
-    return pa.chunked_array([c.cast(pa.string()) for part in parts for c in chunks(part)])
-
-
-def _says(logs: list[Log], name: str, pattern: str) -> bool:
-    """Whether any row has such a label."""
-    values = (encode(log.labels[name])[0] for log in logs if name in log.labels)
-    return any(matches(cells, pattern).any() for cells in values)
-
-
 def _with_labels(trace: Trace, logs: list[Log]) -> Trace:
     labels: dict[str, Any] = {}
     for name in ("request_id", "tenant"):
         if any(name in log.labels for log in logs):
-            values, codes = distinct(_kept(logs, name))
+            values, codes = distinct(kept_labels(logs, name))
             labels[name] = np.array(values, object)[codes] if any(values) else None
     if (ids := labels.get("request_id")) is not None:
         blank = np.flatnonzero(ids == "")
@@ -168,59 +154,3 @@ def _with_labels(trace: Trace, logs: list[Log]) -> Trace:
                 "load is overstated."
             )
     return replace(trace, **labels)
-
-
-def _with_prefixes(trace: Trace, logs: list[Log], span: int | None, side_by_side: bool) -> Trace:
-    if not any(log.labels.keys() & {"hash_ids", "hash_ranges"} for log in logs):
-        return trace
-    source = np.repeat(np.arange(len(logs)), [log.table.keep.sum() for log in logs])
-    counts, codes = _hashes(logs, source if side_by_side else np.zeros_like(source))
-    if not len(codes):
-        return trace
-    if not span:
-        spans = {
-            log.tokens_per_hash
-            or infer_span(counts[rows], trace.prompt_tokens[rows], log.format.tokens_per_hash)
-            for index, log in enumerate(logs)
-            if counts[rows := source == index].any()
-        }
-        if len(spans) > 1:
-            raise InputError("The logs hash blocks of different sizes. Read them one at a time.")
-        span = spans.pop()
-        usual = logs[0].format.tokens_per_hash
-        if usual and (counts != blocks_in(trace.prompt_tokens, usual))[counts > 0].any():
-            trace = trace.warn(
-                f"hash_ids do not cover each prompt in blocks of {usual} tokens, as {trace.format} "
-                f"logs do; {span} was used. Check --tokens-per-hash and --time-unit."
-            )
-    fitting = np.minimum(counts, blocks_in(trace.prompt_tokens, span))
-    if excess := np.count_nonzero(fitting < counts):
-        codes = codes[ranges(offsets_of(counts)[:-1], fitting)]
-        trace = trace.warn(
-            f"{excess:,} requests have more hash_ids than fit their prompt at {span} tokens each; "
-            "the rest were ignored. Check --tokens-per-hash."
-        )
-    for basis in ("logged hits", "session growth", "assumed"):
-        if _says(logs, "prefix_source", basis):
-            trace = replace(trace, prefix_source=basis)
-    if trace.prefix_source == "session growth":
-        trace = trace.warn(INFERRED)
-    return replace(trace, prefixes=chained(fitting, codes, span))
-
-
-def _hashes(logs: list[Log], scopes: Ints) -> tuple[Ints, Ints]:
-    """How many ids each request has, and a number for each. Scopes share no ids."""
-    counts, codes = split_ids(_kept(logs, "hash_ids"))
-    if scopes.any():
-        codes += np.repeat(scopes, counts) * (codes.max(initial=0) + 1)
-    if not any("hash_ranges" in log.labels for log in logs):
-        return counts, codes
-    in_runs, numbers = split_runs(_kept(logs, "hash_ranges"), scopes)
-    if not len(codes):
-        return in_runs, numbers
-    if (in_runs[counts > 0] > 0).any():
-        raise InputError("A request has both hash_ids and hash_ranges. Keep one of them.")
-    joined, listed = np.empty(len(codes) + len(numbers), np.int64), counts > 0
-    from_lists = np.repeat(listed, counts + in_runs)
-    joined[from_lists], joined[~from_lists] = codes, numbers + codes.max() + 1
-    return counts + in_runs, joined

@@ -16,7 +16,7 @@ BLOCK = 2**17  # characters; a JSON error takes time in proportion to its offset
 BATCH_ROWS = 1024
 BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]\ufeff]+|^(?:```|//|#).*)*+", re.MULTILINE)
 TRAILING_COMMA = re.compile(r",(?=\s*+[\]}])")
-ID_LIST = re.compile(r'"hash_ids": ?\[(\d[^\]]*+)\]')
+ID_LIST = re.compile(r'"hash_ids": ?\[(\d[^\]]*+)(\])?')
 ARRAYS = ("start_times", "input_lens", "output_lens", "ttfts", "itls", "latencies", "errors")
 WRAPPERS = ("spans", "data", "requests", "logs", "records", "logEvents", "observations")
 NO_ROWS = (
@@ -53,7 +53,9 @@ def read_json(table: Table, blocks: Iterator[str], run: int | None) -> None:
 def _as_text(found: re.Match[str]) -> str:
     """A list of numbers as one string, which spares making an object of each."""
     ids = found[1]
-    return found[0] if any(mark in ids for mark in '"[{\\\n\r\t') else f'"hash_ids":"{ids}"'
+    if not found[2] or any(mark in ids for mark in '"[{\\\n\r\t'):
+        return found[0]
+    return f'"hash_ids":"{ids}"'
 
 
 def _records(table: Table, blocks: Iterator[str]) -> Iterator[tuple[int, Record]]:

@@ -9,9 +9,8 @@ from typing import Any
 
 from planner.errors import InputError
 from planner.trace.nested import Record, objects_in
-from planner.trace.runs import IdLists, as_runs
+from planner.trace.runs import IdLists, Runs, alike, parted, spelled
 from planner.trace.table import Table
-from planner.trace.trace import Ints
 
 ROUNDING_S = 1  # of the times
 COMMON_TOOLS = (
@@ -30,6 +29,7 @@ class Turn:
     number: int
     start: float
     end: float
+    timed: bool  # whether its end was measured
     hashes: str
     previous: "Turn | None" = None
     think_s: float = math.nan
@@ -63,9 +63,10 @@ def session_rows(table: Table, record: Record) -> list[Record]:
 
 def _number(value: Any) -> float:
     try:
-        return float(value) if math.isfinite(float(value)) else math.nan
+        number = float(value)
     except (TypeError, ValueError):
         return math.nan
+    return number if math.isfinite(number) else math.nan
 
 
 class _Session:
@@ -77,7 +78,7 @@ class _Session:
             raise InputError("A session's block_size is not a positive number. Mend it.")
         self.block = int(block)
         self.turns: list[Turn] = []
-        self.tools: dict[int, tuple[str, Ints]] = {}  # a name and the blocks, by their first id
+        self.tools: dict[int, tuple[str, Runs]] = {}  # a name and the blocks, by their first id
 
     def note(self, warning: str) -> None:
         if warning not in self.table.warnings:
@@ -100,7 +101,7 @@ class _Session:
             latency = _number(entry.get("api_time"))
             end = start + (latency if latency >= 0 else usual_s)
             hashes = self._hashes(entry, lists, None if last else agent)
-            turn = Turn(entry, len(self.turns), start, end, hashes)
+            turn = Turn(entry, len(self.turns), start, end, latency >= 0, hashes)
             done = [other for other in running if other.end <= start + ROUNDING_S]
             running = [other for other in running if other.end > start + ROUNDING_S]
             if before := last or caller:
@@ -112,13 +113,12 @@ class _Session:
     def _link(self, turn: Turn, before: Turn, own: Turn | None) -> None:
         """think_time counts from the agent's own last timed request, so it may not be the pause."""
         stated = _number(turn.request.get("think_time"))
-        timed = _number(before.request.get("api_time")) >= 0
         turn.previous = before
-        if before is own and timed and stated >= 0:
+        if before is own and before.timed and stated >= 0:
             turn.think_s = stated
         else:
             turn.think_s = max(turn.start - before.end, 0)
-        if not timed:
+        if not before.timed:
             self.note(UNTIMED)
 
     def _hashes(self, request: Record, lists: IdLists, opens: Record | None) -> str:
@@ -126,23 +126,22 @@ class _Session:
         if not (cell := request.get("hash_ids")):
             return ""
         try:
-            ids = lists.parse(cell if isinstance(cell, str) else ",".join(cell))
+            runs = lists.parse(cell if isinstance(cell, str) else ",".join(cell))
         except (TypeError, ValueError):
             raise InputError(
                 "A session's hash_ids are not whole numbers of up to 11 digits. Renumber them."
             ) from None
         if not self.local:
-            return " ".join(as_runs(ids))
-        if opens and ids[0] not in self.tools and (size := _number(opens.get("tool_tokens"))) > 0:
+            return spelled(runs)
+        first = runs[0].start
+        if opens and first not in self.tools and (size := _number(opens.get("tool_tokens"))) > 0:
             kind = hashlib.sha256(repr(opens.get("subagent_type")).encode()).hexdigest()[:8]
-            self.tools[ids[0]] = kind, ids[: int(size) // self.block]
+            self.tools[first] = kind, parted(runs, int(size) // self.block)[0]
             self.note(COMMON_TOOLS)
-        kind, tools = self.tools.get(ids[0], ("", ids[:0]))
-        size = min(len(ids), len(tools))
-        differs = ids[:size] != tools[:size]
-        common = int(differs.argmax()) if differs.any() else size
-        shared = [f"{kind}:0-{common - 1}"] if common else []
-        return " ".join(shared + as_runs(ids[common:], self.name))
+        kind, tools = self.tools.get(first, ("", []))
+        common = alike(runs, tools)
+        own = spelled(parted(runs, common)[1], self.name)
+        return f"{kind}:0-{common - 1} {own}" if common else own
 
 
 def _origin(subagent: Record, origin: float, caller: Turn | None) -> float:

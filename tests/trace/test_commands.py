@@ -93,12 +93,14 @@ def test_convert_shapes_and_prints(servecast, samples):
     assert "another model" in outcome.err
 
 
-def test_readme_command_regenerates_the_bundled_trace(servecast, tmp_path):
+@pytest.mark.parametrize("name", ["synthetic_chat.csv", "synthetic_agent.csv"])
+def test_readme_command_regenerates_the_bundled_trace(servecast, read, tmp_path, name):
     readme = (asset("traces") / "README.md").read_text()
-    line = next(line for line in readme.splitlines() if line.startswith("    servecast"))
-    _, *command, target = shlex.split(line)
+    line = next(line for line in readme.splitlines() if line.endswith(f"--out traces/{name}"))
+    _, *command, _ = shlex.split(line)
     servecast(*command, tmp_path / "again.csv")
-    assert (tmp_path / "again.csv").read_bytes() == (asset("traces").parent / target).read_bytes()
+    assert (tmp_path / "again.csv").read_bytes() == (asset("traces") / name).read_bytes()
+    assert read(tmp_path / "again.csv").synthetic
 
 
 @pytest.mark.parametrize(("arrivals", "variation"), [("poisson", 1), ("bursty", 3)])

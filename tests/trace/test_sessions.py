@@ -68,7 +68,7 @@ def test_a_turn_may_have_a_pause_in_place_of_a_time(read):
     trace = read(lines(turn | {"timestamp": 0}, turn | {"delay": 1500}, turn | {"delay": 250}))
     assert (trace.arrival_ns / NS).tolist() == [0, 1.5, 1.75]
     assert links(trace) == ([-1, 0, 1], [0, 1.5, 0.25])
-    assert said(trace, "2 turns have a pause but no arrival time")
+    assert said(trace, "2 turns have a pause but no arrival time") and said(trace, "a whole prompt")
 
 
 def test_a_rate_starts_sessions_and_leaves_their_pace(read):
@@ -226,7 +226,27 @@ def test_the_published_sessions(read, reference_data, same):
 @given(st.lists(st.lists(st.sampled_from([1, 2, 11, 12, 112]), min_size=1, max_size=5)))
 def test_lists_parse_the_same_whatever_came_before(lists):
     parser = IdLists()
-    assert [parser.parse(str(ids)[1:-1]).tolist() for ids in lists] == lists
+    assert [[n for run in parser.parse(str(ids)[1:-1]) for n in run] for ids in lists] == lists
+
+
+@pytest.mark.parametrize("spell", [int, "block{}".format, lambda n: 7 * n, lambda n: n + 2**62])
+def test_long_lists_mean_the_same_whatever_their_ids(read, hits, spell):
+    turns = [
+        (5, "a", [*range(700)]),
+        (0, "a", [*range(600)]),
+        (7, "b", [*range(50), *range(900, 1400)]),
+    ]
+    rows = (
+        {"arrival_s": time, "prompt_tokens": 16 * len(ids), "output_tokens": 1}
+        | {"session_id": session, "hash_ids": list(map(spell, ids))}
+        for time, session, ids in turns
+    )
+    assert hits(read(lines(*rows))) == [0, 16 * 600, 16 * 50]
+
+
+def test_lists_and_ranges_in_one_log(read, hits):
+    text = "tokens_per_hash,hash_ids,hash_ranges\n1,32,1,a,16,0 1,\n0,32,1,a,16,,0-1\n"
+    assert hits(read(f"{HEADER},{text}2,48,1,a,16,,0-0 7-8\n3,16,1,a,16,0,")) == [0, 0, 16, 16]
 
 
 @pytest.mark.parametrize("runs", ["5", "9-3", "0-99999999999", "a-b"])
