@@ -38,7 +38,7 @@ class _Essentials:
 class Pool(EngineSettings, ParallelLayout, _Essentials):
     # A server is not told these: they are what it meets when it runs.
     swap_gb_s: float = setting(
-        25.0, "Each GPU's PCIe bandwidth.", within=(1e-3, 1e6), needs={"preemption_mode": "swap"}
+        25.0, "Each GPU's bandwidth to host memory, for offloading or swap.", within=(1e-3, 1e6)
     )
     acceptance_length: float | None = setting(
         None, "Mean tokens from a speculative step, 1 to drafts + 1.", within=(1, 65)
@@ -72,6 +72,10 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
     @property
     def kv_size_is_stated(self) -> bool:
         return any(getattr(self, name) for name in KV_SIZES)
+
+    @property
+    def uses_host_memory(self) -> bool:
+        return bool(self.kv_offloading_size) or self.preemption_mode == "swap"
 
     @property
     def draft_method(self) -> str | None:
@@ -113,6 +117,13 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
             yield f"--kv-cache-memory-bytes {NEEDS_A_MODEL}"
         if self.preemption_mode == "swap" and not self.model:
             yield f"--preemption-mode swap {NEEDS_A_MODEL}"
+        if self.kv_offloading_size:
+            if not self.model:
+                yield f"--kv-offloading-size {NEEDS_A_MODEL}"
+            if not self.enable_prefix_caching:
+                yield "--kv-offloading-size extends the prefix cache. Give --enable-prefix-caching."
+            if self.preemption_mode == "swap":
+                yield "Give --kv-offloading-size or --preemption-mode swap, not both."
         yield from _speculation_conflicts(self.num_speculative_tokens, self.acceptance_length)
 
 

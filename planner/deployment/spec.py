@@ -109,6 +109,7 @@ class Deployment(Clients, Pool):
             and (
                 any(getattr(self, name) != value for name, value in item.metadata["needs"].items())
                 or (item.name in _OF_THE_PREFILL_POOL and not self.prefill_replicas)
+                or (item.name == "swap_gb_s" and not self.uses_host_memory)
                 or (item.name == "speculative_method" and not self.draft_method)
                 or (item.name == "speculative_model" and self.draft_method in (None, "ngram"))
             )

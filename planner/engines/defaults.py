@@ -129,6 +129,7 @@ def _conflicts(engine: Engine, pool: Deployment) -> Iterator[str]:
     needs: list[tuple[bool, str, Callable[[Engine], bool]]] = [
         (pool.pad_prompts, "--pad-prompts", lambda each: each.whole_batches),
         (pool.pipeline_parallel_size > 1, "A pipeline", lambda each: each.pipelines),
+        (bool(pool.kv_offloading_size), "--kv-offloading-size", lambda each: bool(each.loading)),
         (pool.split.dp > 1, "--data-parallel-size", lambda each: each.shares_experts),
         (
             bool(pool.expert_parallel_size),

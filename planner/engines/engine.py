@@ -12,6 +12,7 @@ from planner.engines.own_pools import OwnPools
 
 Policy = Literal["running-first", "decode-first", "sglang", "tgi", "whole-batch"]
 Balancer = Literal["in-turn", "fewest-requests", "kv-pressure"]
+Loading = Literal["aside", "by-layer", "before-step"]
 Settings = Mapping[str, Any]
 
 
@@ -77,6 +78,10 @@ class Engine:
     pool_holds_null_block: bool = True  # otherwise every block that it states can be used
     needs_room_for_longest: bool = True  # to start, the pool must hold --max-model-len
     needs_block_per_sequence: bool = False  # to start, with recurrent layers
+    # With a cache in host memory: whether a request waits aside for its KV from there, or its
+    # step computes each layer as that arrives, or its step waits for all of it.
+    loading: Loading | None = None
+    host_copies: Callable[[Pool], int] = lambda pool: pool.tp  # GPUs whose blocks are stored
 
     # What its predictions rest on.
     version: str | None = None  # whose rules, defaults and flags are followed unless one is given

@@ -134,6 +134,7 @@ TRTLLM = Engine(
     allocates_whole_prompt=True,
     memory_rule=_memory_rule,
     own_pools=_own_pools,
+    loading="before-step",
     defaults={
         "max_num_seqs": _BATCH_SIZE,
         "gpu_memory_utilization": None,

@@ -28,6 +28,7 @@ PARTS = {
     "token_budget": "waiting for token budget",
     "kv_cache": "waiting for KV cache",
     "batching": "waiting for a batch to start",
+    "kv_load": "loading KV from host memory",
     "step_under_way": "waiting for steps under way",
     "prefill": "own prefill",
     "decode": "decoding alone",
@@ -38,7 +39,7 @@ PARTS = {
     "kv_transfer": "KV transfer",
     "overhead": "front-end overhead",
 }
-QUEUED = tuple(PARTS)[:4]
+QUEUED = tuple(PARTS)[:5]
 UNAVOIDABLE = ("prefill", "decode", "overhead")  # what an idle replica would take
 LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "end-to-end time"}
 MEDIAN, SLOWEST = (0.45, 0.55), 0.01  # shares of the requests, fastest first
@@ -154,6 +155,7 @@ def _limit(replay: Replay, part: str) -> str:
         "token_budget": f"The token budget binds ({stated('max_num_batched_tokens')} a step)",
         "kv_cache": f"KV memory binds{parked}",
         "batching": "Batching by whole requests binds" if whole else "Deferred prefill binds",
+        "kv_load": f"The link from host memory binds ({stated('swap_gb_s')})",
         "step_under_way": "The length of a step binds",
         "batch_size": "Decode speed binds",
         "other_prefills": "Prefill compute binds",

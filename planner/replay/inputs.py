@@ -17,10 +17,9 @@ from planner.deployment.spec import ROUTERS
 from planner.engines import capacity, engine_of
 from planner.errors import InputError
 from planner.replay import requests as rows
-from planner.replay.memory import kv_settings
+from planner.replay.memory import kv_settings, prefix_ids, shared_tokens
 from planner.replay.requests import UNLIMITED
 from planner.simulator import settings as codes
-from planner.simulator.block_pool import PrefixIds
 from planner.simulator.jit import Array
 from planner.simulator.request import NEVER
 from planner.simulator.run import Job, PoolJob
@@ -123,7 +122,7 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
         waits_for_tokens=pool.pipeline_parallel_size > 1 and cost.profile.source != "step-cost",
     )
     draws = 2 * len(trace) if settings.router in (codes.RANDOM, codes.POWER_OF_TWO) else 0
-    offsets, ids = (trace.prefixes.offsets, trace.prefixes.ids) if trace.prefixes else ((), ())
+    prefixes = prefix_ids(trace, pool)
     return PoolJob(
         settings,
         kv,
@@ -131,9 +130,11 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
         _pricing(cost, pool),
         step_curve(cost.step, pool),
         _shared_curve(cost.step, pool),
-        rows.requests(trace, pool, settings, room.plan, kv.blocks, tiers),
+        rows.requests(
+            trace, pool, settings, room.plan, kv.blocks, tiers, shared_tokens(trace, prefixes)
+        ),
         tiers,
-        PrefixIds(np.array(offsets, np.int64), np.array(ids, np.int64)),
+        prefixes,
         np.random.default_rng(pool.seed).integers(2**31, size=draws, dtype=np.int32),
     )
 

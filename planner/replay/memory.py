@@ -2,23 +2,51 @@
 
 from dataclasses import asdict
 
+import numpy as np
+
 from planner.deployment import Deployment
 from planner.engines import Capacity
-from planner.errors import InputError
+from planner.engines.host_pool import host_pool
 from planner.replay.requests import UNLIMITED
-from planner.simulator.kv_settings import KvSettings
+from planner.simulator.jit import Array
+from planner.simulator.kv_settings import ASIDE, BEFORE_STEP, BY_LAYER, KvSettings
+from planner.simulator.texts import PrefixIds
 from planner.trace.trace import Trace
+
+_LOADING = {"aside": ASIDE, "by-layer": BY_LAYER, "before-step": BEFORE_STEP}
 
 
 def kv_settings(trace: Trace, pool: Deployment, room: Capacity) -> KvSettings:
-    if pool.kv_offloading_size:
-        raise InputError("KV offloading is not modelled yet. Leave --kv-offloading-size out.")
+    host = host_pool(pool)
     blocks = UNLIMITED // room.plan.block_size if room.blocks is None else room.blocks
     return KvSettings(
         blocks=max(0, blocks - 1),  # less the null block
         prefix_caching=pool.enable_prefix_caching,
         tokens_per_hash=trace.prefixes.tokens_per_hash if trace.prefixes else 1,
         retention_blocks=-(-pool.prefix_cache_retention_interval // room.plan.block_size),
-        host_blocks=0,
+        host_blocks=host.blocks if host else 0,
+        load_time=host.load_bytes / pool.swap_gb_s if host else 0.0,
+        loading=_LOADING[host.loading] if host else ASIDE,
         **asdict(room.plan),
     )
+
+
+def prefix_ids(trace: Trace, pool: Deployment) -> PrefixIds:
+    given = (trace.prefixes.offsets, trace.prefixes.ids) if trace.prefixes else ((), ())
+    offsets, ids = (np.require(each, np.int64, ("C", "W")) for each in given)
+    owners = np.bincount(ids if pool.enable_prefix_caching else ids[:0])
+    return PrefixIds(offsets, ids, owners, np.zeros(len(owners), np.int32))
+
+
+def shared_tokens(trace: Trace, prefixes: PrefixIds) -> Array | None:
+    """How many of each request's leading tokens are in another request too, if any are cached."""
+    if not (trace.prefixes and len(prefixes.owners)):
+        return None
+    # Owners only dwindle along a prompt, so all requests are bisected at once.
+    low, high = prefixes.offsets[:-1].copy(), prefixes.offsets[1:].copy()
+    while len(rows := np.flatnonzero(low < high)):
+        middle = (low[rows] + high[rows]) // 2
+        shared = prefixes.owners[prefixes.ids[middle]] > 1
+        low[rows[shared]], high[rows[~shared]] = middle[shared] + 1, middle[~shared]
+    hashes = low - prefixes.offsets[:-1]
+    return np.minimum(hashes * trace.prefixes.tokens_per_hash, trace.prompt_tokens)

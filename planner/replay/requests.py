@@ -18,7 +18,13 @@ SLICE_ROWS = 4096
 
 
 def requests(
-    trace: Trace, pool: Deployment, settings: Settings, plan: KvPlan, blocks: int, tiers: Array
+    trace: Trace,
+    pool: Deployment,
+    settings: Settings,
+    plan: KvPlan,
+    blocks: int,
+    tiers: Array,
+    shared: Array | None,
 ) -> Array:
     """One row per request. Those that could never be served already have their final status."""
     # Lengths stay 32-bit: a week of requests leaves little memory for copies.
@@ -47,8 +53,7 @@ def requests(
         columns["rank"] = np.argsort(np.lexsort((names, trace.arrival_ns, tiers)))
     elif settings.order == codes.SHORTEST_PROMPT:
         columns["rank"] = prompt
-    if trace.prefixes and pool.enable_prefix_caching:
-        shared = np.minimum(_shared_hashes(trace) * trace.prefixes.tokens_per_hash, prompt)
+    if shared is not None:
         columns["shareable"] = shared // plan.block_size
 
     rows = np.zeros(len(trace), state.REQUEST)
@@ -83,11 +88,3 @@ def _output_limits(trace: Trace, pool: Deployment) -> Array:
         return np.int32(pool.max_tokens or 0)
     unset = trace.max_tokens >= MAX_TOKENS
     return np.where(unset, np.int32(pool.max_tokens or MAX_TOKENS), trace.max_tokens)
-
-
-def _shared_hashes(trace: Trace) -> Array:
-    """How many of each request's leading ids occur in another request too."""
-    assert trace.prefixes
-    ids, offsets = trace.prefixes.ids, trace.prefixes.offsets
-    repeated = np.concatenate(([0], np.cumsum(np.bincount(ids)[ids] > 1)))
-    return np.diff(repeated[offsets])

@@ -1,11 +1,10 @@
-"""One replica's pool of KV blocks, with vLLM's prefix cache. Blocks are counted, not listed.
+"""A pool of KV blocks, with vLLM's prefix cache. Blocks are counted, not listed.
 
-Only blocks that somebody may look up have an entry, which stands for that block in every group of
-its kind. A finished request's own blocks can never be hit, yet they keep a place in the eviction
+Only blocks that somebody may look up have an entry. It stands for a run of blocks of one stretch
+of text, in every group of its kind, that the same requests hold; an idle run loses its last block
+first. A finished request's own blocks can never be hit, yet they keep a place in the eviction
 order, so they add to the blocks of the idle entry before them. With none they are as good as blank.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,26 +20,19 @@ from planner.simulator.jit import (
     wide,
     zeros,
 )
-from planner.simulator.lru import BLOCK_BITS, LruTable, new_table
+from planner.simulator.lru import LruTable, new_table
+from planner.simulator.texts import SLIDING, Texts
 
-SLIDING = 1 << (BLOCK_BITS - 1)  # marks the key of a sliding group's block
-
-# A request's blocks form a stack of holds, last block on top. Hold 0 and entry 0 are "none".
+# A request's blocks form a stack of holds, last on top. Hold 0 and entry 0 are "none". A hold is
+# of an entry's run back to `block`, which takes in the runs that were split off it since.
 HOLD = record_type(entry=np.int32, block=np.int32, below=np.int32)
-
-
-class PrefixIds(NamedTuple):
-    """As in a trace: request i owns `ids[offsets[i]:offsets[i + 1]]`."""
-
-    offsets: Array
-    ids: Array
 
 
 @struct
 class BlockPool:
     settings: Record
     requests: Array
-    prefixes: PrefixIds
+    texts: Texts
     cached: LruTable  # the ring holds the entries that nobody does
     free: int  # idle cached blocks included
     idle: int
@@ -56,47 +48,121 @@ class BlockPool:
         return wide(self.settings.blocks) - self.free
 
     @inlined
-    def key(self, index: int, block: int) -> int:
-        """Equal for two requests if their text is, up to the end of this block."""
-        owner = -1 - index
-        if block < self.requests[unsigned(index)].shareable:
-            last_token = (block + 1) * self.settings.block_size - 1
-            nth = wide(unsigned(last_token) // unsigned(self.settings.tokens_per_hash))
-            owner = self.prefixes.ids[unsigned(self.prefixes.offsets[unsigned(index)] + nth)]
-        return (owner << BLOCK_BITS) + block
+    def groups(self, run: Record) -> int:
+        settings = self.settings
+        return wide(settings.sliding_groups if run.key & SLIDING else settings.full_groups)
 
-    def groups(self, entry: int) -> int:
-        sliding = self.cached.entries[unsigned(entry)].key & SLIDING
-        return wide(self.settings.sliding_groups if sliding else self.settings.full_groups)
+    @inlined
+    def memory(self, run: Record) -> int:
+        return wide(run.end - run.start) * self.groups(run)
 
     def hand_out(self, blocks: int) -> None:
         self.free -= blocks
         while self.idle > self.free:
-            oldest = wide(self.cached.entries[0].newer)
+            self.evict()
+
+    def evict(self) -> None:
+        oldest = wide(self.cached.entries[0].newer)
+        run = self.cached.entries[unsigned(oldest)]
+        groups = self.groups(run)
+        blocks = (self.idle - self.free + groups - 1) // groups
+        if blocks < run.end - run.start:
+            run.end -= blocks
+            run.blocks -= blocks * groups
+            self.idle -= blocks * groups
+        else:
             self.leave_ring(oldest)
             self.cached.remove(oldest)
 
-    @inlined
-    def register(self, key: int) -> int:
-        """Key a block that one request holds."""
+    def find(self, key: int, block: int, end: int) -> tuple[int, int]:
+        """The earliest added run with this block, or 0, and up to where that is the answer."""
+        entries, entry = self.cached.entries, self.cached.find(key)
+        while entry:
+            run = entries[unsigned(entry)]
+            if run.key == key and block < run.end:
+                if run.start <= block:
+                    return entry, min(end, wide(run.end))
+                end = min(end, wide(run.start))
+            entry = wide(run.next)
+        return 0, end
+
+    def hits(self, index: int, block: int, most: int) -> tuple[int, int]:
+        """Where a request's cached blocks from `block` on end, and how many of them are held."""
+        held = 0
+        while block < most:
+            key, end = self.texts.stretch(index, block, most)
+            entry, end = self.find(key, block, end)
+            if not entry:
+                break
+            if self.cached.entries[unsigned(entry)].holders:
+                held += end - block
+            block = end
+        return block, held
+
+    def claim_hits(self, top: int, index: int, block: int, most: int) -> int:
+        """Add cached blocks to a stack, and return its new top, as the next two do."""
+        while block < most:
+            key, end = self.texts.stretch(index, block, most)
+            entry, end = self.find(key, block, end)
+            if end < self.cached.entries[unsigned(entry)].end:
+                entry = self.split(entry, end)
+            if block > self.cached.entries[unsigned(entry)].start:
+                self.split(entry, block)
+            top, block = self.claim(top, entry), end
+        return top
+
+    def claim(self, top: int, entry: int) -> int:
+        run = self.cached.entries[unsigned(entry)]
+        run.holders += 1
+        if run.holders == 1:
+            self.free -= self.memory(run)
+            self.leave_ring(entry)
+        return self.push(top, wide(run.start), entry)
+
+    def register_blocks(self, top: int, index: int, block: int, most: int) -> int:
+        """Give entries to blocks that one request holds."""
+        while block < most:
+            key, end = self.texts.stretch(index, block, most)
+            run = self.cached.entries[unsigned(self.holds[unsigned(top)].entry)]
+            # To grow the latest run of a stretch is to add these blocks after all its others.
+            if run.holders == 1 and run.key == key and run.end == block and not run.next:
+                run.end = end
+            else:
+                top = self.push(top, block, self.register(key, block, end))
+            block = end
+        return top
+
+    def register(self, key: int, start: int, end: int) -> int:
         entry = self.cached.add(key)
-        self.cached.entries[unsigned(entry)].holders = 1
+        run = self.cached.entries[unsigned(entry)]
+        run.holders, run.start, run.end = 1, start, end
         return entry
 
-    def claim(self, entry: int) -> None:
-        self.cached.entries[unsigned(entry)].holders += 1
-        if self.cached.entries[unsigned(entry)].holders == 1:
-            self.free -= self.groups(entry)
-            self.leave_ring(entry)
+    def split(self, entry: int, block: int) -> int:
+        """Give a run's blocks before `block` to a new entry, and return that."""
+        first = self.cached.add_after(entry)
+        entries = self.cached.entries
+        head, tail = entries[unsigned(first)], entries[unsigned(entry)]
+        head.holders, head.start, head.end = tail.holders, tail.start, block
+        head.before, tail.before, tail.start = tail.before, first, block
+        if not tail.holders:
+            head.blocks, tail.blocks = tail.blocks - self.memory(tail), self.memory(tail)
+            self.cached.link_after(entry, first)
+        return first
 
-    def release(self, entry: int) -> None:
-        self.cached.entries[unsigned(entry)].holders -= 1
-        if not self.cached.entries[unsigned(entry)].holders:
-            blocks = self.groups(entry)
-            self.cached.link(entry)
-            self.cached.entries[unsigned(entry)].blocks = blocks
-            self.idle += blocks
-            self.free += blocks
+    @inlined
+    def release(self, entry: int, start: int) -> None:
+        while True:
+            run = self.cached.entries[unsigned(entry)]
+            run.holders -= 1
+            if not run.holders:
+                self.cached.link(entry)
+                run.blocks = self.memory(run)
+                self.idle += run.blocks
+                self.free += run.blocks
+            if run.start == start:
+                return
+            entry = wide(run.before)
 
     def trail(self, behind: int, blocks: int) -> None:
         """Queue blocks that nobody can hit for eviction after an idle entry."""
@@ -109,9 +175,8 @@ class BlockPool:
         leaving = self.cached.entries[unsigned(entry)]
         self.cached.unlink(entry)
         self.idle -= leaving.blocks
-        self.trail(wide(leaving.older), leaving.blocks - self.groups(entry))
+        self.trail(wide(leaving.older), leaving.blocks - self.memory(leaving))
 
-    @inlined
     def push(self, below: int, block: int, entry: int) -> int:
         """Add a hold to a stack, and return the new top."""
         top = self.spare_hold
@@ -131,7 +196,7 @@ class BlockPool:
         while top:
             hold = self.holds[unsigned(top)]
             if hold.entry:
-                self.release(wide(hold.entry))
+                self.release(wide(hold.entry), wide(hold.block))
             else:
                 self.free += groups
             below = wide(hold.below)
@@ -145,6 +210,6 @@ class BlockPool:
 
 
 @allocating
-def new_block_pool(settings: Record, requests: Array, prefixes: PrefixIds) -> BlockPool:
+def new_block_pool(texts: Texts, blocks: int) -> BlockPool:
     holds = zeros(4, HOLD)
-    return BlockPool(settings, requests, prefixes, new_table(), settings.blocks, 0, holds, 1, 0)
+    return BlockPool(texts.settings, texts.requests, texts, new_table(), blocks, 0, holds, 1, 0)

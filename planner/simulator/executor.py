@@ -15,6 +15,7 @@ from planner.simulator.jit import (
     wide,
     zeros,
 )
+from planner.simulator.kv_settings import BY_LAYER
 from planner.simulator.ledger import Ledger
 from planner.simulator.meter import LONGEST_STEP, Meter, Step, Timing
 from planner.simulator.request import (
@@ -50,8 +51,8 @@ class Executor:
         work, stored = self.fill(batch)
         if self.settings.waits_for_tokens and self.continues_oldest(batch):
             start = max(start, self.batches[0].end)
-        swapping = self.swapping()
         duration = self.meter.duration(add(work, wasted)) if batch.size else 0
+        swapping = self.swapping(duration)
         timing = Timing(self.steps, start, swapping + duration, swapping)
         self.launch(work, wasted, stored, timing)
         return timing, batch.size > 0 or self.scheduler.victims.size > 0
@@ -67,11 +68,15 @@ class Executor:
         meter.count_memory(busy, scheduler.running.size, scheduler.kv.pool.used(), wide(0), empty)
         if self.logs(timing.start):
             self.log_batch(batch, (self.number, timing.number, timing.start, batch.end))
+        if scheduler.kv.host.loads.size:
+            scheduler.kv.host.start_loads(timing.start)
         self.outstanding += 1
 
-    def swapping(self) -> int:
-        """The time that the planned step waits for KV to move to or from the host."""
-        swapped = self.scheduler.swapped
+    def swapping(self, duration: int) -> int:
+        """The time that a step of this much compute waits for KV to move to or from the host."""
+        swapped, fetching = self.scheduler.swapped, self.scheduler.fetching
+        if fetching:
+            return max(0, fetching - duration) if self.settings.loading == BY_LAYER else fetching
         return wide(min(swapped * self.settings.swap, LONGEST_STEP)) if swapped else 0
 
     def continues_oldest(self, batch: Batch) -> bool:
@@ -118,6 +123,8 @@ class Executor:
         placeholders = wide(request.num_output_placeholders)
         drafts = before + tokens - wide(request.num_tokens) - placeholders
         row.drafts, row.emits, row.prefill = max(0, drafts), 0, request.sampled_at == NOT_SAMPLED
+        if row.prefill and self.settings.host_blocks:
+            self.scheduler.kv.host.store(wide(row.request), before + tokens)
         if drafts >= 0:
             row.emits = 1 if row.prefill else self.verify(request, drafts)
             request.num_output_placeholders = placeholders + 1 + drafts

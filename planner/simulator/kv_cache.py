@@ -1,6 +1,7 @@
 """What each request holds of a replica's KV memory, summed over its groups of layers."""
 
-from planner.simulator.block_pool import BlockPool, PrefixIds, new_block_pool
+from planner.simulator.block_pool import BlockPool, new_block_pool
+from planner.simulator.host_cache import HostCache
 from planner.simulator.indices import no_indices
 from planner.simulator.jit import (
     Array,
@@ -12,10 +13,11 @@ from planner.simulator.jit import (
     unsigned,
     wide,
 )
-from planner.simulator.kv_settings import KvStates
+from planner.simulator.kv_settings import ASIDE, KvStates
 from planner.simulator.radix import ROOT, RadixTree, new_radix_tree
 from planner.simulator.settings import SGLANG
 from planner.simulator.sliding import SlidingGroups
+from planner.simulator.texts import PrefixIds, Texts
 
 
 @struct
@@ -25,6 +27,7 @@ class KvCache:
     pool: BlockPool
     sliding: SlidingGroups
     radix: RadixTree
+    host: HostCache
     uses_radix: bool  # in place of the pool's own prefix cache
     held: int  # blocks in one full-attention group, a shared block once for each holder
 
@@ -49,15 +52,23 @@ class KvCache:
         return hits, self.full_hits(index, hits)[1]
 
     def full_hits(self, index: int, most: int) -> tuple[int, int]:
-        pool, hits, held = self.pool, 0, 0
-        while hits < most:
-            entry = pool.cached.find(pool.key(index, hits))
-            if not entry:
-                break
-            hits += 1
-            if pool.cached.entries[entry].holders:
-                held += 1
-        return hits, held
+        return self.pool.hits(index, wide(0), most)
+
+    @outlined
+    def host_hits(self, index: int, hits: int) -> int:
+        """The leading blocks that it can reuse, if those after its `hits` are loaded."""
+        most = self.most_hits(index)
+        if self.settings.loading == ASIDE and not self.settings.sliding_groups:
+            # vLLM loads a whole prompt too, and then computes its last token again.
+            most = wide(self.requests[index].num_tokens // self.settings.block_size)
+        return self.host.look_up(index, hits, most)
+
+    @outlined
+    def growth(self, index: int, tokens: int) -> int:
+        """Free blocks that a request which holds some still takes, on its way to `tokens`."""
+        blocks = max(0, self.pool.blocks_for(tokens) - wide(self.requests[index].blocks))
+        sliding = self.sliding.growth(index, tokens) if self.settings.sliding_groups else 0
+        return blocks * wide(self.settings.full_groups) + sliding
 
     def need(self, index: int, hit: tuple[int, int], before: int, tokens: int, whole: bool) -> int:
         """Free blocks that a waiting request takes, to hold `tokens` with `before` computed."""
@@ -72,10 +83,7 @@ class KvCache:
         if self.settings.sliding_groups:
             self.sliding.claim(index, hits, before)
         if self.settings.full_groups and not self.uses_radix:
-            for block in range(hits):
-                entry = pool.cached.find(pool.key(index, block))
-                pool.claim(entry)
-                request.hold = pool.push(wide(request.hold), block, entry)
+            request.hold = pool.claim_hits(wide(request.hold), index, wide(0), hits)
             request.registered = hits
         request.blocks = hits
         request.num_hashed_tokens = hits * self.settings.block_size
@@ -100,8 +108,18 @@ class KvCache:
     @outlined
     def allocate_sliding(self, index: int, processed: int, tokens: int, hashed: int) -> bool:
         """The same with sliding groups, which first let go of what they no longer need."""
+        self.sliding.slide(index, processed)
+        if not self.take_all(index, tokens):
+            return False
+        self.requests[index].num_hashed_tokens = hashed
+        self.register(index, wide(self.requests[index].shareable))
+        return True
+
+    def take_all(self, index: int, tokens: int) -> bool:
+        """Grow every group, and cache nothing yet."""
         settings, sliding, request = self.settings, self.sliding, self.requests[index]
-        sliding.slide(index, processed)
+        if not settings.sliding_groups:
+            return self.take(request, tokens)
         if tokens > request.blocks * settings.block_size:
             blocks = self.pool.blocks_for(tokens)
             allocated = sliding.allocated(index, blocks - sliding.states[index].blocks, tokens)
@@ -110,8 +128,6 @@ class KvCache:
                 return False
             self.take(request, tokens)
             sliding.grow(index, blocks, allocated)
-        request.num_hashed_tokens = hashed
-        self.register(index, wide(request.shareable))
         return True
 
     @inlined
@@ -136,11 +152,10 @@ class KvCache:
         hashed = self.hashed_blocks(request)
         if self.settings.sliding_groups:
             self.sliding.register(index, hashed)
-        if self.settings.full_groups:
-            for block in range(request.registered, min(most, hashed)):
-                entry = pool.register(pool.key(index, block))
-                request.hold = pool.push(wide(request.hold), block, entry)
-                request.registered += 1
+        first, end = wide(request.registered), min(most, hashed)
+        if self.settings.full_groups and first < end:
+            request.hold = pool.register_blocks(wide(request.hold), index, first, end)
+            request.registered = end
 
     def store(self, index: int, tokens: int) -> None:
         """Text enters a radix tree only once it is computed."""
@@ -152,6 +167,8 @@ class KvCache:
         request, pool, groups = self.requests[index], self.pool, self.settings.full_groups
         if not request.blocks:
             return
+        if self.settings.host_blocks:
+            self.host.release(index)
         if not self.uses_radix:
             self.register(index, wide(request.blocks) if resumable else 0)
         elif not resumable:
@@ -175,7 +192,12 @@ class KvCache:
 def new_kv_cache(
     settings: Record, requests: Array, prefixes: PrefixIds, states: KvStates
 ) -> KvCache:
-    pool = new_block_pool(settings, requests, prefixes)
+    texts = Texts(settings, requests, prefixes)
+    pool, on_host = (
+        new_block_pool(texts, settings.blocks),
+        new_block_pool(texts, settings.host_blocks),
+    )
     sliding = SlidingGroups(settings, pool, states.sliding, no_indices())
+    host = HostCache(settings, requests, states.offload, on_host, sliding, no_indices(), 0)
     uses_radix = settings.prefix_caching and settings.policy == SGLANG
-    return KvCache(settings, requests, pool, sliding, new_radix_tree(pool), uses_radix, 0)
+    return KvCache(settings, requests, pool, sliding, new_radix_tree(pool), host, uses_radix, 0)

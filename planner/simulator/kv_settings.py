@@ -7,7 +7,18 @@ import numpy as np
 from planner.simulator.jit import Array, record_type
 from planner.simulator.sliding import SLIDING_STATE
 
-OFFLOAD_STATE = record_type(loaded=np.int32)  # tokens that its first admission took from the host
+# While its KV is loaded, a request waits aside; or its step computes each layer as that arrives;
+# or its step waits for all of it.
+ASIDE, BY_LAYER, BEFORE_STEP = range(3)
+
+OFFLOAD_STATE = record_type(
+    link_time=np.int64,  # that its latest load takes
+    ready=np.int64,  # when that ends; NEVER until it has started
+    first=np.int32,  # its first block
+    stored=np.int32,  # leading blocks that need no copy to the host
+    hold=np.int32,
+    loaded=np.int32,  # tokens that its first admission took from the host
+)
 
 
 class KvSettings(NamedTuple):
@@ -25,7 +36,9 @@ class KvSettings(NamedTuple):
     admission_window_blocks: int  # the most that the admission test counts in each
     retention_blocks: int  # their blocks are cached at this interval too; 0 for none
     state_blocks: int  # what a request holds, unchanged, from admission to release
-    host_blocks: int  # that host memory holds, each in every group; 0 without offloading
+    host_blocks: int  # in host memory; 0 without offloading
+    load_time: float  # of one, in nanoseconds
+    loading: int
 
 
 class KvStates(NamedTuple):

@@ -11,13 +11,15 @@ from planner.simulator.batch import Batch, row_work
 from planner.simulator.jit import Array, Record, kernel, outlined, record_type, struct, wide
 from planner.simulator.meter import Load, Meter, Timing
 from planner.simulator.request import NEVER
-from planner.simulator.scheduler import BATCHING, KV_CACHE, Scheduler
+from planner.simulator.scheduler import BATCHING, KV_CACHE, KV_LOAD, Scheduler
 from planner.simulator.settings import PERCENT, WHOLE_BATCH
 from planner.simulator.timeline import Timeline
 
 # The scheduler's blockers are the first parts.
-STEP_UNDER_WAY, PREFILL, DECODE, BATCH_SIZE, OTHER_PREFILLS = range(BATCHING + 1, 9)
-OTHER_RANKS, PREEMPTION, KV_TRANSFER, OVERHEAD, PARTS = range(9, 14)
+STEP_UNDER_WAY, PREFILL, DECODE, BATCH_SIZE, OTHER_PREFILLS = range(KV_LOAD + 1, 10)
+OTHER_RANKS, PREEMPTION, KV_TRANSFER, OVERHEAD, PARTS = range(10, 15)
+
+RETRIED, LOADED = -1, -2  # in place of an account's preemptions, until its next step
 
 ACCOUNT = record_type(
     admitted=np.int64,  # when its first step started; NEVER until then
@@ -64,7 +66,8 @@ class Ledger:
         if scheduler.unfinished() and until > self.settled:
             whole = scheduler.settings.policy == WHOLE_BATCH
             self.tick(BATCHING if whole else self.idle_part, until)
-            waiting, running = scheduler.waiting.size, scheduler.running.size
+            running = scheduler.running.size
+            waiting = scheduler.unfinished() - running
             self.timeline.record(self.settled, until, waiting, running, scheduler.kv.pool.used())
         self.settled = max(self.settled, until)
 
@@ -97,6 +100,9 @@ class Ledger:
         own, decode_time = meter.load(self.decodes), meter.lasts(decodes)
         lag = decode_time - meter.lasts(Load(own.gpu, own.host, own.launch, decodes.tokens))
         self.idle(start)
+        for index in scheduler.kv.host.loads.all():
+            if self.accounts[index].preemptions != LOADED:
+                self.charge_load(index, start)
         if prefill_time:
             self.last_prefill_end = batch.end
         for row in batch.all():
@@ -109,6 +115,13 @@ class Ledger:
                     self.parts[index, OTHER_PREFILLS] += min(time, prefill_time)
                     self.parts[index, BATCH_SIZE] += max(0, time - prefill_time)
 
+    def charge_load(self, index: int, start: int) -> None:
+        """Of a request that leaves the queue with this step, to wait for its KV from the host."""
+        self.end_wait(index, start)
+        account, ready = self.accounts[index], self.scheduler.kv.host.states[index].ready
+        self.parts[index, KV_LOAD] += ready - start
+        account.settled, account.preemptions = ready, LOADED
+
     def end_wait(self, index: int, start: int) -> None:
         """Close the wait of a request that this step admits."""
         request, account = self.scheduler.requests[index], self.accounts[index]
@@ -116,6 +129,9 @@ class Ledger:
             account.admitted = start
             for part in range(PARTS):
                 self.parts[index, part] += self.clocks[part]
+        elif account.preemptions == LOADED:
+            part = STEP_UNDER_WAY if self.idle_part == KV_LOAD else self.idle_part
+            self.parts[index, part] += start - account.settled
         elif account.preemptions != request.preemptions:
             self.parts[index, PREEMPTION] += start - account.settled
         else:
@@ -128,7 +144,8 @@ class Ledger:
         account = self.accounts[index]
         time = end - wide(account.settled)
         account.settled = end
-        self.parts[index, PREEMPTION] += min(time, swapping)
+        part = KV_LOAD if self.scheduler.settings.host_blocks else PREEMPTION
+        self.parts[index, part] += min(time, swapping)
         return max(0, time - swapping)
 
     def charge_row(
@@ -185,7 +202,7 @@ class Ledger:
     @outlined
     def elapse(self, end: int, blocks: int) -> None:
         scheduler = self.scheduler
-        waiting, running = scheduler.waiting.size, scheduler.running.size
+        waiting, running = scheduler.unfinished() - scheduler.running.size, scheduler.running.size
         self.tick(scheduler.blocker, end)
         self.timeline.record(self.settled, end, waiting, running, blocks)
         self.settled = end
@@ -199,7 +216,7 @@ class Ledger:
         share = min(1.0, kept / max(1, account.settled - request.arrival))
         account.admitted, account.settled = min(account.admitted, now), request.arrival
         account.reached = min(account.reached, request.num_tokens - 1)
-        account.preemptions = -1  # its next step admits it
+        account.preemptions = RETRIED
         for part in range(PARTS):
             self.parts[index, part] = wide(self.parts[index, part] * share)
             account.settled += self.parts[index, part]

@@ -16,12 +16,14 @@ def launch_together(ranks: list[Rank]) -> tuple[Timing, bool]:
         if not rank.coasts:
             rank.fill()
             victims += rank.scheduler.victims.size
-            swapping = max(swapping, rank.executor.swapping())
         if rank.waits:
             start = max(start, executor.batches[0].end)
         load = meter.joined(load, rank.work)
-    duration = swapping + (meter.lasts(load) if load.tokens else 0)
-    timing = Timing(executor.steps, start, duration, swapping)
+    duration = meter.lasts(load) if load.tokens else 0
+    for rank in ranks:
+        if not rank.coasts:
+            swapping = max(swapping, rank.executor.swapping(duration))
+    timing = Timing(executor.steps, start, swapping + duration, swapping)
     for rank in ranks:
         if not rank.coasts:
             rank.launch(timing)
@@ -40,7 +42,7 @@ def _schedule(ranks: list[Rank]) -> None:
             rank.scheduler.begin_step()
             prefills = rank.policy.sglang.schedule_prefills() or prefills
         else:
-            rank.policy.schedule()
+            rank.policy.schedule(rank.executor.now)
     if not settings.prefills_apart:
         return
     for rank in ranks:

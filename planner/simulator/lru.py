@@ -26,6 +26,9 @@ ENTRY = record_type(
     next=np.int32,  # in its bucket, or among the spare entries
     older=np.int32,
     newer=np.int32,
+    start=np.int32,  # a block pool's entry is of a run of blocks
+    end=np.int32,
+    before=np.int32,  # the run that was last split off its start
 )
 
 
@@ -51,17 +54,27 @@ class LruTable:
     @inlined
     def add(self, key: int) -> int:
         """A new entry, not yet in the ring."""
-        index = self.spare
-        if index:
-            self.spare = wide(self.entries[unsigned(index)].next)
-        else:
-            if self.used == len(self.entries):
-                self.grow()
-            index = self.used
-            self.used += 1
+        index = self.vacant()
         self.entries[unsigned(index)].key = key
         self.chain(index)
         return index
+
+    def add_after(self, twin: int) -> int:
+        """The same with another's key, as if it had been added right after that one."""
+        index = self.vacant()
+        entry, first = self.entries[unsigned(index)], self.entries[unsigned(twin)]
+        entry.key, entry.next, first.next = first.key, first.next, index
+        return index
+
+    def vacant(self) -> int:
+        index = self.spare
+        if index:
+            self.spare = wide(self.entries[unsigned(index)].next)
+            return index
+        if self.used == len(self.entries):
+            self.grow()
+        self.used += 1
+        return self.used - 1
 
     @inlined
     def remove(self, index: int) -> None:
@@ -71,10 +84,14 @@ class LruTable:
 
     def link(self, index: int) -> None:
         """Put an entry in the ring as the most recently used."""
-        entry, ring = self.entries[unsigned(index)], self.entries[0]
-        entry.older, entry.newer = ring.older, 0
-        self.entries[unsigned(ring.older)].newer = index
-        ring.older = index
+        self.link_after(wide(self.entries[0].older), index)
+
+    @inlined
+    def link_after(self, older: int, index: int) -> None:
+        entry, previous = self.entries[unsigned(index)], self.entries[unsigned(older)]
+        entry.older, entry.newer = older, previous.newer
+        self.entries[unsigned(previous.newer)].older = index
+        previous.newer = index
 
     def unlink(self, index: int) -> None:
         entry = self.entries[unsigned(index)]

@@ -41,14 +41,14 @@ class RadixTree:
         """How many of a request's first `pages` the tree has, and the node with the last."""
         pool, node, depth = self.pool, ROOT, 0
         while depth < pages and depth == self.nodes[node].end:
-            child = self.table.find(pool.key(index, depth))
+            child = self.table.find(pool.texts.key(index, depth))
             if not child:
                 break
             node, owner = child, wide(self.nodes[child].owner)
             depth, most = depth + 1, min(pages, wide(self.nodes[child].end))
             while depth < most:
                 middle = (depth + most) // 2
-                if pool.key(index, middle) == pool.key(owner, middle):
+                if pool.texts.key(index, middle) == pool.texts.key(owner, middle):
                     depth = middle + 1
                 else:
                     most = middle
@@ -69,7 +69,7 @@ class RadixTree:
         entry = table.entries[tail]
         table.entries[head].holders = entry.holders
         self.nodes[tail].parent = head
-        entry.key = self.pool.key(owner, depth)
+        entry.key = self.pool.texts.key(owner, depth)
         entry.blocks -= table.entries[head].blocks
         table.chain(tail)
         table.unlink(tail)
@@ -78,7 +78,7 @@ class RadixTree:
 
     def add(self, parent: int, owner: int, end: int) -> int:
         start = wide(self.nodes[parent].end)
-        index = self.table.add(self.pool.key(owner, start))
+        index = self.table.add(self.pool.texts.key(owner, start))
         if index == len(self.nodes):
             self.grow()
         node, entry = self.nodes[index], self.table.entries[index]

@@ -85,7 +85,7 @@ class Rank:
         """Take in full the step under way, which it had planned to coast through."""
         waiting, size = self.scheduler.waiting, self.scheduler.waiting.size
         waiting.size = 0  # whoever has arrived since is too late for it
-        self.policy.schedule()
+        self.policy.schedule(self.executor.now)
         waiting.size = size
         self.fill()
         self.launch(timing)
@@ -97,6 +97,9 @@ class Rank:
         for index in scheduler.running.all():
             retries.append(index)
         scheduler.running.clear()
+        for index in scheduler.kv.host.loads.all():
+            retries.append(index)
+        scheduler.kv.host.loads.clear()
         while scheduler.waiting.size:
             scheduler.waiting.set_aside(retries)
         for position in range(first, retries.size):

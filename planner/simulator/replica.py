@@ -2,7 +2,7 @@
 
 from planner.simulator.executor import Executor
 from planner.simulator.fast_forward import fast_forward
-from planner.simulator.jit import Record, allocating, inlined, outlined, struct
+from planner.simulator.jit import Record, allocating, inlined, outlined, struct, wide
 from planner.simulator.lockstep import deliver_together, explain_step, launch_together
 from planner.simulator.meter import Timing
 from planner.simulator.policies import Policy
@@ -57,14 +57,18 @@ class Replica:
         return self.scheduler.unfinished() if self.settings.ranks == 1 else _unfinished(self.ranks)
 
     def idle(self) -> bool:
-        """Whether it has no request, or only ones that wait for another pool to free memory."""
+        """Whether it has no request, or only ones that wait for a load or for another pool."""
         busy = self.scheduler.unfinished() or self.unfinished()
         return not busy or self.empty_calls > len(self.executor.batches)
+
+    def next_landing(self) -> int:
+        """When the next load from host memory ends."""
+        return _next_landing(self.ranks) if self.policy.loads_aside else NEVER
 
     def horizon(self) -> int:
         """The earliest time at which a request can finish; also just after one can be admitted."""
         if self.idle():
-            return NEVER
+            return min(NEVER, self.next_landing() + 1)
         return max(self.quiet_until, self.due if self.delivering else self.executor.now + 1)
 
     def advance(self, until: int) -> bool:
@@ -78,9 +82,12 @@ class Replica:
                     self.empty_calls = 0
                 self.delivering = False
             elif self.idle():
-                if not executor.outstanding:
+                if executor.outstanding:
+                    self.delivering, self.due = True, executor.batches[0].end
+                elif self.next_landing() < until:
+                    self.wake(self.next_landing())
+                else:
                     return True
-                self.delivering, self.due = True, executor.batches[0].end
             elif executor.now >= until:
                 return True
             elif self.policy.held_until() <= executor.now:
@@ -106,7 +113,7 @@ class Replica:
                 self.skip_ahead(until)
             if executor.now >= until:
                 return
-            policy.schedule()
+            policy.schedule(executor.now)
             timing, planned = executor.launch_alone(policy.padding(window))
         if self.settings.explain:
             explain_step(self.ranks, timing)
@@ -138,6 +145,14 @@ def _unfinished(ranks: list[Rank]) -> int:
     for rank in ranks:
         count += rank.scheduler.unfinished()
     return count
+
+
+@outlined
+def _next_landing(ranks: list[Rank]) -> int:
+    first = wide(NEVER)
+    for rank in ranks:
+        first = min(first, rank.scheduler.kv.host.next_landing(rank.executor.now))
+    return first
 
 
 @allocating

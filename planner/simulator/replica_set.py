@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.cost.work import NO_WORK
-from planner.simulator.block_pool import PrefixIds
 from planner.simulator.executor import new_executor
 from planner.simulator.indices import Indices, no_indices
 from planner.simulator.jit import Array, Record, allocating, struct, wide, zeros
@@ -18,6 +17,7 @@ from planner.simulator.rank import new_rank
 from planner.simulator.replica import Replica, new_replica
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import new_scheduler
+from planner.simulator.texts import PrefixIds
 from planner.simulator.timeline import Timeline
 from planner.simulator.tournament import Tournament, filled
 

@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from planner.cost.work import Rates
-from planner.simulator.block_pool import PrefixIds
 from planner.simulator.fleet import Fleet, Kept, new_fleet, run_slice
 from planner.simulator.interrupts import compiling, interruptible
 from planner.simulator.jit import Array, Record, boxed, entry, is_cached, is_loaded
@@ -17,6 +16,7 @@ from planner.simulator.meter import GAP, GAP_BINS, TOTALS
 from planner.simulator.replica_set import PoolArrays
 from planner.simulator.request import NEVER, NOBODY
 from planner.simulator.settings import FleetSettings, Pricing, Settings
+from planner.simulator.texts import PrefixIds
 from planner.simulator.timeline import no_bins
 
 # Some tens of milliseconds. Between slices Python draws progress and hears Ctrl-C.

@@ -36,7 +36,9 @@ from planner.simulator.settings import (
 )
 
 EVERYONE, DECODES, PREFILLS = range(3)
-SEQUENCE_LIMIT, TOKEN_BUDGET, KV_CACHE, BATCHING = range(4)  # what keeps the queue waiting
+SEQUENCE_LIMIT, TOKEN_BUDGET, KV_CACHE, BATCHING, KV_LOAD = range(5)  # what the queue waits for
+
+TOO_LONG = -1  # a request grew too long to recompute in one step
 
 # Requests of equal priority and arrival can preempt each other for ever, in vLLM too.
 MAX_FUTILE_PREEMPTIONS = 1000
@@ -65,9 +67,10 @@ class Scheduler:
     chunk: int  # most tokens for one request
     admitted: int
     swapped: int  # tokens moved to or from the host
+    fetching: int  # time on the link of what it loads from the host cache
 
     def unfinished(self) -> int:
-        return self.running.size + self.waiting.size
+        return self.running.size + self.waiting.size + self.kv.host.loads.size
 
     def begin_step(self) -> None:
         self.calls += 1
@@ -77,7 +80,7 @@ class Scheduler:
         self.chunk = NEVER
         if self.settings.long_prefill_token_threshold and self.unfinished() > 1:
             self.chunk = self.settings.long_prefill_token_threshold
-        self.admitted = self.swapped = 0
+        self.admitted = self.swapped = self.fetching = 0
         self.stalled = False
 
     @inlined
@@ -182,25 +185,33 @@ class Scheduler:
     def schedule_waiting(self) -> None:
         if not self.waiting.size:
             return
+        drafts, decodes = self.padding()
+        while self.has_room():
+            request = self.requests[self.waiting.head()]
+            if request.num_in_flight_tokens:  # a victim keeps its place until they are delivered
+                self.waiting.set_aside(self.aside)
+            elif not self.admit(wide(0), drafts, decodes):
+                break
+        if self.aside.size:
+            self.waiting.put_back(self.aside)
+            self.stalled = False
+
+    def padding(self) -> tuple[int, bool]:
+        """The last two arguments of `admit`."""
         decodes = prefills = False
         if self.settings.drafts:
             for index in self.running.all():
                 if self.requests[index].num_scheduled_tokens:
                     decodes = True
                     prefills = prefills or self.requests[index].sampled_at == NOT_SAMPLED
-        while self.has_room():
-            request = self.requests[self.waiting.head()]
-            if request.num_in_flight_tokens:  # a victim keeps its place until they are delivered
-                self.waiting.set_aside(self.aside)
-            elif not self.admit(wide(0), 0 if prefills else self.settings.drafts, decodes):
-                break
-        if self.aside.size:
-            self.waiting.put_back(self.aside)
-            self.stalled = False
+        return 0 if prefills else wide(self.settings.drafts), decodes
 
     def has_room(self) -> bool:
         """Whether this step may take a waiting request. One that has preempted takes none."""
-        if self.victims.size or not self.waiting.size:
+        return self.waiting.size > 0 and self.takes_more()
+
+    def takes_more(self) -> bool:
+        if self.victims.size:
             return False
         full = self.running.size >= self.settings.max_num_seqs
         self.blocker = SEQUENCE_LIMIT if full else TOKEN_BUDGET
@@ -214,25 +225,11 @@ class Scheduler:
         settings, kv, index = self.settings, self.kv, self.waiting.head()
         request = self.requests[index]
         hit, length = kv.look_up(index), wide(request.num_tokens)
-        before = self.starting_point(request, hit[0])
-        tokens = length - before
-        pads = tokens == 1 and (among_decodes or before > 0)
-        if pads and drafts < min(settings.max_num_batched_tokens, settings.max_model_len - length):
-            tokens += drafts
-            if tokens > self.budget:
-                return False
-        tokens = min(tokens, self.chunk)
-        if settings.chunked_prefill:
-            tokens = min(tokens, self.budget)
-        elif tokens > settings.max_num_batched_tokens:  # it grew too long to recompute in one step
-            return self.reject(wide(OVER_TOKEN_BUDGET))
-        elif tokens > self.budget:
-            return False
-        if settings.recurrent:
-            tokens = kv.sliding.aligned(index, before, tokens)
-            if not tokens:
-                return False
-
+        found = kv.host_hits(index, hit[0]) if settings.host_blocks else hit[0]
+        before = self.starting_point(request, found)
+        tokens = self.first_chunk(index, before, drafts, among_decodes)
+        if tokens <= 0:
+            return tokens == TOO_LONG and self.reject(wide(OVER_TOKEN_BUDGET))
         claimed = max(before + tokens, self.reservation(request))
         need = kv.need(index, hit, before, claimed, False)
         if settings.reserve_full_isl and length > claimed:
@@ -249,16 +246,32 @@ class Scheduler:
             self.blocker = KV_CACHE
             return False
         kv.claim(index, hit[0], before)
-        self.start(hit[0], before, tokens)
+        self.start(hit[0], found, before, tokens)
         if claimed > before + tokens:
             kv.take(request, claimed)
         kv.allocate(index, before + tokens)
         return True
 
+    def first_chunk(self, index: int, before: int, drafts: int, among_decodes: bool) -> int:
+        """The tokens with which a request would join this step; 0 if it must wait, or TOO_LONG."""
+        settings, length = self.settings, wide(self.requests[index].num_tokens)
+        tokens = length - before
+        pads = tokens == 1 and (among_decodes or before > 0)
+        if pads and drafts < min(settings.max_num_batched_tokens, settings.max_model_len - length):
+            tokens += drafts
+            if tokens > self.budget:
+                return 0
+        tokens = min(tokens, self.chunk)
+        if settings.chunked_prefill:
+            tokens = min(tokens, self.budget)
+        elif tokens > self.budget:
+            return TOO_LONG if tokens > settings.max_num_batched_tokens else 0
+        return self.kv.sliding.aligned(index, before, tokens) if settings.recurrent else tokens
+
     def starting_point(self, request: Record, hits: int) -> int:
-        """Tokens that a waiting request has in the cache, in host memory or from another pool."""
-        elsewhere = min(request.num_computed_tokens, request.num_tokens - 1)
-        return wide(max(hits * self.settings.block_size, elsewhere))
+        """Tokens that a waiting request has in a cache, swapped out or from another pool."""
+        known = max(hits * self.settings.block_size, wide(request.num_computed_tokens))
+        return wide(min(known, request.num_tokens - 1))
 
     def reservation(self, request: Record) -> int:
         """Tokens that a request gets blocks for on admission, however few it computes."""
@@ -267,15 +280,27 @@ class Scheduler:
             return wide(request.limit) - 1 + 2 * wide(self.settings.drafts)
         return wide(request.num_tokens) if self.settings.allocation == PROMPT else 0
 
-    def start(self, hits: int, before: int, tokens: int) -> None:
-        """Move the head of the queue into this step."""
-        index, cached = self.waiting.head(), hits * self.settings.block_size
+    def start(self, hits: int, found: int, before: int, tokens: int) -> None:
+        """Move the head of the queue into this step, which loads its blocks from `hits` on."""
+        index = self.waiting.head()
+        self.fetching += self.dequeue(hits, found)
+        if self.requests[index].preemptions:
+            self.swapped += before - found * self.settings.block_size
+        self.run(index, before, tokens)
+
+    def dequeue(self, hits: int, found: int) -> int:
+        """Return the time that the head's blocks from the host take on the link."""
+        index, host = self.waiting.head(), self.kv.host
         request = self.requests[index]
         self.waiting.pop()
-        if request.preemptions:
-            self.swapped += before - cached
-        elif request.num_tokens == request.prompt:
-            request.cached = cached
+        if not request.preemptions and request.num_tokens == request.prompt:
+            request.cached = found * self.settings.block_size
+            if self.settings.host_blocks:
+                host.states[index].loaded = (found - hits) * self.settings.block_size
+        return host.fetch(index, hits, found) if found > hits else 0
+
+    def run(self, index: int, before: int, tokens: int) -> None:
+        request = self.requests[index]
         request.status, request.sampled_at = RUNNING, NOT_SAMPLED
         request.num_computed_tokens, request.num_scheduled_tokens = before, tokens
         self.budget -= tokens
@@ -293,7 +318,10 @@ class Scheduler:
 
     def finish(self, index: int, status: int) -> None:
         request = self.requests[index]
-        if request.status != RUNNING:
+        if request.status != RUNNING and request.blocks:
+            self.kv.host.loads.remove(index)
+            self.kv.release(index, False)
+        elif request.status != RUNNING:
             self.waiting.discard()
         else:
             self.running.remove(index)
@@ -338,4 +366,5 @@ def new_scheduler(kv: KvCache, waiting: Queue, ended: Indices, received: Indices
         chunk=0,
         admitted=0,
         swapped=0,
+        fetching=0,
     )

@@ -8,7 +8,7 @@ full-attention layers cached and these not, and every retention interval.
 
 import numpy as np
 
-from planner.simulator.block_pool import SLIDING, BlockPool
+from planner.simulator.block_pool import BlockPool
 from planner.simulator.indices import Indices
 from planner.simulator.jit import (
     Array,
@@ -21,6 +21,7 @@ from planner.simulator.jit import (
     unsigned,
     wide,
 )
+from planner.simulator.texts import SLIDING
 
 SLIDING_STATE = record_type(
     skipped=np.int32,  # leading blocks that it has let go
@@ -51,7 +52,7 @@ class SlidingGroups:
         return self.pool.blocks_for(self.settings.window - 1)
 
     def find(self, index: int, block: int) -> int:
-        return self.pool.cached.find(self.pool.key(index, block) + SLIDING)
+        return self.pool.cached.find(self.pool.texts.key(index, block) + SLIDING)
 
     @outlined
     def look_up(self, index: int, most: int) -> int:
@@ -81,6 +82,15 @@ class SlidingGroups:
                     return wide(settings.blocks) + 1
         return need * wide(settings.sliding_groups)
 
+    @outlined
+    def growth(self, index: int, tokens: int) -> int:
+        """Free blocks that a request which holds some still takes, on its way to `tokens`."""
+        state, settings = self.states[index], self.settings
+        blocks = self.pool.blocks_for(tokens) - state.blocks
+        if not settings.recurrent:
+            blocks = min(blocks, settings.admission_window_blocks - state.blocks + state.skipped)
+        return self.allocated(index, blocks, tokens) * wide(settings.sliding_groups)
+
     def allocated(self, index: int, blocks: int, tokens: int) -> int:
         """How many of the `blocks` that growing to `tokens` adds take memory."""
         if not self.settings.recurrent:
@@ -94,9 +104,7 @@ class SlidingGroups:
         state.skipped = self.skipped(before)
         state.blocks = state.registered = max(wide(state.skipped), hits)
         for block in range(state.skipped, hits):
-            entry = self.find(index, block)
-            pool.claim(entry)
-            state.hold = pool.push(wide(state.hold), block, entry)
+            state.hold = pool.claim(wide(state.hold), self.find(index, block))
 
     @inlined
     def at_rest(self, index: int, processed: int, tokens: int, hashed: int) -> bool:
@@ -141,7 +149,8 @@ class SlidingGroups:
         while top and pool.holds[top].block >= state.registered:
             block = wide(pool.holds[top].block)
             if block < blocks and self.is_checkpoint(index, block):
-                pool.holds[top].entry = pool.register(pool.key(index, block) + SLIDING)
+                key = pool.texts.key(index, block) + SLIDING
+                pool.holds[top].entry = pool.register(key, block, block + 1)
                 if self.settings.recurrent:
                     self.fresh.append(wide(pool.holds[top].entry))
             top = wide(pool.holds[top].below)

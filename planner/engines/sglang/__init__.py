@@ -157,6 +157,7 @@ SGLANG = Engine(
     label="SGLang",
     version="1.0.1",
     policy="sglang",
+    loading="by-layer",
     balancer="in-turn",
     reserves_for_max_tokens=True,
     budget_covers_decodes=False,

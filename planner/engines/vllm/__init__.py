@@ -5,17 +5,25 @@ from typing import Any
 
 from planner.catalog.cache import cache_layout
 from planner.catalog.memory import GIB
-from planner.catalog.ops import LatentAttentionOp, SparseAttentionOp
+from planner.catalog.ops import LatentAttentionOp, ScanOp, SparseAttentionOp
 from planner.catalog.sublayer import Shard
 from planner.deployment import NO_BUDGET, Deployment, Pool, Release, flag
 from planner.engines.block_fp8 import cut_blocks
 from planner.engines.engine import Engine, Settings
-from planner.engines.hardware import all_to_all, has, is_amd, is_sm100, uneven_experts
+from planner.engines.hardware import (
+    all_to_all,
+    has,
+    has_latent_attention,
+    is_amd,
+    is_sm100,
+    uneven_experts,
+)
 from planner.engines.speculation import config_settings
 from planner.engines.vllm.launch import LAUNCH
 from planner.errors import InputError
 
 _SUBDIVIDES_BLOCKS = (0, 29)  # of fp8 experts
+_SHARES_LATENT_COPIES = (0, 33)  # the earliest that was checked
 _KERNEL_BLOCK = 16
 
 
@@ -57,6 +65,14 @@ def _defaults_in(release: Release, given: Settings) -> Settings:
         # margin. This share is an estimate of that.
         defaults["gpu_memory_utilization"] = 0.97
     return defaults
+
+
+def _host_copies(pool: Pool) -> int:
+    """Every GPU has the whole of a latent cache, which one node's host keeps only once."""
+    latent = pool.model and has_latent_attention(pool.model) and not has(pool.model, ScanOp)
+    on_one_node = pool.pipeline_parallel_size == 1 and pool.tp <= pool.gpus_per_node
+    recent = VLLM.release(pool.engine_version) >= _SHARES_LATENT_COPIES
+    return 1 if latent and on_one_node and recent else pool.tp
 
 
 def _conflicts(pool: Pool) -> Iterator[str]:
@@ -130,6 +146,8 @@ VLLM = Engine(
     keeps_to_budget=True,
     checked_against="vLLM 0.33.0",
     needs_block_per_sequence=True,
+    loading="aside",
+    host_copies=_host_copies,
     own_costs=True,
     sorts_for_top_p=lambda release: release < (0, 17),
     most_profiled_tokens=NO_BUDGET,

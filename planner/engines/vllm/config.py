@@ -16,6 +16,7 @@ _SAME = (
     *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold", "watermark"),
     *("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling", "scheduling_policy"),
     *("scheduler_reserve_full_isl", "num_speculative_tokens", "data_parallel_size"),
+    "kv_offloading_size",
     # These are no settings of ours.
     *("config", "nnodes", "data_parallel_size_local", "dtype", "enforce_eager", "rope_scaling"),
     *("speculative_config", "all2all_backend", "kv_transfer_config"),

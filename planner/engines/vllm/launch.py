@@ -65,7 +65,7 @@ LAUNCH = Launch(
         *("kv_cache_memory_bytes", "hf_overrides", "speculative_config", "all2all_backend"),
         *("nnodes", "node_rank", "master_addr", "headless", "data_parallel_size"),
         *("data_parallel_size_local", "data_parallel_start_rank", "data_parallel_address"),
-        "data_parallel_rpc_port",
+        *("data_parallel_rpc_port", "kv_offloading_size"),
     ),
     phrases={
         "tp": "--tensor-parallel-size {}",

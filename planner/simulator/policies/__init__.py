@@ -3,7 +3,9 @@
 from planner.cost.work import NO_WORK, Work
 from planner.simulator.indices import no_indices
 from planner.simulator.jit import allocating, struct
+from planner.simulator.kv_settings import ASIDE
 from planner.simulator.policies.continuous import schedule_decode_first, schedule_running_first
+from planner.simulator.policies.loads import schedule_with_loads
 from planner.simulator.policies.sglang import Sglang, new_sglang
 from planner.simulator.policies.tgi import Tgi
 from planner.simulator.policies.whole_batch import WholeBatch
@@ -16,6 +18,7 @@ class Policy:
     """Compiled code has no subclasses, so this holds every policy and calls the chosen one."""
 
     kind: int
+    loads_aside: bool
     scheduler: Scheduler
     sglang: Sglang
     tgi: Tgi
@@ -33,10 +36,12 @@ class Policy:
         scheduler.waiting.push_back(index)
         scheduler.stalled = False
 
-    def schedule(self) -> None:
+    def schedule(self, now: int) -> None:
         """Set `num_scheduled_tokens` on the requests that take part in the next step."""
         self.scheduler.begin_step()
-        if self.kind == RUNNING_FIRST:
+        if self.loads_aside:
+            schedule_with_loads(self.scheduler, now)
+        elif self.kind == RUNNING_FIRST:
             schedule_running_first(self.scheduler)
         elif self.kind == DECODE_FIRST:
             schedule_decode_first(self.scheduler)
@@ -50,7 +55,7 @@ class Policy:
     def admits_nobody(self) -> bool:
         """Whether steps that only decode will leave the queue as it is."""
         scheduler = self.scheduler
-        if not scheduler.waiting.size or self.kind == WHOLE_BATCH:
+        if scheduler.unfinished() == scheduler.running.size or self.kind == WHOLE_BATCH:
             return True
         if self.kind == SGLANG:
             return scheduler.batch_is_full
@@ -80,4 +85,6 @@ def new_policy(scheduler: Scheduler) -> Policy:
         Tgi(scheduler, 0, False),
         WholeBatch(scheduler, no_indices(), no_indices(), 0),
     )
-    return Policy(scheduler.settings.policy, scheduler, new_sglang(scheduler), tgi, whole_batch)
+    settings = scheduler.settings
+    aside = settings.host_blocks > 0 and settings.loading == ASIDE
+    return Policy(settings.policy, aside, scheduler, new_sglang(scheduler), tgi, whole_batch)

@@ -139,7 +139,8 @@ class Sglang:
         if kv.uses_radix:
             kv.radix.lock(index, kv.radix.match(index, (request.num_tokens - 1) // size))
         hits = wide(request.registered)
-        before = scheduler.starting_point(request, hits)
+        found = kv.host_hits(index, hits) if settings.host_blocks else hits
+        before = scheduler.starting_point(request, found)
         tokens, fits = wide(request.num_tokens) - before, self.fits(index)
         most, within_budget = min(scheduler.budget, scheduler.chunk), True
         if not settings.chunked_prefill:  # a batch's first prompt may be of any length
@@ -157,7 +158,7 @@ class Sglang:
             return False
         free = kv.pool.free
         kv.claim(index, hits, before)
-        scheduler.start(hits, before, tokens)
+        scheduler.start(hits, found, before, tokens)
         self.charge(index, free)
         if self.room() <= self.total:
             scheduler.batch_is_full, scheduler.blocker = True, KV_CACHE

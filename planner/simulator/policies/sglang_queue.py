@@ -37,7 +37,7 @@ def order_queue(scheduler: Scheduler, keys: Indices, refreshes: int) -> int:
 @kernel
 def _sort_by_hit(scheduler: Scheduler, keys: Indices) -> None:
     """Of requests that start alike and have no hit to speak of, all but the first go last."""
-    radix, pool, queue = scheduler.kv.radix, scheduler.kv.pool, scheduler.aside
+    radix, texts, queue = scheduler.kv.radix, scheduler.kv.pool.texts, scheduler.aside
     size = wide(scheduler.settings.block_size)
     page = (SHORT_PREFIX - 1) // size
     for index in queue.all():
@@ -49,7 +49,7 @@ def _sort_by_hit(scheduler: Scheduler, keys: Indices) -> None:
         keys.items[position] = -min(hit, scheduler.requests[index].num_tokens - 1)
         if hit <= SHORT_PREFIX and page < scheduler.requests[index].shareable:
             for earlier in range(position):
-                alike = pool.key(queue.items[earlier], page) == pool.key(index, page)
+                alike = texts.key(queue.items[earlier], page) == texts.key(index, page)
                 if alike and -keys.items[earlier] <= SHORT_PREFIX:
                     keys.items[position] = 1
     queue.sort_by(keys)

@@ -12,6 +12,7 @@ Optional keys of config.json (checked with vLLM 0.33.0 only):
   num_speculative_tokens, acceptance_length: speculate, with scripted acceptance.
   pipeline_parallel_size: equal stages, each holding one batch at a time.
   model: a file beside config.json, whose layer_types decide the KV cache groups.
+  host_blocks, load_ns: offload to so many blocks of host memory, each loaded in that time.
 """
 
 from __future__ import annotations
@@ -56,6 +57,31 @@ class Job:
     token_ns: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     verify_steps: int = 0
+
+
+@dataclass
+class Link:
+    """Stands in for the connector's worker. Loads take turns, and stores take no time."""
+
+    load_ns: int
+    free: int = 0
+    jobs: list[tuple[int, int, str | None]] = field(default_factory=list)  # end, id, load's owner
+
+    def submit(self, batch: Any, start: int) -> None:
+        self.jobs += [(0, job, None) for job in batch.kv_connector_metadata.store_jobs]
+        for number, job in batch.kv_connector_metadata.load_jobs.items():
+            self.free = max(self.free, start) + self.load_ns * len(job.dst_spec.block_ids)
+            self.jobs.append((self.free, number, job.req_id))
+
+    def report(self, now: int) -> Any:
+        from vllm.distributed.kv_transfer.kv_connector.v1.offloading import common
+        from vllm.v1.outputs import KVConnectorOutput
+
+        done = [job for job in self.jobs if job[0] <= now]
+        self.jobs = [job for job in self.jobs if job[0] > now]
+        meta = common.OffloadingWorkerMetadata(completed_jobs={job[1]: 1 for job in done})
+        loaded = {name for _, _, name in done if name}
+        return KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=meta)
 
 
 def seconds(ns: int) -> str:
@@ -145,6 +171,12 @@ def optional_configs(case: dict[str, Any]) -> dict[str, Any]:
         parts["speculative_config"] = config.SpeculativeConfig(
             method="ngram", num_speculative_tokens=drafts
         )
+    if blocks := case.get("host_blocks"):
+        parts["kv_transfer_config"] = config.KVTransferConfig(
+            kv_connector="OffloadingConnector",
+            kv_role="kv_both",
+            kv_connector_extra_config={"cpu_bytes_to_use": blocks},
+        )
     return parts
 
 
@@ -201,12 +233,16 @@ def build_scheduler(case: dict[str, Any], model: dict[str, Any] | None = None) -
             kv_cache_tensors=[],
             kv_cache_groups=[full_attention_group(block_size)],
         )
-    return full.scheduler_config.get_scheduler_cls()(
+    scheduler = full.scheduler_config.get_scheduler_cls()(
         vllm_config=full,
         kv_cache_config=cache,
         structured_output_manager=StructuredOutputManager(full),
         **sizes,
     )
+    if blocks := case.get("host_blocks"):  # there are no tensors to size it by
+        manager = scheduler.connector.connector_scheduler.manager
+        manager.__init__(num_chunks=blocks)
+    return scheduler
 
 
 def load_jobs(path: Path, case: dict[str, Any]) -> dict[str, Job]:
@@ -293,7 +329,7 @@ def run_stages(free: list[int], now: int, cost: int) -> tuple[int, int]:
     return start, now
 
 
-def replay(scheduler: Any, jobs: dict[str, Job], percent: int = 100) -> list[str]:
+def replay(scheduler: Any, jobs: dict[str, Job], percent: int, link: Link | None) -> list[str]:
     """Run every job to its end and return the lines of the step table."""
     pending = deque(sorted(jobs.values(), key=lambda job: job.arrival_ns))
     depth = scheduler.vllm_config.max_concurrent_batches
@@ -304,6 +340,9 @@ def replay(scheduler: Any, jobs: dict[str, Job], percent: int = 100) -> list[str
     while pending or outstanding or scheduler.has_requests():
         if not outstanding and not scheduler.has_requests():
             now = max(now, pending[0].arrival_ns)
+        elif link and link.jobs and empty_calls > 2 * depth:  # it spins until something happens
+            coming = [pending[0].arrival_ns] if pending else []
+            now, empty_calls = max(now, min([min(link.jobs)[0], *coming])), 0
         while pending and pending[0].arrival_ns <= now:
             scheduler.add_request(pending.popleft().request)
         if scheduler.has_requests():
@@ -318,6 +357,8 @@ def replay(scheduler: Any, jobs: dict[str, Job], percent: int = 100) -> list[str
             victims = sorted(batch.preempted_req_ids or ())
             rows.extend(f"{name},0,0,1" for name in victims)
             start, end = run_stages(stage_free, now, cost)
+            if link:
+                link.submit(batch, start)
             lines.extend(f"{step},{seconds(start)},{row}" for row in rows)
             step += bool(busy or victims)
             empty_calls = 0 if busy else empty_calls + 1
@@ -332,6 +373,8 @@ def replay(scheduler: Any, jobs: dict[str, Job], percent: int = 100) -> list[str
             if any(abs(j.arrival_ns - end) < TIE_MARGIN_NS for j in jobs.values()):
                 raise ValueError(f"an arrival nearly ties with {seconds(end)} s")
             now = end
+        if link:
+            output.kv_connector_output = link.report(now)
         for bundle in scheduler.update_from_output(batch, output).values():
             for item in bundle.outputs:
                 job = jobs[item.request_id]
@@ -349,7 +392,8 @@ def record(folder: Path) -> None:
     if "model" in case:
         model = json.loads((folder / case["model"]).read_text())
     scheduler = build_scheduler(case, model)
-    steps = [STEP_HEADER, *replay(scheduler, jobs, acceptance_percent(case)), ""]
+    link = Link(case["load_ns"]) if "host_blocks" in case else None
+    steps = [STEP_HEADER, *replay(scheduler, jobs, acceptance_percent(case), link), ""]
     packed = gzip.compress("\n".join(steps).encode(), mtime=0)
     (folder / "steps.csv.gz").write_bytes(packed)
     results = [
