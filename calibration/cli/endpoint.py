@@ -195,6 +195,8 @@ def serve_trace(
     pricing(deployment)  # flags that cannot be replayed are found before any load is sent
     if deployment.prefill_replicas or deployment.parallel_samples > 1:
         raise InputError("--endpoint checks one replica of one pool, with one sample a request.")
+    if deployment.closed_loop:
+        raise InputError("--endpoint sends requests at the trace's times. Leave out --closed-loop.")
     trace = slice_of(trace, deployment.replicas, deployment.length_limit, guest.seconds)
     if not {"max_num_batched_tokens", "max_num_seqs"} & settings.keys():
         trace = trace.warn(

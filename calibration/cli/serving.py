@@ -8,7 +8,7 @@ from typer import Option
 
 from calibration.cli.endpoint import GuestOptions, serve_trace
 from planner.cli import console
-from planner.cli.deployment_options import CostOptions, DeploymentOptions
+from planner.cli.deployment_options import CostOptions, MeasuredOptions
 from planner.cli.groups import with_groups
 from planner.cli.trace_options import TraceOptions
 from planner.engines import resolve_names
@@ -27,7 +27,7 @@ LOG_PARTS = 8  # a log of requests is judged in this many stretches
 @with_groups
 def validate(
     source: TraceOptions,
-    settings: DeploymentOptions,
+    settings: MeasuredOptions,
     costs: CostOptions,
     guest: GuestOptions,
     endpoint: Annotated[
@@ -79,7 +79,7 @@ def validate(
 @with_groups
 def refine(
     source: TraceOptions,
-    settings: DeploymentOptions,
+    settings: MeasuredOptions,
     costs: CostOptions,
     name: Annotated[str | None, Option(help="Name of the new profile.")] = None,
     out: Annotated[Path | None, Option(help="Also write the profile to this file.")] = None,
@@ -117,7 +117,7 @@ def refine(
 
 
 def _load(
-    source: TraceOptions, settings: DeploymentOptions, pricing: "Pricing", parts: int
+    source: TraceOptions, settings: MeasuredOptions, pricing: "Pricing", parts: int
 ) -> tuple[list["BenchmarkRun"], list[str]]:
     """`parts` is how many runs to make of a benchmark that lists its requests."""
     from calibration.serving.results import read_results

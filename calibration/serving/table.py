@@ -110,8 +110,9 @@ def _run(row: dict[str, Any], name: str, flags: Mapping[str, Any], table: Path) 
         saturated=row.get("saturated", False),
         scored=row.get("scored", True),
     )
+    server = {column: value for column, value in row.items() if column != "concurrency"}
     try:
-        run = replace(run, settings=server_columns.settings_of(row, flags, table))
+        run = replace(run, settings=server_columns.settings_of(server, flags, table))
         return with_assumptions(run, COLUMNS.keys() - row.keys()) if "engine" in row else run
     except InputError as error:
         return replace(run, unmodelled=str(error))

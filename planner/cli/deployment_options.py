@@ -67,17 +67,23 @@ def _read(options: Any) -> None:
         values.update(config.settings)
 
 
-if TYPE_CHECKING:
-    DeploymentOptions = Any
-else:
-    # --seed comes with the trace's flags.
-    _options = [_option(name) for name in ACCEPTED if name != "seed"]
-    DeploymentOptions = make_dataclass(
+def _options_without(*left_out: str) -> type:
+    options = [_option(name) for name in ACCEPTED if name not in left_out]
+    return make_dataclass(
         "DeploymentOptions",
-        [("context", Context), ("from_vllm", FromVllm, field(default=None)), *_options],
+        [("context", Context), ("from_vllm", FromVllm, field(default=None)), *options],
         bases=(_Warned,),
         namespace={"__post_init__": _read},
     )
+
+
+if TYPE_CHECKING:
+    DeploymentOptions = Any
+    MeasuredOptions = Any
+else:
+    DeploymentOptions = _options_without("seed")  # which comes with the trace's flags
+    # Of a server that was measured, under a load that the measurements describe.
+    MeasuredOptions = _options_without("seed", "concurrency")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,13 @@ from itertools import chain, zip_longest
 from planner.cli.console import err, out, print_facts, print_table, warn_of_first
 from planner.deployment import Deployment
 from planner.metrics.attribution import PARTS
-from planner.metrics.results import Attribution, GroupSummary, PoolLayout, ReplaySummary
+from planner.metrics.results import (
+    Attribution,
+    GroupSummary,
+    PoolLayout,
+    ReplaySummary,
+    SessionSummary,
+)
 from planner.report import findings, wording
 from planner.simulator.run import is_compiled, is_kept
 from planner.trace.trace import Trace
@@ -28,6 +34,8 @@ def show_replay(deployment: Deployment, summary: ReplaySummary) -> None:
     out.print(wording.fleet(deployment), style="bold")
     _show_guesses(summary["guesses"])
     _section(*wording.latency_table(summary, "Latency"))
+    if sessions := summary["sessions"]:
+        _show_sessions(sessions)
     _section(findings.SLO_HEADER, findings.slo_rows(summary["slo"]), text=4)
     _show_groups("Tenant", summary["tenants"])
     _show_groups("Priority", summary["priorities"])
@@ -63,6 +71,18 @@ def _section(header: Sequence[str], rows: Sequence[Sequence[str]], text: int = 1
     if rows:
         out.print()
         print_table(header, rows, text)
+
+
+def _show_sessions(sessions: SessionSummary) -> None:
+    durations = sessions["duration_s"]
+    rows = [("Duration", *("–" if s is None else findings.duration(s) for s in durations.values()))]
+    if slowdown := sessions["slowdown"]:
+        rows.append(("Against an idle fleet", *(f"{each:,.2f}×" for each in slowdown.values())))
+    _section((wording.count(sessions["count"], "session"), *durations), rows)
+    if failed := sessions["count"] - sessions["completed"]:
+        out.print(f"Left out: {failed:,} with a turn that was not served.")
+    if (given_up := sessions["throughput_given_up"]) is not None:
+        out.print(f"Clients gave up {given_up:.1%} of their throughput to the fleet's load.")
 
 
 def _show_groups(title: str, groups: dict[str, GroupSummary]) -> None:

@@ -16,8 +16,8 @@ class SloOptions:
         list[str] | None,
         Option(
             metavar="OBJECTIVE",
-            help="Such as ttft.p99=500ms, 99%:ttft=500ms,tpot=50ms, or e2e.mean=5s@tenant=NAME. "
-            "Repeat it for more.",
+            help="Such as ttft.p99=500ms, 99%:ttft=500ms,tpot=50ms, e2e.mean=5s@tenant=NAME, "
+            "session.p90=20m or session.p90=1.2x. Repeat it for more.",
         ),
     ] = None
     slo_window: Annotated[

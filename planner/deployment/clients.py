@@ -1,8 +1,9 @@
 """What the clients ask for and put up with, where a trace does not say."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-from planner.deployment.setting import MAX_SECONDS, setting
+from planner.deployment.setting import MAX_COUNT, MAX_SECONDS, setting
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,14 @@ class Clients:
     timeout_s: float | None = setting(
         None, "Clients give up this long after sending.", within=(1e-6, MAX_SECONDS)
     )
+    closed_loop: bool = setting(
+        False, "Send each turn of a session think_s after its previous turn ends."
+    )
+    concurrency: int | None = setting(
+        None,
+        "So many clients take the requests in order, each sending its next when its last ends.",
+        within=(1, MAX_COUNT),
+    )
+
+    def in_open_loop(self) -> Self:
+        return replace(self, closed_loop=False, concurrency=None)

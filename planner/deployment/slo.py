@@ -9,11 +9,17 @@ from planner.deployment.duration import NUMBER, duration_ms
 from planner.errors import InputError, check_range, unknown
 
 METRICS = ("ttft", "tpot", "itl", "e2e")
+# A session's duration, and that over its duration on an idle fleet, whose limit is a factor.
+SESSION_METRICS = ("session", "slowdown")
 SCOPES = ("tenant", "priority")
 SHORTEST_MS, LONGEST_MS = 1e-12, 1e23
+MOST_SLOWDOWN = 1e6
 
 _METRIC = rf"({'|'.join(METRICS)})l?"
-_STATISTIC = re.compile(rf"{_METRIC}\.(mean|median|max|p(?:{NUMBER}))<?[=<](.*)")
+_STATISTIC = re.compile(
+    rf"({'|'.join(METRICS)}|session)l?\.(mean|median|max|p(?:{NUMBER}))<?[=<](.*)"
+)
+_FACTOR = re.compile(rf"({NUMBER})[x×]")
 _ATTAINMENT = re.compile(rf"({NUMBER})%:(.+)")
 _LIMIT = re.compile(rf"{_METRIC}<?[=<](.*)")
 
@@ -43,14 +49,20 @@ class Objective:
             metric, statistic, limit = match.groups()
             named = {"mean": None, "median": 50.0, "max": 100.0}
             percentile = named[statistic] if statistic in named else float(statistic[1:])
-            limits, attainment = {metric: _time_ms(limit, where)}, False
+            attainment = False
+            if metric == "session" and (factor := _FACTOR.fullmatch(limit)):
+                check_range(f"The slowdown in {text!r}", float(factor[1]), 1, MOST_SLOWDOWN)
+                limits = {"slowdown": float(factor[1])}
+            else:
+                limits = {metric: _time_ms(limit, where)}
         elif match := _ATTAINMENT.fullmatch(rule):
             percentile, limits, attainment = float(match[1]), _limits(match[2], where), True
         else:
             raise InputError(
                 f"Cannot read {where}. Write it as ttft.p99=500ms: one of {', '.join(METRICS)}, "
                 "then a percentile or mean, then a limit. For a share of requests that meet "
-                "several limits, write 99%:ttft=500ms,tpot=50ms."
+                "several limits, write 99%:ttft=500ms,tpot=50ms. For a session's duration, write "
+                "session.p90=20m, or session.p90=1.2x against an idle fleet."
             )
         check_range(f"The percentile in {text!r}", percentile, 0, 100)
         return cls(
@@ -65,6 +77,10 @@ class Objective:
     def limit_ms(self) -> float:
         return self.limits_ms[0][1]
 
+    @property
+    def of_sessions(self) -> bool:
+        return self.metric in SESSION_METRICS
+
     def __str__(self) -> str:
         """As `parse` reads it."""
         if self.attainment:
@@ -72,7 +88,8 @@ class Objective:
             rule = f"{self.percentile:.12g}%:{limits}"
         else:
             statistic = "mean" if self.percentile is None else f"p{self.percentile:.12g}"
-            rule = f"{self.metric}.{statistic}={self.limit_ms:.12g}ms"
+            name, unit = ("session", "x") if self.metric == "slowdown" else (self.metric, "ms")
+            rule = f"{name}.{statistic}={self.limit_ms:.12g}{unit}"
         member = f"={self.member}" if self.member else ""
         return f"{rule}@{self.scope}{member}" if self.scope else rule
 

@@ -8,9 +8,11 @@ from typing import Any, Literal
 from planner.catalog.gpus import Gpu
 from planner.deployment.clients import Clients
 from planner.deployment.pool import KV_SIZES, NEEDS_A_MODEL, Pool
-from planner.deployment.setting import MAX_REPLICAS, MAX_SECONDS, flag, setting
+from planner.deployment.setting import MAX_COUNT, MAX_REPLICAS, MAX_SECONDS, flag, setting
 
-ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", "prefix-aware")
+RANK_ROUTERS = ("prefix-aware", "session-affinity", "approximate-prefix")  # choose a DP rank too
+ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", *RANK_ROUTERS)
+_APPROXIMATE = {"router": "approximate-prefix"}
 # The prefill pool may have its own of these, named with `prefill_`.
 _OVERRIDES = (
     "gpu",
@@ -28,6 +30,30 @@ class Deployment(Clients, Pool):
     """It is its own main pool. Build one with `planner.engines.deploy`, which knows the engines."""
 
     router: str = setting("round-robin", "How requests are dealt to replicas.", choices=ROUTERS)
+    router_cache_threshold: float = setting(
+        0.3,
+        "approximate-prefix follows a match of over this share of the prompt.",
+        within=(0, 1),
+        needs=_APPROXIMATE,
+    )
+    router_balance_abs_threshold: int = setting(
+        64,
+        "It goes by load while the busiest replica is over so many requests ahead of the idlest.",
+        within=(0, MAX_COUNT),
+        needs=_APPROXIMATE,
+    )
+    router_balance_rel_threshold: float = setting(
+        1.5,
+        "The busiest must also have over so many times the idlest's requests.",
+        within=(1, 1e6),
+        needs=_APPROXIMATE,
+    )
+    router_max_tree_size: int = setting(
+        2**26,
+        "Characters of prompts that it remembers for each replica, at four to a token.",
+        within=(1, MAX_COUNT),
+        needs=_APPROXIMATE,
+    )
     seed: int = setting(0, "For routers that draw at random.", within=(0, 2**32 - 1))
     fail_replica_at_s: float | None = setting(
         None, "Lose one replica this long after the first arrival.", within=(0, MAX_SECONDS)
@@ -57,6 +83,11 @@ class Deployment(Clients, Pool):
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
+        if self.closed_loop and self.concurrency:
+            yield (
+                "--closed-loop follows sessions, and --concurrency ignores them. Leave one out. "
+                "`servecast trace generate` can keep a number of sessions active."
+            )
         if not self.prefill_pool:  # building it checks it
             return
         if not self.model:

@@ -25,7 +25,7 @@ SETTLED = 100  # a lap as long as this many requests end to end leaves no such d
 
 def growth_per_s(result: Replay) -> float:
     """How many requests a second the fleet falls behind by. Zero if it keeps up."""
-    trace, deployment, cost = as_sent(result), result.deployment, result.cost
+    trace, deployment, cost = as_sent(result), result.deployment.in_open_loop(), result.cost
     start, span = int(trace.arrival_ns[0]), int(trace.arrival_ns[-1] - trace.arrival_ns[0])
     if not span:
         return 0.0
@@ -75,11 +75,14 @@ def _backlog(result: Replay, start: int, length: float) -> float:
 
 
 def _continued(trace: Trace, first: int, period: int, laps: int) -> Trace:
-    """The trace, then laps of its requests from `first` on, as new text that no cache holds."""
+    """The trace, then laps of its requests from `first` on, as new sessions with new text."""
     rows = [np.arange(len(trace)), *[np.arange(first, len(trace))] * laps]
     lap = np.repeat(np.arange(laps + 1), list(map(len, rows)))
     longer = trace.take(np.concatenate(rows))
     if prefixes := longer.prefixes:
         ids = prefixes.ids + np.repeat(lap, prefixes.counts) * (prefixes.ids.max(initial=0) + 1)
         longer = replace(longer, prefixes=replace(prefixes, ids=ids))
+    if sessions := longer.sessions:
+        renamed = np.where(sessions.id < 0, -1, sessions.id + lap * (sessions.id.max() + 1))
+        longer = replace(longer, sessions=replace(sessions, id=renamed.astype(np.int32)))
     return replace(longer, arrival_ns=longer.arrival_ns + lap * period)

@@ -7,6 +7,7 @@ import numpy as np
 from planner.deployment.slo import Objective
 from planner.errors import InputError
 from planner.metrics.samples import Samples, gaps
+from planner.metrics.sessions import session_values
 from planner.replay import Replay, replay
 from planner.simulator.jit import Array
 from planner.trace.trace import NS, Trace
@@ -77,6 +78,11 @@ def split_into_buckets(trace: Trace, objective: Objective, sent_ns: Array) -> Bu
 
 def check_scope(trace: Trace, objective: Objective) -> None:
     """Refuse an objective about nobody: it would always be met."""
+    if objective.of_sessions and not (trace.sessions and trace.sessions.count):
+        raise InputError(
+            f"The SLO {objective} needs sessions, and the trace has none. "
+            "Name their column with --columns session_id=COLUMN."
+        )
     if not objective.scope:
         return
     members = np.unique(_column(trace, objective)).tolist()
@@ -138,7 +144,7 @@ def request_use(result: Replay, objective: Objective) -> Array:
     """The largest share of a limit that each request used."""
     use = np.zeros(len(result.requests))
     for metric, limit in objective.limits_ms:
-        if metric != "itl":
+        if metric != "itl" and not objective.of_sessions:
             use = np.fmax(use, result.latency_ms(metric) / limit)
     return use
 
@@ -160,6 +166,8 @@ def _samples(result: Replay, buckets: Buckets) -> tuple[Array, Array, Array]:
         return values, counts, bucket
     if objective.attainment:
         values = request_use(result, objective)
+    elif objective.of_sessions:
+        values = session_values(result, objective.metric)
     else:
         values = result.latency_ms(objective.metric)
     kept = ~np.isnan(values) & (buckets.of_request != OUTSIDE)

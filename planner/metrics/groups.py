@@ -42,14 +42,14 @@ def by_group(replay: Replay, column: Array) -> tuple[dict[str, GroupSummary], in
         rows = members[number]
         figures[str(names[number])] = {
             "requests": counts(replay.completed[rows]),
-            "ttft_ms": _served(ttft[rows]),
-            "tpot_ms": _served(tpot[rows]),
-            "e2e_ms": _served(e2e[rows]),
+            "ttft_ms": served_statistics(ttft[rows]),
+            "tpot_ms": served_statistics(tpot[rows]),
+            "e2e_ms": served_statistics(e2e[rows]),
             "longest_wait_ms": None if waits is None else float(waits[rows].max()),
         }
     return figures, len(names) - len(figures)
 
 
-def _served(values: Array) -> Statistics:
+def served_statistics(values: Array) -> Statistics:
     values = np.sort(values[np.isfinite(values)])
     return statistics(Samples(values, np.ones(len(values), np.int8)))

@@ -8,9 +8,10 @@ import numpy as np
 from planner.metrics.attribution import LATENCIES
 from planner.metrics.notices import Code, Notice
 from planner.replay import Replay, replay
+from planner.replay.idle import apart, one_replica
 from planner.simulator.jit import Array
 from planner.trace.shape import sample_rows
-from planner.trace.trace import NS, Trace
+from planner.trace.trace import Trace
 
 CONTRADICTS = 1.5  # times the prediction, either way; several times its error on served runs
 BEYOND_LOAD = 1.3  # times what the replayed fleet's own load adds to an idle replica's time
@@ -19,7 +20,6 @@ QUEUED = 3  # times the replay's spread from fastest to typical, in an overloade
 FEWEST = 20  # measured requests
 FEWEST_FOR_P99 = 500
 FASTEST = 0.5  # the percentile of the requests that met the least traffic
-APART_NS = 86_400 * NS
 CALIBRATE = "`servecast calibrate refine LOG`, with that fleet's flags, fits step costs to the log."
 
 
@@ -122,8 +122,7 @@ def _logged_ms(trace: Trace) -> dict[str, Array]:
 
 def _alone(trace: Trace, like: Replay) -> Replay:
     """Each request by itself, with no cache hit."""
-    apart = replace(trace, arrival_ns=np.arange(len(trace)) * APART_NS, prefixes=None)
-    return replay(apart, replace(like.deployment, replicas=1, fail_replica_at_s=None), like.cost)
+    return replay(apart(replace(trace, prefixes=None)), one_replica(like.deployment), like.cost)
 
 
 def _ratios(ms: Array, against_ms: Array) -> Array:

@@ -21,9 +21,11 @@ class Code(IntEnum):
     SYNTHETIC = auto()
     # It has less margin, or covers less, than it seems to.
     LOG_SLOWER = auto()  # than a replay of a fleet that need not be the one that served it
+    CLIENTS_SLOWED = auto()
     BAND_NOT_COVERED = auto()
     TRUNCATED = auto()
     MODEL_LEN_SHORTENED = auto()
+    LOOP = auto()  # whether clients wait for their answers
     TRACE = auto()  # from the reader of the log
     NO_SAMPLES = auto()
     NOT_SEARCHED = auto()
@@ -35,6 +37,7 @@ class Code(IntEnum):
     OUTPUT_LIMIT_UNKNOWN = auto()
     HYBRID_CACHE_STANDS_IN = auto()
     OFFLOADING_STANDS_IN = auto()
+    IDEAL_ROUTER = auto()
     ROUTER_CHOOSES_RANKS = auto()
     UNRECORDED = auto()
     VLLM_COSTS_STAND_IN = auto()

@@ -17,6 +17,7 @@ class SloRow(TypedDict):
     limit_ms: float | None
     value_ms: float | None  # None for an attainment, or if unserved requests decide it
     attained: NotRequired[float]
+    slowdown: NotRequired[float | None]  # in the place of `value_ms`, for a limit such as 1.2x
     use: float | None  # the share of the limit that is used up
     met: bool
     tenant: NotRequired[str]
@@ -65,6 +66,17 @@ class GroupSummary(TypedDict):
     tpot_ms: Statistics
     e2e_ms: Statistics
     longest_wait_ms: float | None
+
+
+class SessionSummary(TypedDict):
+    """Figures describe the sessions whose turns were all served."""
+
+    count: int
+    completed: int
+    duration_s: Statistics  # from the first request being sent to the last answer's end
+    # Against the same sessions on an idle fleet. None unless they are replayed in a closed loop.
+    slowdown: Statistics | None
+    throughput_given_up: float | None  # the share, for a fixed number of active sessions
 
 
 class KvUse(TypedDict):
@@ -125,6 +137,7 @@ class ReplaySummary(TypedDict):
     slot_use: float
     padding_share: float
     prefill_pool: PrefillPoolUse | None
+    sessions: NotRequired[SessionSummary | None]
     tenants: dict[str, GroupSummary]
     priorities: dict[str, GroupSummary]
     attribution: Attribution | None

@@ -19,7 +19,9 @@ from planner.metrics.results import (
     ProfileUsed,
     ReplaySummary,
 )
+from planner.metrics.routing import router_notices
 from planner.metrics.samples import samples
+from planner.metrics.sessions import loop_notices, session_summary
 from planner.metrics.verdict import judge
 from planner.metrics.warnings import warnings
 from planner.replay import Replay
@@ -46,6 +48,11 @@ def summary_and_notices(
     tenants, tenant_notes = _groups(replay, replay.trace.tenant, "tenants")
     priorities, priority_notes = _groups(replay, replay.trace.priority, "priorities")
     notices = warnings(replay) + tenant_notes + priority_notes + doubts
+    sessions = session_summary(replay)
+    notices += [*loop_notices(replay, sessions, objectives), *router_notices(replay)]
+    # Latency is attributed by request.
+    of_sessions = {str(objective) for objective in objectives if objective.of_sessions}
+    of_requests = [check for check in checks if check["slo"] not in of_sessions]
     itl = samples(replay, "itl").served()
     blocks, slots = max(1, replay.kv.blocks), max(1, int(totals.steps)) * settings.max_num_seqs
     kv_use = KvUse(mean=totals.block_time / rank_ns / blocks, peak=totals.peak_blocks / blocks)
@@ -81,9 +88,10 @@ def summary_and_notices(
         "slot_use": int(totals.request_steps) / slots,
         "padding_share": totals.padding_tokens / max(1, totals.tokens + totals.padding_tokens),
         "prefill_pool": _prefill_pool(replay, span_ns),
+        "sessions": sessions,
         "tenants": tenants,
         "priorities": priorities,
-        "attribution": attribution(replay, checks) if settings.explain else None,
+        "attribution": attribution(replay, of_requests) if settings.explain else None,
         "slo": checks,
         "launch_command": launch_command(deployment),
         "profile": _profile(replay),

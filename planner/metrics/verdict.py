@@ -40,6 +40,8 @@ class SloCheck:
         }
         if objective.attainment:
             row["attained"] = self.value
+        if objective.metric == "slowdown":
+            row["limit_ms"], row["value_ms"], row["slowdown"] = None, None, finite(self.value)
         if objective.scope == "tenant":
             row["tenant"] = self.member
         elif objective.scope == "priority":
@@ -114,7 +116,10 @@ def _too_few(results: Sequence[SloCheck]) -> list[Notice]:
     found, short = [], []
     for result in results:
         objective = result.objective
-        if not result.samples:
+        if not result.samples and objective.of_sessions:
+            text = f"{objective} tests nothing: no session starts with a request that it covers."
+            found.append(Notice(Code.NO_SAMPLES, text, "Leave out its scope.", str(objective)))
+        elif not result.samples:
             text = f"{objective} tests nothing: no request that it covers makes a second token."
             found.append(Notice(Code.NO_SAMPLES, text, "Limit TTFT instead.", str(objective)))
         elif result.samples < _steady_samples(objective):

@@ -17,11 +17,12 @@ from planner.deployment.spec import ROUTERS
 from planner.engines import capacity, engine_of
 from planner.errors import InputError
 from planner.replay import requests as rows
+from planner.replay.clients import ClosedLoop, await_sending, releases
 from planner.replay.memory import kv_settings, prefix_ids, shared_tokens
 from planner.replay.requests import UNLIMITED
 from planner.simulator import settings as codes
 from planner.simulator.jit import Array
-from planner.simulator.request import NEVER
+from planner.simulator.request import NEVER, NOBODY
 from planner.simulator.run import Job, PoolJob
 from planner.simulator.settings import FleetSettings, Pricing, Settings
 from planner.trace.trace import MAX_ARRIVAL_NS, NS, Trace
@@ -30,6 +31,7 @@ NS_PER_MS = 1e6
 LONGEST_TABLE = 1 << 17
 MAX_TENANT_QUEUES = 50_000_000  # tenants times replicas
 NEW_TOKEN_RATIO = 0.7  # SGLang's
+CHARACTERS_PER_TOKEN = 4  # its router's tree holds text
 
 _POLICIES = {
     "running-first": codes.RUNNING_FIRST,
@@ -46,13 +48,6 @@ _BALANCERS = {
 
 
 @dataclass(frozen=True)
-class ClosedLoop:
-    """Load from clients that each send a request when their last one ends."""
-
-    clients: int
-
-
-@dataclass(frozen=True)
 class Recording:
     """What a run keeps besides each request's times."""
 
@@ -64,31 +59,24 @@ class Recording:
 def simulator_job(
     trace: Trace, deployment: Deployment, cost: Cost, loop: ClosedLoop | None, keep: Recording
 ) -> Job:
-    fleet, pool = _fleet_settings(trace, deployment, cost.step, loop), deployment.prefill_pool
-    if not pool:
-        main = _pool_job(trace, deployment, cost, codes.COLOCATED, keep)
-        return Job(fleet, main, None, np.zeros(0, np.int64))
-    main = _pool_job(trace, deployment, cost, codes.DECODE_POOL, keep)
-    firsts = replace(trace, output_tokens=np.ones(len(trace), np.int32), max_tokens=None)
-    pool = replace(pool, max_tokens=None)
-    prefill = _pool_job(firsts, pool, cost.prefill or cost, codes.PREFILL_POOL, keep)
-    # What either pool could never serve is rejected at the door.
-    prefill.requests["status"] = np.maximum(prefill.requests["status"], main.requests["status"])
-    return Job(fleet, main, prefill, _transfers(trace, deployment))
+    released, pool = releases(trace, deployment, loop), deployment.prefill_pool
+    main = _pool_job(trace, deployment, cost, codes.DECODE_POOL if pool else codes.COLOCATED, keep)
+    prefill, transfers = None, np.zeros(0, np.int64)
+    if pool:
+        firsts = replace(trace, output_tokens=np.ones(len(trace), np.int32), max_tokens=None)
+        pool, transfers = replace(pool, max_tokens=None), _transfers(trace, deployment)
+        prefill = _pool_job(firsts, pool, cost.prefill or cost, codes.PREFILL_POOL, keep)
+        # What either pool could never serve is rejected at the door.
+        prefill.requests["status"] = np.maximum(prefill.requests["status"], main.requests["status"])
+    if len(released.starters):
+        await_sending(prefill or main, deployment)
+    return Job(_fleet_settings(trace, deployment, cost.step), main, prefill, transfers, released)
 
 
-def _fleet_settings(
-    trace: Trace, deployment: Deployment, cost: StepCost, loop: ClosedLoop | None
-) -> FleetSettings:
-    if loop and (engine_of(deployment).whole_batches or deployment.parallel_samples > 1):
-        raise InputError(
-            "A closed loop does not go with static or dynamic batching, or --parallel-samples. "
-            "Replay a trace instead."
-        )
+def _fleet_settings(trace: Trace, deployment: Deployment, cost: StepCost) -> FleetSettings:
     failure = deployment.fail_replica_at_s
     return FleetSettings(
         samples=deployment.parallel_samples,
-        concurrency=loop.clients if loop else 0,
         timeout=round((deployment.timeout_s or 0) * NS),
         failure=NEVER if failure is None else int(trace.arrival_ns[0]) + round(failure * NS),
         frontend_ms=cost.frontend_ms,
@@ -136,7 +124,12 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
         tiers,
         prefixes,
         np.random.default_rng(pool.seed).integers(2**31, size=draws, dtype=np.int32),
+        _sessions(trace) if settings.router == codes.SESSION_AFFINITY else np.zeros(0, np.int32),
     )
+
+
+def _sessions(trace: Trace) -> Array:
+    return np.array(trace.sessions.id if trace.sessions else np.full(len(trace), NOBODY), np.int32)
 
 
 def _allocation(pool: Deployment) -> int:
@@ -168,6 +161,10 @@ def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Set
         replicas=pool.replicas,
         ranks=pool.split.dp,
         router=ROUTERS.index(pool.router),
+        cache_threshold=pool.router_cache_threshold,
+        balance_abs_threshold=pool.router_balance_abs_threshold,
+        balance_rel_threshold=pool.router_balance_rel_threshold,
+        tree_tokens=pool.router_max_tree_size // CHARACTERS_PER_TOKEN,
         balancer=_BALANCERS[engine.balancer],
         max_queued=pool.max_queued_requests or UNLIMITED,
         max_concurrent=pool.max_concurrent_requests or UNLIMITED,

@@ -11,7 +11,8 @@ from planner.cost.profile import Cost
 from planner.deployment import Deployment
 from planner.engines import Capacity, capacity
 from planner.errors import InputError
-from planner.replay import inputs, sampling
+from planner.replay import idle, inputs, sampling
+from planner.replay.clients import ClosedLoop
 from planner.replay.requests import slices
 from planner.simulator import request as state
 from planner.simulator.jit import Array
@@ -79,6 +80,17 @@ class Replay:
         times[~self.completed] = np.inf
         return times
 
+    @cached_property
+    def idle_ns(self) -> Array:
+        """How long each turn of a session takes by itself, with its session's history cached."""
+        rows, times = idle.by_session(self.trace), np.zeros(len(self.trace), np.int64)
+        fleet = replace(idle.one_replica(self.deployment), timeout_s=None)
+        alone = replay(idle.apart(self.trace.take(rows)), fleet, self.cost)
+        times[rows] = np.where(
+            alone.completed, alone.requests["last_token"] - alone.requests["arrival"], 0
+        )
+        return times
+
     @property
     def uncovered_share(self) -> float:
         """The share of GPU time spent in steps larger than any that the profile measured."""
@@ -100,7 +112,7 @@ def replay(
     deployment: Deployment,
     cost: Cost,
     *,
-    loop: inputs.ClosedLoop | None = None,
+    loop: ClosedLoop | None = None,
     keep_steps: bool | tuple[int, int] = False,
     explain: bool = False,
     progress: Callable[[float], None] | None = None,

@@ -84,6 +84,8 @@ def predicted(check: SloRow) -> str:
     value = check["value_ms"]
     if "attained" in check:  # rounded down, so that a miss never reads as its target
         figure = f"{math.floor(round(check['attained'] * 1e4, 6)) / 100:g}%"
+    elif slowdown := check.get("slowdown"):  # rounded up, likewise
+        figure = f"{math.ceil(round(slowdown * 100, 6)) / 100:,.10g}×"
     elif value and 1 < (check["use"] or 0) < 1.01:  # a narrow miss must not round to its limit
         figure = f"{math.ceil(value * 100) / 100:,.10g} ms"
     else:
@@ -110,7 +112,9 @@ def misses(checks: list[SloRow]) -> str:
     def phrase(check: SloRow) -> str:
         if "growth_per_s" in check:
             return f"backlog {predicted(check)}"
-        unserved = check["value_ms"] is None and "attained" not in check
+        unserved = (
+            check["value_ms"] is None and "attained" not in check and not check.get("slowdown")
+        )
         return f"{check['slo']} {'by unserved requests' if unserved else f'at {predicted(check)}'}"
 
     return "; ".join(phrase(check) for check in checks if not check["met"])

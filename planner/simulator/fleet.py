@@ -1,13 +1,17 @@
 """The event loop over a main pool and an optional prefill pool.
 
-Known arrivals stream from the sorted requests, and their timeouts follow in the same order. A heap
-holds what the run creates. Replicas are lazy: only where they can create events, in a closed loop
-or with two pools, is each advanced to its horizon before any later event.
+An open loop's arrivals stream from the sorted requests, and their timeouts follow in the same
+order. A heap holds what the run creates, and all of a closed loop's arrivals. Replicas are lazy:
+only where they can create events, in a closed loop or with two pools, is each advanced to its
+horizon before any later event.
 
 With two pools, a prefill's KV crosses its rank's link as soon as it is ready, and is then routed
 in the decode pool. It stays in that rank's memory until a decode replica admits it.
 """
 
+import numpy as np
+
+from planner.simulator.clients import Clients, Releases
 from planner.simulator.events import (
     ADVANCE_MAIN,
     ADVANCE_PREFILL,
@@ -25,7 +29,7 @@ from planner.simulator.events import (
     precedes,
 )
 from planner.simulator.indices import Indices, no_indices
-from planner.simulator.jit import Array, Record, struct, wide
+from planner.simulator.jit import Array, Record, outlined, struct, wide, zeros
 from planner.simulator.ledger import KV_TRANSFER, OVERHEAD
 from planner.simulator.replica_set import PoolArrays, ReplicaSet, new_replica_set
 from planner.simulator.request import COMPLETED, NEVER, NOBODY, TIMED_OUT
@@ -47,10 +51,9 @@ class Fleet:
     heap: EventHeap
     retries: Indices
     event: Event  # being handled
-    known: int  # leading requests whose arrival is known in advance
-    arrived: int  # of those
+    clients: Clients
+    arrived: int  # of an open loop's requests
     expired: int  # of those, by their timeout
-    sent: int  # the next request of a closed loop
     landed: int
     ended: int
 
@@ -68,20 +71,24 @@ class Fleet:
         """Take the earliest event from its source."""
         requests, timeout = self.entry.requests, self.settings.timeout
         first = scheduled = self.heap.at(wide(0))
-        if self.arrived < self.known:
+        closed = self.clients.closed
+        if not closed and self.arrived < len(requests):
             arrival = Event(requests[self.arrived].arrival, ARRIVAL, 0, self.arrived)
             first = arrival if precedes(arrival, first) else first
         if timeout and self.expired < self.arrived:
             deadline = Event(requests[self.expired].arrival + timeout, TIMEOUT, -1, self.expired)
             first = deadline if precedes(deadline, first) else first
-        if self.split or self.settings.concurrency:
+        if self.split or closed:
             for pool, kind in ((self.main, ADVANCE_MAIN), (self.entry, ADVANCE_PREFILL)):
                 horizon = Event(pool.horizons.lowest(), kind, 0, pool.horizons.least())
                 first = horizon if horizon.time < NEVER and precedes(horizon, first) else first
         elif first.kind == END and self.main.horizons.lowest() < NEVER:
             return Event(NEVER, ADVANCE_MAIN, 0, self.main.horizons.least())
 
-        if first.kind == ARRIVAL:
+        if first.kind == ARRIVAL and closed:
+            self.heap.pop()
+            self.send(first.subject, first.time)
+        elif first.kind == ARRIVAL:
             self.arrived += 1
         elif first.order < 0:
             self.expired += 1
@@ -93,11 +100,13 @@ class Fleet:
         """Out of fuel, this returns false having done no more than advance replicas."""
         now, kind, index, samples = event.time, event.kind, event.subject, self.settings.samples
         if kind == ARRIVAL:
-            return route(self.entry, index, index, samples, index % samples > 0, now)
+            turn = self.clients.turn(index)
+            return route(self.entry, index, turn, samples, index % samples > 0, now)
         if kind in (ADVANCE_MAIN, ADVANCE_PREFILL):
             return (self.main if kind == ADVANCE_MAIN else self.entry).advance(index, now)
         if kind == NEXT_REQUEST:
-            return self.send_next(now)
+            self.clients.take_next(now)
+            return True
         if kind == FAILURE:
             return self.fail(now)
         if kind == KV_RELEASED:
@@ -107,23 +116,24 @@ class Fleet:
         if kind == TIMEOUT:
             return self.time_out(index, now)
         if kind == RETRY:
-            return route(self.main, index, index, samples, False, now)
+            return route(self.main, index, self.clients.turn(index), samples, False, now)
         self.main.requests[index].arrival = now
         if not route(self.main, index, self.landed, samples, False, now):
             return False
         self.landed += 1
         return True
 
-    def send_next(self, now: int) -> bool:
-        index = self.sent
-        if index < len(self.entry.requests):
-            self.entry.requests[index].arrival = now
-            if not route(self.entry, index, index, self.settings.samples, False, now):
-                return False
-            self.sent += 1
-            if self.settings.timeout:
-                self.heap.push(Event(now + self.settings.timeout, TIMEOUT, index, index))
-        return True
+    @outlined
+    def send(self, index: int, now: int) -> None:
+        """Give a closed loop's request what an open loop's has from its place in the trace."""
+        turn, request = self.clients.sent, self.entry.requests[index]
+        self.clients.turns[index] = turn
+        self.clients.sent += 1
+        request.arrival = now
+        request.rank += turn
+        self.main.requests[index].rank = request.rank
+        if self.settings.timeout:
+            self.heap.push(Event(now + self.settings.timeout, TIMEOUT, turn, index))
 
     def time_out(self, index: int, now: int) -> bool:
         pool = self.entry if self.entry.requests[index].status < COMPLETED else self.main
@@ -165,7 +175,7 @@ class Fleet:
             for index in self.entry.ended.all():
                 self.hand_over(index)
             for index in self.main.received.all():
-                self.heap.push(Event(now, KV_RELEASED, index, index))
+                self.heap.push(Event(now, KV_RELEASED, self.clients.turn(index), index))
             self.entry.ended.clear()
             self.main.received.clear()
         for index in self.main.ended.all():
@@ -187,7 +197,7 @@ class Fleet:
         landing = max(sender.link_free, request.last_token) + self.transfers[index]
         sender.link_free = landing
         self.link_time += self.transfers[index]
-        self.heap.push(Event(landing, KV_LANDED, index, index))
+        self.heap.push(Event(landing, KV_LANDED, self.clients.turn(index), index))
         if self.main.settings.explain:
             self.entry.arrays.parts[index, KV_TRANSFER] += landing - request.last_token
 
@@ -197,7 +207,7 @@ class Fleet:
         if self.split:
             request.arrival = self.entry.requests[index].arrival
             request.preemptions += self.entry.requests[index].preemptions
-            self.heap.push(Event(now, KV_RELEASED, index, index))
+            self.heap.push(Event(now, KV_RELEASED, self.clients.turn(index), index))
         if request.num_tokens > request.prompt:
             ms = settings.frontend_ms + settings.frontend_token_ms * request.prompt
             ms += settings.frontend_sequence_ms * wide(request.batch_size_at_first_token)
@@ -212,16 +222,23 @@ class Fleet:
             if settings.timeout and now > request.arrival + settings.timeout:
                 request.status, now = TIMED_OUT, request.arrival + settings.timeout
         self.ended += 1
-        if settings.concurrency:
-            self.heap.push(Event(now, NEXT_REQUEST, index, index))
+        if self.clients.closed:
+            # One that a scheduler refuses is heard of just after that step was chosen.
+            self.clients.release(index, max(now, self.event.time))
 
 
-def new_fleet(boxed: Array, main: PoolArrays, entry: PoolArrays, transfers: Array) -> Fleet:
+def new_fleet(
+    boxed: Array, main: PoolArrays, entry: PoolArrays, transfers: Array, releases: Releases
+) -> Fleet:
     """Without a prefill pool, `entry` is `main`."""
     settings, pool, heap = boxed[0], new_replica_set(main), no_events()
     split, count = pool.settings.role == DECODE_POOL, len(pool.requests)
     first = new_replica_set(entry) if split else pool
-    known = min(settings.concurrency, count) if settings.concurrency else count
+    starters = len(releases.starters)
+    turns = zeros(count if starters else 0, np.int32)
+    clients = Clients(releases, heap, starters > 0, turns, sent=0, taken=starters)
+    for index in releases.starters:
+        clients.schedule(wide(index), wide(first.requests[index].arrival))
     if settings.failure < NEVER:
         heap.push(Event(settings.failure, FAILURE, 0, 0))
     return Fleet(
@@ -234,10 +251,9 @@ def new_fleet(boxed: Array, main: PoolArrays, entry: PoolArrays, transfers: Arra
         heap=heap,
         retries=no_indices(),
         event=Event(0, ADVANCE_MAIN, 0, 0),  # which does nothing
-        known=known,
+        clients=clients,
         arrived=0,
         expired=0,
-        sent=known,
         landed=0,
         ended=0,
     )
@@ -249,13 +265,14 @@ Kept = tuple[Array, int]  # a pool's step rows, and the width of its timeline's 
 def run_slice(fleet: Fleet, fuel: int) -> tuple[bool, int, int, int, Kept, Kept]:
     """Run for about `fuel` request-steps in each pool.
 
-    Return: done, requests arrived and ended, the links' busy time, and what each pool kept.
+    Return: done, the leading requests that may have arrived, how many have ended, the links' busy
+    time, and what each pool kept.
     """
     main, entry = fleet.main, fleet.entry
     main.meter.fuel = entry.meter.fuel = fuel
     return (
         fleet.run(),
-        fleet.arrived,
+        len(main.requests) if fleet.clients.closed else fleet.arrived,
         fleet.ended,
         fleet.link_time,
         (main.meter.rows[: main.meter.rows_used], main.timeline.width),

@@ -17,6 +17,8 @@ from planner.simulator.rank import new_rank
 from planner.simulator.replica import Replica, new_replica
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import new_scheduler
+from planner.simulator.sent_prefixes import SentPrefixes, new_sent_prefixes
+from planner.simulator.settings import APPROXIMATE_PREFIX
 from planner.simulator.texts import PrefixIds
 from planner.simulator.timeline import Timeline
 from planner.simulator.tournament import Tournament, filled
@@ -33,6 +35,8 @@ class PoolArrays(NamedTuple):
     tiers: Array
     prefixes: PrefixIds
     draws: Array  # two random numbers for each request
+    sessions: Array  # each request's, or NOBODY
+    rank_of_session: Array
     kv_states: KvStates
     rank_of: Array  # each request's, numbered through the pool
     gaps: Array
@@ -57,6 +61,8 @@ class ReplicaSet:
     ended: Indices  # requests that the fleet has yet to collect
     received: Indices
     chosen: tuple[int, int]  # the replica and rank of the latest request
+    sent: list[SentPrefixes]  # to each rank, if the router remembers
+    routed: int  # requests that the router has made a note of
 
     def advance(self, number: int, until: int) -> bool:
         """False if out of fuel."""
@@ -138,7 +144,9 @@ def new_replica_set(arrays: PoolArrays) -> ReplicaSet:
             ranks.append(new_rank(new_executor(rank, scheduler, meter, ledger)))
         replicas.append(new_replica(ranks))
     loads, horizons = filled(settings.replicas, wide(0)), filled(settings.replicas, wide(NEVER))
-    live = settings.replicas
+    live, sent = settings.replicas, []
+    for _ in range(live * settings.ranks if settings.router == APPROXIMATE_PREFIX else 0):
+        sent.append(new_sent_prefixes(settings, requests, arrays.prefixes))
     return ReplicaSet(
         settings,
         arrays,
@@ -152,4 +160,6 @@ def new_replica_set(arrays: PoolArrays) -> ReplicaSet:
         ended,
         received,
         (0, 0),
+        sent,
+        routed=0,
     )

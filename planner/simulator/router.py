@@ -3,14 +3,16 @@
 from planner.simulator.jit import kernel, outlined, wide
 from planner.simulator.replica import Replica
 from planner.simulator.replica_set import ReplicaSet
-from planner.simulator.request import COMPLETED, NEVER, NO_REPLICA, SHED
+from planner.simulator.request import COMPLETED, NEVER, NO_REPLICA, NOBODY, SHED
 from planner.simulator.settings import (
+    APPROXIMATE_PREFIX,
     IN_TURN,
     KV_PRESSURE,
     LEAST_LOADED,
     PREFIX_AWARE,
     RANDOM,
     ROUND_ROBIN,
+    SESSION_AFFINITY,
 )
 
 # The prefix-aware router passes over a rank with more than this, given the least load.
@@ -29,7 +31,8 @@ def route(pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, 
     It is the `turn`-th that the pool was offered. A `sibling` goes where the one before it went.
     """
     settings, request = pool.settings, pool.requests[index]
-    while settings.router == LEAST_LOADED and pool.horizons.lowest() <= now:
+    remembers = settings.router in (SESSION_AFFINITY, APPROXIMATE_PREFIX)
+    while (remembers or settings.router == LEAST_LOADED) and pool.horizons.lowest() <= now:
         if not pool.advance(pool.horizons.least(), now):
             return False
     if request.status >= COMPLETED or not pool.live:  # rejected at the door
@@ -39,6 +42,8 @@ def route(pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, 
     if number == OUT_OF_FUEL or not pool.advance(number, now):
         return False
     replica, pool.chosen = pool.replicas[number], (number, place)
+    if remembers:
+        _remember(pool, index, number * settings.ranks + place)
     rank = replica.ranks[place]
     queue_full = rank.scheduler.waiting.size >= settings.max_queued
     if queue_full or replica.unfinished() >= settings.max_concurrent:
@@ -57,6 +62,10 @@ def _choose(pool: ReplicaSet, index: int, turn: int, samples: int, now: int) -> 
     settings = pool.settings
     if settings.router == PREFIX_AWARE and pool.live * settings.ranks > 1:
         return _longest_prefix(pool, index, now)
+    if settings.router == SESSION_AFFINITY:
+        return divmod(_same_as_session(pool, index), wide(settings.ranks))
+    if settings.router == APPROXIMATE_PREFIX:
+        return divmod(_longest_sent(pool, index), wide(settings.ranks))
     number = _choose_replica(pool, turn, samples, now)
     if number == OUT_OF_FUEL or settings.ranks == 1:
         return number, 0
@@ -100,6 +109,64 @@ def _longest_prefix(pool: ReplicaSet, index: int, now: int) -> tuple[int, int]:
                 if (hits, -load) > best:
                     chosen, best = (number, place), (hits, -load)
     return chosen
+
+
+@outlined
+def _same_as_session(pool: ReplicaSet, index: int) -> int:
+    """The rank of the session's last request. Failing that the least loaded, and equals in turn."""
+    ranks, session = wide(pool.live * pool.settings.ranks), pool.arrays.sessions[index]
+    if session != NOBODY and NOBODY < pool.arrays.rank_of_session[session] < ranks:
+        return wide(pool.arrays.rank_of_session[session])
+    return _least_loaded(pool, pool.routed % ranks)
+
+
+@outlined
+def _longest_sent(pool: ReplicaSet, index: int) -> int:
+    """SGLang's cache-aware policy. Of equal matches it takes the one that was sent last."""
+    settings, idlest = pool.settings, _least_loaded(pool, wide(0))
+    least, most, chosen, best = _load(pool, idlest), wide(0), idlest, (wide(0), wide(0))
+    for rank in range(pool.live * settings.ranks):
+        most, match = max(most, _load(pool, rank)), pool.sent[rank].match(index)
+        if match > best:
+            chosen, best = rank, match
+    apart = most - least > settings.balance_abs_threshold
+    if apart and most > least * settings.balance_rel_threshold:
+        return idlest
+    return chosen if best[0] / pool.requests[index].prompt > settings.cache_threshold else idlest
+
+
+@outlined
+def _remember(pool: ReplicaSet, index: int, rank: int) -> None:
+    if pool.settings.router == APPROXIMATE_PREFIX:
+        pool.routed += 1
+        pool.sent[rank].add(index, pool.routed)
+        return
+    session, known = pool.arrays.sessions[index], pool.arrays.rank_of_session
+    if session == NOBODY or known[session] != rank:
+        pool.routed += 1
+    if session != NOBODY:
+        known[session] = rank
+
+
+@kernel
+def _least_loaded(pool: ReplicaSet, first: int) -> int:
+    """Among the ranks of all replicas, numbered through the pool and tried from `first` on."""
+    ranks, chosen, least = wide(pool.live * pool.settings.ranks), first, _load(pool, first)
+    for offset in range(1, ranks):
+        if not least:
+            break
+        load = _load(pool, (first + offset) % ranks)
+        if load < least:
+            chosen, least = (first + offset) % ranks, load
+    return chosen
+
+
+@kernel
+def _load(pool: ReplicaSet, rank: int) -> int:
+    ranks = wide(pool.settings.ranks)
+    if ranks == 1:
+        return wide(pool.loads.values[rank])
+    return pool.replicas[rank // ranks].ranks[rank % ranks].scheduler.unfinished()
 
 
 @outlined

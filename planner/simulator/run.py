@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from planner.cost.work import Rates
+from planner.simulator.clients import Releases
 from planner.simulator.fleet import Fleet, Kept, new_fleet, run_slice
 from planner.simulator.interrupts import compiling, interruptible
 from planner.simulator.jit import Array, Record, boxed, entry, is_cached, is_loaded
@@ -38,6 +39,7 @@ class PoolJob:
     tiers: Array
     prefixes: PrefixIds
     draws: Array
+    sessions: Array
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Job:
     main: PoolJob
     prefill: PoolJob | None
     transfers: Array  # with a prefill pool, the time that each request's KV takes on its link
+    releases: Releases
 
 
 @dataclass(frozen=True)
@@ -88,14 +91,15 @@ def run(
 ) -> tuple[Measured, Measured | None, int]:
     """Return what the main pool and the prefill pool measured, and the links' busy time.
 
-    `watch` sees the requests that have arrived after each slice, and may raise to stop.
+    `watch` sees the requests that have arrived after each slice, and may raise to stop. In a
+    closed loop it sees them all, and those that are not yet sent have no tokens.
     """
     # The fleet points into these until the run ends.
     settings, main = boxed(job.settings), _arrays(job.main, job)
     first = _arrays(job.prefill, job) if job.prefill else main
 
     def prepare() -> Fleet:
-        fleet = _start(settings, main, first, job.transfers)
+        fleet = _start(settings, main, first, job.transfers, job.releases)
         _proceed(fleet, 0)
         return fleet
 
@@ -125,6 +129,8 @@ def _arrays(pool: PoolJob, job: Job) -> PoolArrays:
         pool.tiers,
         pool.prefixes,
         pool.draws,
+        pool.sessions,
+        rank_of_session=np.full(pool.sessions.max(initial=NOBODY) + 1, NOBODY, np.int32),
         kv_states=kv_states(pool.kv, count),
         rank_of=np.full(count if tracked else 0, NOBODY, np.int32),
         gaps=np.zeros(groups * GAP_BINS, GAP),

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 ROUND_ROBIN, LEAST_LOADED, RANDOM, POWER_OF_TWO, PREFIX_AWARE = range(5)  # router
+SESSION_AFFINITY, APPROXIMATE_PREFIX = range(5, 7)
 IN_TURN, FEWEST_REQUESTS, KV_PRESSURE = range(3)  # balancer: the choice among a replica's ranks
 RUNNING_FIRST, DECODE_FIRST, SGLANG, TGI, WHOLE_BATCH = range(5)  # policy
 FCFS, PRIORITY, SHORTEST_PROMPT, FAIR_SHARE, LONGEST_PREFIX = range(5)  # order of the queue
@@ -19,6 +20,11 @@ class Settings(NamedTuple):
     replicas: int
     ranks: int  # of each, which step together. The scheduler's limits are for one.
     router: int
+    # Of the approximate prefix router.
+    cache_threshold: float
+    balance_abs_threshold: int
+    balance_rel_threshold: float
+    tree_tokens: int  # that it remembers for each rank
     balancer: int
     max_queued: int  # on a rank
     max_concurrent: int  # on a replica
@@ -72,7 +78,6 @@ class FleetSettings(NamedTuple):
     """Who sends the requests, and what befalls the fleet."""
 
     samples: int  # consecutive requests that are samples of one prompt, and go to one replica
-    concurrency: int  # if not 0, a closed loop: each request's end sends the next
     timeout: int  # 0 for none
     failure: int  # when the main pool loses a replica
     frontend_ms: float

@@ -39,7 +39,7 @@ class ErrorBudget:
     def spent(self, requests: Array) -> bool:
         """Whether the requests so far prove that the objective is missed."""
         objective = self.buckets.objective
-        if objective.metric == "itl":
+        if objective.metric == "itl" or objective.of_sessions:
             return False
         use = np.maximum.reduce([_so_far_ms(requests, m) / ms for m, ms in objective.limits_ms])
         use /= ROUNDING

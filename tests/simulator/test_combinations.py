@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from planner.catalog.models import find_model
@@ -12,7 +12,8 @@ from planner.deployment.engine_settings import ALLOCATIONS
 from planner.deployment.spec import ROUTERS
 from planner.engines import ENGINES, SCHEDULERS, deploy
 from planner.metrics.attribution import parts_ns
-from planner.replay import ClosedLoop, replay
+from planner.metrics.buckets import as_sent
+from planner.replay import replay
 from planner.simulator import request as state
 from planner.simulator import run
 from tests.simulator.workloads import (
@@ -23,6 +24,7 @@ from tests.simulator.workloads import (
     settings_of,
     trace_of,
     windowed,
+    with_sessions,
 )
 
 DENSE = find_model("llama-3.1-8b")
@@ -40,7 +42,7 @@ def draw(seed, **fixed):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
-    trace = trace_of(requests, config["tokens_per_hash"])
+    trace = with_sessions(trace_of(requests, config["tokens_per_hash"]), seed)
     trace = replace(
         trace,
         tenant=rng.choice(["a", "b", "c"], len(trace)),
@@ -206,6 +208,37 @@ def test_invariants_hold_with_ranks(seed):
     check_invariants(served(*draw_ranks(seed)))
 
 
+def closed(deployment, seed):
+    loop = {"closed_loop": True} if seed % 4 else {"concurrency": 1 + seed % 11}
+    return replace(deployment, parallel_samples=1, **loop)
+
+
+@settings(max_examples=300)
+@given(seeds)
+def test_a_closed_loop_equals_an_open_replay_of_the_times_that_it_sent(seed):
+    trace, deployment = draw_ranks(seed) if seed % 5 == 0 else draw(seed)
+    assume(not ENGINES[deployment.scheduler].whole_batches)
+    # Fair share breaks ties by the trace's order, and priority by name, which sending changes.
+    assume(deployment.scheduling_policy != "fair-share")
+    trace, deployment = replace(trace, request_id=None), closed(deployment, seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(run, "SLICE_FUEL", 3 + seed % 50)
+        result = served(trace, deployment)
+    check_invariants(result)
+    rows, sessions = result.requests, trace.sessions
+    opened = replay(as_sent(result), deployment.in_open_loop(), cost_for(trace))
+    in_order = rows[np.argsort(rows["arrival"], kind="stable")]
+    assert opened.requests[OUTCOME].tolist() == in_order[OUTCOME].tolist()
+    if deployment.closed_loop:
+        waits, before = sessions.previous >= 0, rows[sessions.previous]
+        assert (rows["arrival"] == trace.arrival_ns)[~waits].all()
+        ended = rows["arrival"] - sessions.think_ns
+        assert (ended == before["last_token"])[waits & (before["status"] == state.COMPLETED)].all()
+        timeout = round((deployment.timeout_s or 0) * 1e9)
+        gave_up = waits & (before["status"] == state.TIMED_OUT)
+        assert (ended == before["arrival"] + timeout)[gave_up].all()
+
+
 def coasted(seed, **options):
     """Ranks fast-forward only where latency is not explained. Some cases are closed loops."""
     trace, deployment = draw_ranks(seed)
@@ -216,8 +249,9 @@ def coasted(seed, **options):
             cost.step, shared_ms=(1, 1.03), window_kv_token_ms=0.001, window_pair_ms=0.001
         ),
     )
-    loop = ClosedLoop(1 + seed % 11) if seed % 3 == 0 and deployment.parallel_samples == 1 else None
-    return replay(trace, deployment, cost, keep_steps=True, loop=loop, **options)
+    if seed % 3 == 0 and deployment.parallel_samples == 1:
+        deployment = closed(deployment, seed)
+    return replay(trace, deployment, cost, keep_steps=True, **options)
 
 
 @settings(max_examples=400)

@@ -1,5 +1,6 @@
 """Generated workloads in the terms of the recorded cases, and running them on the engine."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from planner.cost.profile import Cost
 from planner.cost.step import StepCost
 from planner.engines import deploy
 from planner.replay import replay
-from planner.trace.trace import Prefixes, Trace
+from planner.trace.trace import Prefixes, Sessions, Trace
 from tests.simulator.reference import Request
 
 STEP_COST = "base_ms=5,token_ms=0.02,context_ms=0.00004"
@@ -91,6 +92,17 @@ def trace_of(requests, tokens_per_hash=1):
         priority=np.array([request.priority for request in requests], np.int64),
         prefixes=Prefixes(offsets, np.array(ids, np.int64), tokens_per_hash),
     )
+
+
+def with_sessions(trace, seed):
+    """Some requests are in none, some turns keep their times, and some wait for the same turn."""
+    rng, count = np.random.default_rng((seed, 3)), len(trace)
+    ids, previous = rng.integers(-1, 4, count, np.int32), np.full(count, -1)
+    for index in np.flatnonzero((ids >= 0) & (rng.random(count) < 0.9)):
+        if len(earlier := np.flatnonzero(ids[:index] == ids[index])):
+            previous[index] = rng.choice(earlier[-3:])
+    pauses = rng.choice([0, 0, 10**6, 5 * 10**7], count) * (previous >= 0)
+    return replace(trace, sessions=Sessions(ids, previous, pauses))
 
 
 def run_engine(config, requests, cost=COST, loop=None, groups=None, **settings):

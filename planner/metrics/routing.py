@@ -1,0 +1,30 @@
+"""What a router's results rest on."""
+
+from collections.abc import Iterator
+
+from planner.metrics.notices import Code, Notice
+from planner.replay import Replay
+
+
+def router_notices(replay: Replay) -> Iterator[Notice]:
+    trace, router = replay.trace, replay.deployment.router
+    pools = [pool.settings for pool in (replay, replay.prefill) if pool]
+    if all(pool.replicas * pool.ranks == 1 for pool in pools):
+        return
+    if router == "prefix-aware" and trace.prefixes and replay.deployment.enable_prefix_caching:
+        text = "prefix-aware routing is an ideal: it sees what every cache holds, with no delay."
+        remedy = "Compare it with --router approximate-prefix or session-affinity."
+        yield Notice(Code.IDEAL_ROUTER, text, remedy)
+    elif router == "session-affinity" and not (trace.sessions and trace.sessions.later_turns):
+        text = "The trace has no sessions, so session-affinity routing is least-loaded."
+        yield Notice(Code.NO_EFFECT, text, "Name them with --columns session_id=COLUMN.", router)
+    elif router == "approximate-prefix" and not trace.prefixes:
+        text = "Without hash_ids, approximate-prefix routing is least-loaded."
+        yield Notice(Code.NO_EFFECT, text, subject=router)
+    if router in ("session-affinity", "approximate-prefix") and replay.has_ranks:
+        text = (
+            f"{router} routing is replayed as choosing the data-parallel rank. The engine's own "
+            "load balancer ignores sessions and prefixes."
+        )
+        remedy = "Use a router that addresses each rank, as SGLang's does with --dp-aware."
+        yield Notice(Code.ROUTER_CHOOSES_RANKS, text, remedy)
