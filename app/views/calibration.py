@@ -13,7 +13,7 @@ from calibration.serving.runs import LABELS
 from calibration.steps.profile import Calibration, fit_run
 from calibration.steps.residuals import fit_chart, residual_panels
 from planner.catalog.gpus import GPUS
-from planner.cost.bundled import bundled_profile, serving
+from planner.cost.bundled import ENGINES, bundled_profile, serving
 from planner.cost.profile import Profile
 from planner.errors import InputError
 from planner.report import findings, wording
@@ -37,7 +37,10 @@ def page() -> None:
     listed = {
         **{(UPLOADED, name): fit.calibration.profile for name, fit in visitor.fitted.items()},
         **{(SAVED, name): row.profile() for name, row in saved.items()},
-        **{(BUNDLED, name): bundled_profile(gpu) for name, gpu in GPUS.items()},
+        **{
+            (BUNDLED, profile.name.removesuffix("-datasheet")): profile
+            for profile in (bundled_profile(gpu, e) for gpu in GPUS.values() for e in ENGINES)
+        },
     }
     labels = {f"{name} ({kind})": (kind, name) for kind, name in listed}
     tip = "Bundled ones serve every model; the others are fitted to your own measurements."

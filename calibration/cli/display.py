@@ -75,7 +75,7 @@ def profile_lines(facts: Facts) -> list[tuple[str, str]]:
     if covered := facts["coverage"]:
         extent = "{tokens:,} tokens, {sequences:,} sequences, {kv_tokens:,} KV tokens"
         lines.append(("Covers up to", extent.format(**covered)))
-    return [*lines, ("Source", "\n".join(facts["provenance"]))]
+    return [*lines, ("Source", " ".join(facts["provenance"]))]
 
 
 def print_run(facts: Facts) -> None:
@@ -118,7 +118,8 @@ def _target(facts: Facts | None) -> str:
         return f"kernels of {facts['engine']}"
     weights = "" if facts["quantization"] == "none" else f", {facts['quantization']}"
     cache = "" if facts["kv_cache_dtype"] == "auto" else f", {facts['kv_cache_dtype']} KV"
-    return f"{facts['model']}, TP {facts['tp']}{weights}{cache}"
+    ranks = f", DP {size}" if (size := facts.get("data_parallel_size", 1)) > 1 else ""
+    return f"{facts['model']}, TP {facts['tp']}{ranks}{weights}{cache}"
 
 
 def _print_phases(phases: Sequence[Facts]) -> None:

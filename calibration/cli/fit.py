@@ -37,6 +37,9 @@ def import_(
     max_num_seqs: Annotated[
         int | None, Option(help="Its engine's limit, which decides what batches vLLM padded.")
     ] = None,
+    data_parallel_size: Annotated[
+        int | None, Option(help="Its ranks, with expert parallelism, if the steps are one rank's.")
+    ] = None,
     db: DbOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -45,10 +48,11 @@ def import_(
     from calibration.steps.importers import Labels
     from planner.store.store import open_store
 
+    labels = Labels(
+        gpu, model, tp, engine, quantization, kv_cache_dtype, max_num_seqs, data_parallel_size
+    )
     with open_store(db) as store:
-        imported = import_path(
-            store, path, Labels(gpu, model, tp, engine, quantization, kv_cache_dtype, max_num_seqs)
-        )
+        imported = import_path(store, path, labels)
     if as_json:
         runs = [run.id for run in imported.runs]
         found = {"added": imported.added, "runs": runs, "profile": imported.profile}

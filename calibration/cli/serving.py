@@ -1,6 +1,7 @@
 """`servecast validate` and `servecast calibrate refine`: predictions against measured runs."""
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -45,9 +46,9 @@ def validate(
     """Set predictions beside benchmark results, a log with latencies, or a live server."""
     console.warn(settings.warnings)
     from calibration.serving.runs import runs_of_trace
-    from calibration.serving.validation import compare, report
+    from calibration.serving.validation import compare_or_pass, report
 
-    pricing, served = costs.load().of, None
+    pricing, served = cache(costs.load().of), None
     if endpoint is not None:
         flags = resolve_names(vars(settings))
         served, flags = serve_trace(endpoint, guest, source.load(), flags, pricing)
@@ -57,7 +58,8 @@ def validate(
     else:
         runs, notes = _load(source, settings, pricing, parts=1)
     with console.progress("Replaying") as advance:
-        result = report(compare(runs, pricing, advance), pricing, notes)
+        compared, passed_over = compare_or_pass(runs, pricing, advance)
+    result = report(compared, pricing, notes, passed_over)
     if plot:
         from calibration.serving.plot import validation_chart
         from planner.report.theme import save_chart
@@ -94,6 +96,9 @@ def refine(
 
     pricing = costs.load().of
     runs, notes = _load(source, settings, pricing, parts=LOG_PARTS if len(source.paths) == 1 else 1)
+    for run in runs:
+        if run.unmodelled:
+            raise InputError(f"{run.name}: {run.unmodelled}")
     if (name or out) and len(targets(runs)) > 1:
         raise InputError("The runs cover several deployments. Leave out --name and --out.")
     origin = ", ".join(path.name for path in source.paths)

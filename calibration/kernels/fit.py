@@ -1,6 +1,7 @@
 """Fits a GPU's stored kernel times. Cross-validation on unseen shapes picks each fit's form."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
@@ -15,8 +16,8 @@ from calibration.robust import robust_fit
 from planner.cost.bundled import profile_name, serving
 from planner.cost.kernels import KernelCosts, KernelTable
 from planner.cost.profile import Coverage, Profile
+from planner.cost.select import scheduler_named
 from planner.cost.step import Floats
-from planner.engines.registry import ENGINES
 from planner.errors import InputError
 from planner.store.store import Store
 from planner.store.tables import Run
@@ -29,7 +30,9 @@ KNOTS_TRIED = 8  # a form is chosen on this many knots, spread over the table
 def fit_kernels(store: Store, like: Run) -> Profile:
     """From the stored tables of the same GPU and engine as a run."""
     runs = [
-        r for r in store.runs(kind="kernels", gpu=like.gpu) if engine_name(r) == engine_name(like)
+        r
+        for r in store.runs(kind="kernels", gpu=like.gpu)
+        if scheduler_named(r.engine) == scheduler_named(like.engine)
     ]
     return fit_tables([(run, store.kernels(run)) for run in newest(runs)])
 
@@ -47,7 +50,7 @@ def fit_tables(timed: Sequence[Table]) -> Profile:
             f"The kernel tables of {gpu} lack {', '.join(sorted(missing))}. "
             "Import a folder with GEMM and attention tables: `servecast calibrate import FOLDER`."
         )
-    decode, scheduler = samples["decode"], engine_name(runs["gemm"])
+    decode, scheduler = samples["decode"], scheduler_named(runs["gemm"].engine)
     coverage = Coverage(
         tokens=int(samples["gemm"].m.max()),
         sequences=int(decode.batch.max()),
@@ -62,18 +65,18 @@ def fit_tables(timed: Sequence[Table]) -> Profile:
         band=serving().bands["dense"],
         coverage=coverage,
         held_out_error=errors,
-        provenance=tuple(
-            f"{op}: {len(samples[op]):,} kernels of {run.engine} timed on {run.device}, "
-            f"from {run.origin} (digest {run.digest[:12]})."
-            for op, run in runs.items()
-        ),
+        provenance=tuple(_provenance(timed)),
         kernels=KernelCosts(tables),
     )
 
 
-def engine_name(run: Run) -> str:
-    """That of --scheduler, or none for an engine that it does not offer."""
-    return next((name for name, e in ENGINES.items() if run.engine.startswith(e.label)), "")
+def _provenance(timed: Sequence[Table]) -> Iterator[str]:
+    files: dict[str, dict[str, str]] = defaultdict(dict)
+    for run, _ in timed:
+        files[f"{run.engine} timed on {run.device}"][run.origin] = run.digest[:8]
+    for source, digests in files.items():
+        names = (f"{name.removesuffix('_perf.parquet')} ({d})" for name, d in digests.items())
+        yield f"Kernels of {source}, by table and digest: {', '.join(names)}."
 
 
 def newest(runs: Iterable[Run]) -> list[Run]:

@@ -104,9 +104,7 @@ OPERATIONS = {
         # Routing in real traffic is uneven. Under expert parallelism most of these tables send
         # all of a token's choices to the GPU that is timed, so they say nothing of a real one.
         "variant == 'power_law_1.01' and ep == 1 and tp <= 8 and m <= 16384 and dtype != 'fp8' "
-        "and not kernel.str.contains('w4a4mxfp4|nongated|situ|deepgemm') "
-        # SGLang's MXFP4 rows of this kernel widen the weights beforehand, which a server does not.
-        "and not (dtype == 'w4a16_mxfp4' and kernel == 'sglang_fused_moe_triton')",
+        "and not kernel.str.contains('w4a4mxfp4|nongated|situ')",
         lambda t: kernels.moe(t.m, t.experts, t.top_k, t.n / t.tp, t.k),
         required=("fixed", "weights", "products"),
         shape=_EXPERTS,

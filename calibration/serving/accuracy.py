@@ -1,21 +1,17 @@
-"""Scores serving terms on the reference runs, and sets the error bands."""
+"""Scores serving terms on the reference runs of vLLM on H100 and H200."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-import numpy as np
-
+from calibration.serving.bands import Miss
+from calibration.serving.fleet import Terms
 from calibration.serving.predict import predict
 from calibration.serving.reference import ReferenceRun
 from calibration.serving.terms import pricing
 from calibration.serving.validation import Compared, errors
-from planner.cost.bundled import Overheads
-from planner.cost.evidence import KINDS
-from planner.cost.profile import Profile
-
-BAND_QUANTILE = 0.9
+from planner.engines import deploy
 
 
 @dataclass(frozen=True)
@@ -25,11 +21,9 @@ class Scored:
     guessed: Compared
 
 
-def score(
-    runs: Iterable[ReferenceRun], profiles: Mapping[str, Profile], terms: Mapping[str, Overheads]
-) -> list[Scored]:
+def score(runs: Iterable[ReferenceRun], terms: Mapping[str, Terms]) -> list[Scored]:
     """Each run, with the terms that are given for its fold."""
-    prices = {fold: pricing(profiles, overheads) for fold, overheads in terms.items()}
+    prices = {fold: pricing(overheads) for fold, overheads in terms.items()}
     found = []
     for run in runs:
         recorded = guessed = Compared(run.recorded, predict(run.recorded, prices[run.fold]))
@@ -39,39 +33,25 @@ def score(
     return found
 
 
-def bands(held_out: Sequence[Scored]) -> dict[str, float]:
-    """A kind's band rests on every run of that kind or a simpler one, and is never narrower.
-
-    Guesses count, since a plan knows its own settings.
-    """
-    misses: list[float] = []
-    quantiles = []
-    for kind in KINDS:
-        misses += [one.guessed.miss for one in held_out if one.run.kind == kind]
-        quantiles.append(np.quantile(misses, BAND_QUANTILE))
-    return dict(zip(KINDS, np.maximum.accumulate(quantiles).round(3).tolist(), strict=True))
+def misses(held_out: Iterable[Scored]) -> Iterator[Miss]:
+    """Guesses count, since a plan knows its own settings."""
+    for one in held_out:
+        model = deploy(one.run.recorded.settings).model
+        assert model
+        yield Miss(one.run.kind, model.name.lower(), one.guessed.miss)
 
 
-def bands_without(table: str, held_out: Sequence[Scored]) -> dict[str, float]:
-    return bands([one for one in held_out if one.run.table != table])
-
-
-def coverage(runs: Iterable[Scored], band: Mapping[str, float], guessed: bool) -> float:
-    """The share of runs that are inside the band of their kind."""
-    return fmean(
-        (one.guessed if guessed else one.recorded).miss <= band[one.run.kind] for one in runs
-    )
-
-
-def held_out_errors(held_out: Sequence[Scored]) -> dict[str, dict[str, float]]:
-    """Of the runs as recorded, by table and load, with bands that the other tables set."""
+def held_out_errors(
+    held_out: Sequence[Scored], band: Mapping[str, float]
+) -> dict[str, dict[str, float]]:
+    """Of the runs as recorded, by table and load."""
     groups = defaultdict(list)
     for one in held_out:
         groups[one.run.table, one.recorded.group].append(one)
     found = {}
     for (table, group), runs in groups.items():
         figures = {metric: e["error"] for metric, e in errors(r.recorded for r in runs).items()}
-        figures["inside_band"] = coverage(runs, bands_without(table, held_out), guessed=False)
+        figures["inside_band"] = fmean(one.recorded.miss <= band[one.run.kind] for one in runs)
         rounded = {name: round(figure, 3) for name, figure in figures.items()}
         found[f"{table}/{group}/all"] = rounded | {"runs": len(runs)}
     return found

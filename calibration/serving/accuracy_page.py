@@ -1,17 +1,28 @@
 """The tables of docs/accuracy.md that are computed."""
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
 
-from calibration.serving.accuracy import Scored, bands, bands_without, coverage
-from calibration.serving.reference import TABLES
+import pandas as pd
+
+from calibration.serving import fleet, terms
+from calibration.serving.accuracy import Scored
+from calibration.serving.bands import Miss, bands, coverage, width
+from calibration.serving.fleet import Terms
+from calibration.serving.markdown import table
 from calibration.serving.runs import LABELS, Load
 from calibration.serving.terms import START
 from calibration.serving.validation import errors
-from planner.cost.bundled import Serving
+from planner.cost.bundled import ENGINES
 
 TPOT, TTFT = "tpot_mean_ms", "ttft_mean_ms"
+_KINDS = {
+    "dense": "Dense, 16-bit",
+    "quantized": "Dense, quantized",
+    "experts": "Experts",
+    "fleet": "Data-parallel ranks, or two pools",
+    "nvidia": "An NVIDIA GPU, from its datasheet",
+    "amd": "An AMD GPU, from its datasheet",
+}
 
 
 def _sweep(one: Scored, group: str = "unsaturated") -> bool:
@@ -50,50 +61,41 @@ def error_table(scored: Sequence[Scored]) -> str:
             error, bias = f"{recorded[metric]['error']:.1%}", f"{recorded[metric]['bias']:+.1%}"
             with_guesses = f"{guessed[metric]['error']:.1%}" if guesses else "–"
             rows.append((label, LABELS[metric], len(runs), error, bias, with_guesses))
-    return _table(("Runs", "Metric", "Count", "As recorded", "Bias", "With guesses"), rows, 2)
+    return table(("Runs", "Metric", "Count", "As recorded", "Bias", "With guesses"), rows, 2)
 
 
-def band_table(held_out: Sequence[Scored]) -> str:
-    """The bands that ship, then each table's coverage by bands that the others set."""
-    rows = [("All three: the bundled bands", *_percents(bands(held_out)), "–", "–")]
-    for table in TABLES:
-        band = bands_without(table, held_out)
-        runs = [one for one in held_out if one.run.table == table]
-        inside = (f"{coverage(runs, band, guessed):.0%}" for guessed in (False, True))
-        rows.append((f"All but `{table}`", *_percents(band), *inside))
-    kinds = ("16-bit dense", "Quantized", "Experts")
-    return _table(("Set on", *kinds, "Inside, as recorded", "Inside, with guesses"), rows, 1)
-
-
-def term_table(serving: Serving) -> str:
+def band_table(misses: Sequence[Miss], of_datasheets: Mapping[str, Sequence[Miss]]) -> str:
     rows = []
-    for name, start in asdict(START).items():
-        folds = [getattr(terms, name) for terms in serving.folds.values()]
-        figures = start, getattr(serving.overheads, name), min(folds), max(folds)
-        rows.append((f"`{name}`", *(f"{figure:.3g}" for figure in figures)))
-    return _table(("Term", "Start", "Bundled", "Least in a fold", "Most in a fold"), rows, 1)
+    for kind, band in bands(misses).items():
+        own = [miss for miss in misses if miss.kind == kind]
+        models = len({miss.model for miss in own})
+        rows.append(
+            (_KINDS[kind], len(own), models, f"±{band:.1%}", f"{coverage(misses, kind):.0%}")
+        )
+    for kind, runs in of_datasheets.items():
+        models = len({miss.model for miss in runs})
+        rows.append((_KINDS[kind], len(runs), models, f"±{width(runs):.1%}", "–"))
+    return table(("Deployment", "Runs", "Models", "Band", "Inside, held out"), rows, 1)
 
 
-def table_in(page: str, name: str) -> str:
-    found = _after_marker(name).search(page)
-    assert found, f"The page has no table named {name}."
-    return found[0]
+def term_table(engines: Terms, folds: Mapping[str, Terms]) -> str:
+    """Each fitted term, with its range over the folds that fit it."""
+    rows = []
+    for name, sharing in (*((name, ENGINES[:1]) for name in terms.FITTED), *fleet.FITTED):
+        in_fleet = (name, sharing) in fleet.FITTED
+        fitted = [
+            getattr(own[sharing[0]], name)
+            for own in folds.values()
+            if (len(own) == len(ENGINES)) == in_fleet
+        ]
+        figures = getattr(START, name), getattr(engines[sharing[0]], name), min(fitted), max(fitted)
+        rows.append((f"`{name}`", ", ".join(sharing), *(f"{figure:.3g}" for figure in figures)))
+    header = ("Term", "Engines", "Start", "Bundled", "Least in a fold", "Most in a fold")
+    return table(header, rows, 2)
 
 
-def with_tables(page: str, tables: Mapping[str, str]) -> str:
-    for name, table in tables.items():
-        page = _after_marker(name).sub(table, page)
-    return page
-
-
-def _after_marker(name: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<=<!-- computed: {name} -->\n)(?:\|.*\n)+")
-
-
-def _percents(band: Mapping[str, float]) -> list[str]:
-    return [f"±{width:.1%}" for width in band.values()]
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int) -> str:
-    rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
-    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, rule, *rows))
+def step_table(errors: pd.DataFrame) -> str:
+    """Of `composed_errors`: the median signed error of each phase."""
+    by_phase = errors.pivot_table("bias", ["model", "tp", "dp"], "phase", sort=False)
+    rows = [(*key, *(f"{bias:+.0%}" for bias in row)) for key, row in by_phase.iterrows()]
+    return table(("Model", "TP", "DP", *by_phase.columns.str.capitalize()), rows, 1)

@@ -28,7 +28,8 @@ BUDGET = (
 
 def with_assumptions(run: BenchmarkRun, blank: set[str]) -> BenchmarkRun:
     """`blank` names the columns that the row left empty."""
-    assert isinstance(load := run.load, Load)
+    load = run.load
+    assert isinstance(load, Load)
     pool, notes = deploy(run.settings), []
     settings: dict[str, Any] = {"ignore_eos": True}
     if "length_spread" in blank and load.arrival == "closed":

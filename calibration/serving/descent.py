@@ -4,7 +4,7 @@ Replays are slow and a little rough, so this is Gauss-Newton on wide finite diff
 Jacobian used for several steps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -42,9 +42,10 @@ class Descent:
     tick: Callable[[], None] = lambda: None
     # By the run's id and its step cost. Fits that share runs may share it.
     replayed: dict[tuple[int, StepCost], dict[str, float]] = field(default_factory=dict)
+    weights: Callable[[BenchmarkRun], Mapping[str, float]] = weights
 
     def __post_init__(self) -> None:
-        rows = [(i, *item) for i, run in enumerate(self.runs) for item in weights(run).items()]
+        rows = [(i, *item) for i, run in enumerate(self.runs) for item in self.weights(run).items()]
         self.figures = [(index, metric) for index, metric, _ in rows]
         self.deployments = [deploy(run.settings) for run in self.runs]
         self.trust = np.array([weight for *_, weight in rows])
@@ -82,6 +83,20 @@ class Descent:
         for _ in range(rounds):
             multipliers = self.improve(multipliers, self.jacobian(multipliers))
         return multipliers
+
+    def fit_on_one_jacobian(self, size: int, steps: int) -> Floats:
+        """For terms that add to a latency, whose logarithm's slope then falls as it grows."""
+        best: Floats = np.ones(size)
+        jacobian, first, length = self.jacobian(best), self.residuals(best), 1.0
+        here = first
+        for _ in range(steps):
+            trial = best + length * self._step(best, here, jacobian * np.exp(first - here)[:, None])
+            there = self.residuals(trial)
+            if self._loss(trial, there) < self._loss(best, here):
+                best, here = trial, there
+            else:
+                length /= 3
+        return best
 
     def _loss(self, multipliers: Floats, residuals: Floats) -> float:
         sizes = OUTLIER * np.arctan(np.hypot(residuals, TYPICAL_ERROR) / OUTLIER)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from planner.replay import ClosedLoop, Replay, replay
 from planner.trace.trace import NS, Prefixes, Trace
 
 Pricing = Callable[[Deployment], Cost]
+Found = TypeVar("Found")
 
 ROUNDS = 10  # requests per client, in a closed loop with no recorded duration
 UNTIMED_REQUESTS = 1000  # in an open loop with none
@@ -29,6 +30,8 @@ ENOUGH_REQUESTS, MAX_REPEATS = 200, 8
 def predict(run: BenchmarkRun, pricing: Pricing) -> dict[str, float]:
     """The run's figures as the planner predicts them."""
     try:
+        if run.unmodelled:
+            raise InputError(run.unmodelled)
         deployment = deploy(run.settings)
         cost = pricing(deployment)
         if isinstance(run.load, Sent):
@@ -52,10 +55,18 @@ def predict_all(
     pricing: Pricing,
     progress: Callable[[float], None] = lambda _: None,
 ) -> list[dict[str, float]]:
+    return for_each(runs, lambda run: predict(run, pricing), progress)
+
+
+def for_each(
+    runs: Sequence[BenchmarkRun],
+    work: Callable[[BenchmarkRun], Found],
+    progress: Callable[[float], None],
+) -> list[Found]:
     pool, found = ThreadPoolExecutor(os.cpu_count()), []
     try:
-        for figures_of_run in pool.map(lambda run: predict(run, pricing), runs):
-            found.append(figures_of_run)
+        for one in pool.map(work, runs):
+            found.append(one)
             progress(len(found) / len(runs))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -12,9 +12,10 @@ from calibration.serving.descent import STEPS_PER_JACOBIAN, Descent
 from calibration.serving.predict import Pricing, shortened
 from calibration.serving.runs import FEWEST_IN_PART, BenchmarkRun, Sent
 from calibration.serving.validation import Compared, Errors, compare, errors
+from planner.cost.bundled import profile_name
 from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.roofline import Rank
-from planner.cost.select import target_of
+from planner.cost.select import costs_of, target_of
 from planner.cost.step import Floats, StepCost
 from planner.deployment import Deployment
 from planner.engines import deploy
@@ -26,6 +27,7 @@ TERM_GROUPS = {
     "prefill attention": ("pair_ms", "window_pair_ms"),
     "per sequence": ("sequence_ms", "host_sequence_ms"),
     "front end": ("frontend_ms", "frontend_token_ms", "frontend_sequence_ms"),
+    "launches": ("launch_ms",),
 }
 MULTIPLIERS = ("smallest step", "per token", *TERM_GROUPS)
 ROUNDS = 2
@@ -98,7 +100,12 @@ def targets(runs: Sequence[BenchmarkRun]) -> dict[tuple[str, Target], list[Bench
                 "stage. Refine on runs without --pipeline-parallel-size; `servecast validate` "
                 "takes these."
             )
-        by_target[deployment.gpu.name, target].append(run)
+        if deployment.draft_method not in (None, "ngram"):
+            raise InputError(
+                f"{run.name} ran with a draft model, and a profile holds the cost of the target "
+                "alone. Refine on runs without speculation; `servecast validate` takes these."
+            )
+        by_target[profile_name(deployment.gpu.name, costs_of(deployment)), target].append(run)
     if not by_target:
         raise InputError("No run is marked as scored, so there is nothing to fit.")
     return by_target
@@ -154,8 +161,9 @@ def _refine(
             f"The profile was refined on one kind of traffic ({origin}). For other traffic it is "
             f"as sure as {base.profile.name}, ±{base.band:.0%}.",
         )
+    server = profile_name(gpu.name, costs_of(deployment))
     profile = Profile(
-        name=f"{gpu.name}-{model_label(model)}-tp{deployment.tp}{_precision(deployment)}-refined",
+        name=f"{server}-{model_label(model)}-tp{deployment.tp}{_variant(deployment)}-refined",
         source="measured",
         gpu=gpu.name,
         engine="the server that was benchmarked",
@@ -166,6 +174,7 @@ def _refine(
         caveats=caveats,
         target=target_of(deployment),
         step=cost.step,
+        scheduler=costs_of(deployment),
     )
     named = dict(zip(MULTIPLIERS, multipliers.tolist(), strict=True))
     return Refined(profile, named, errors(_steady(before)), held_out_error)
@@ -175,17 +184,22 @@ def _steady(compared: list[Compared]) -> list[Compared]:
     return [one for one in compared if not one.run.saturated] or compared
 
 
-def _precision(deployment: Deployment) -> str:
+def _variant(deployment: Deployment) -> str:
     assert deployment.model
-    weights, cache = deployment.model.quantization, deployment.model.kv_cache_dtype
-    return ("" if weights == "none" else f"-{weights}") + (
-        "" if cache == "auto" else f"-kv-{cache}"
-    )
+    words = {
+        f"-dp{deployment.data_parallel_size}": deployment.data_parallel_size > 1,
+        f"-{deployment.model.quantization}": deployment.model.quantization != "none",
+        f"-kv-{deployment.model.kv_cache_dtype}": deployment.model.kv_cache_dtype != "auto",
+    }
+    return "".join(word for word, holds in words.items() if holds)
 
 
 def _scaled(cost: StepCost, multipliers: list[float]) -> StepCost:
     base, rise, *others = multipliers
-    first = cost.curve_ms[0]
     for terms, multiplier in zip(TERM_GROUPS.values(), others, strict=True):
         cost = replace(cost, **{name: getattr(cost, name) * multiplier for name in terms})
-    return replace(cost, curve_ms=tuple(base * first + rise * (ms - first) for ms in cost.curve_ms))
+    curve, shared = (
+        tuple(base * times[0] + rise * (ms - times[0]) for ms in times)
+        for times in (cost.curve_ms, cost.shared_ms)
+    )
+    return replace(cost, curve_ms=curve, shared_ms=shared)

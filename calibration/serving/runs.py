@@ -92,8 +92,8 @@ def figures(ttft_ms: Any, e2e_ms: Any, output_tokens: Any, pooled: bool) -> dict
         if (known := ~np.isnan(values)).any():
             weights = gaps[known] if name == "tpot" and pooled else None
             found[f"{name}_mean_ms"] = float(np.average(values[known], weights=weights))
-            for percentile in (50, 99):
-                found[f"{name}_p{percentile}_ms"] = float(np.percentile(values[known], percentile))
+            p50, p99 = np.percentile(values[known], (50, 99)).tolist()
+            found |= {f"{name}_p50_ms": p50, f"{name}_p99_ms": p99}
     return {name: value for name, value in found.items() if name in METRICS and value > 0}
 
 

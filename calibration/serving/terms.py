@@ -1,15 +1,15 @@
 """Fits the serving terms to reference runs: to all of them, and without each fold."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import asdict, replace
 from functools import cache
 
 from calibration.serving.descent import Descent
 from calibration.serving.predict import Pricing, shortened
 from calibration.serving.reference import ReferenceRun
-from planner.cost.bundled import Overheads
+from planner.cost.bundled import ENGINES, Overheads, bundled_profile
 from planner.cost.compose import composed_cost
-from planner.cost.profile import Cost, Profile
+from planner.cost.profile import Cost
 from planner.cost.step import Floats, StepCost
 from planner.deployment import Deployment
 
@@ -33,27 +33,32 @@ START = Overheads(
     frontend_ms=100_000 * CALL_MS,  # a request's way through two HTTP stacks and the API server
     frontend_token_ms=10 * CALL_MS,  # the tokenizer
     frontend_sequence_ms=1_000 * CALL_MS,  # a token's way out, as an event of a stream
+    eager_launch_ms=1_000 * CALL_MS,  # a module's way through PyTorch and the engine's wrappers
+    mixer_layer_ms=10 * KERNEL_MS,  # twice a plain layer's small kernels
+    routing_variety=1,  # every token chooses for itself
 )
 PRIOR = 0.1  # doubling a term costs as much as one run's TPOT being 5% off
 ROUNDS = 2
 FITTED_REQUESTS = 1000
 # Runs of quantized and expert models lack too many settings to fit to. They only test.
 FITTED_KIND = "dense"
+FITTED = tuple(asdict(START))[:12]  # the others play no part in vLLM's dense steps
 
 
-def pricing(profiles: Mapping[str, Profile], overheads: Overheads) -> Pricing:
+def pricing(terms: Mapping[str, Overheads]) -> Pricing:
+    """With the bundled kernels, and these terms for each engine."""
+
     @cache
-    def cost(deployment: Deployment) -> Cost:
-        assert deployment.gpu
-        return composed_cost(profiles[deployment.gpu.name], deployment, overheads)
+    def cost(pool: Deployment) -> Cost:
+        assert pool.gpu
+        own = composed_cost(bundled_profile(pool.gpu, pool.scheduler), pool, terms[pool.scheduler])
+        return replace(own, prefill=cost(pool.prefill_pool)) if pool.prefill_pool else own
 
     return cost
 
 
-def fitter(
-    runs: Sequence[ReferenceRun], profiles: Mapping[str, Profile]
-) -> Callable[[str | None], Overheads]:
-    """A function that fits the terms from scratch, given the fold to leave out."""
+def fitter(runs: Sequence[ReferenceRun]) -> Callable[[str | None], Overheads]:
+    """A function that fits vLLM's terms from scratch, given the fold to leave out."""
     fitted = [
         (run.fold, shortened(run.guessed, FITTED_REQUESTS))
         for run in runs
@@ -61,12 +66,16 @@ def fitter(
     ]
     replayed: dict[tuple[int, StepCost], dict[str, float]] = {}
 
-    def priced(multipliers: Floats) -> Pricing:
-        return pricing(profiles, Overheads(*(multipliers * astuple(START)).tolist()))
-
     def fit(without: str | None) -> Overheads:
         seen = [run for fold, run in fitted if fold != without]
-        best = Descent(seen, priced, PRIOR, replayed=replayed).fit(len(astuple(START)), ROUNDS)
-        return Overheads(*(float(f"{term:.3g}") for term in best * astuple(START)))
+        descent = Descent(
+            seen, lambda m: pricing({ENGINES[0]: _terms(m)}), PRIOR, replayed=replayed
+        )
+        return _terms(descent.fit(len(FITTED), ROUNDS))
 
     return fit
+
+
+def _terms(multipliers: Floats) -> Overheads:
+    values = (m * getattr(START, name) for name, m in zip(FITTED, multipliers, strict=True))
+    return replace(START, **{k: float(f"{v:.3g}") for k, v in zip(FITTED, values, strict=True)})

@@ -35,7 +35,8 @@ def infer_settings(
 ) -> tuple[list[BenchmarkRun], list[str]]:
     """The runs with any guesses filled in, and a sentence for each server that has some."""
     telling = defaultdict(list)
-    for run in runs:
+    modelled = [run for run in runs if _is_modelled(run, pricing)]
+    for run in modelled:
         open_loop = isinstance(run.load, Load) and run.load.arrival != "closed"
         if open_loop and "ttft_mean_ms" in run.measured and run.scored and not run.saturated:
             telling[run.server].append(run)
@@ -57,12 +58,20 @@ def infer_settings(
                 f"{min(found):.0%} with it, and by {as_recorded:.0%} as recorded. "
                 "--async-scheduling and --engine-version override it."
             )
-    if any(_version_matters(run, pricing) for run in settled):
+    names = {run.name for run in modelled}
+    if any(_version_matters(run, pricing) for run in settled if run.name in names):
         notes.append(
             f"Runs that name no engine version were replayed as vLLM {VLLM.version}, which is a "
             "guess. Before 0.17, top-p made large batches slower. Give --engine-version."
         )
     return settled, notes
+
+
+def _is_modelled(run: BenchmarkRun, pricing: Pricing) -> bool:
+    try:
+        return not run.unmodelled and bool(pricing(deploy(run.settings)))
+    except InputError:
+        return False
 
 
 def _guesses(run: BenchmarkRun, pricing: Pricing) -> list[dict[str, Any]]:

@@ -1,15 +1,16 @@
 """Predicted against measured, for a set of runs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
 import numpy as np
 
-from calibration.serving.predict import Pricing, predict_all
+from calibration.serving.predict import Pricing, for_each, predict, predict_all
 from calibration.serving.runs import METRICS, BenchmarkRun
 from planner.engines import deploy
+from planner.errors import InputError
 
 WORST_SHOWN = 5
 
@@ -35,6 +36,11 @@ class WorstRun(TypedDict):
     error: float | None
 
 
+class PassedOver(TypedDict):
+    run_id: str
+    reason: str
+
+
 class ValidationRow(TypedDict):
     run_id: str
     server: str
@@ -52,6 +58,7 @@ class Validation(TypedDict):
     worst: list[WorstRun]
     profiles: dict[str, str]  # each one's source, by name
     runs: list[ValidationRow]
+    passed_over: list[PassedOver]
     warnings: list[str]
 
 
@@ -91,6 +98,24 @@ def compare(
     return list(map(Compared, runs, predict_all(runs, pricing, progress)))
 
 
+def compare_or_pass(
+    runs: Sequence[BenchmarkRun],
+    pricing: Pricing,
+    progress: Callable[[float], None] = lambda _: None,
+) -> tuple[list[Compared], list[PassedOver]]:
+    """The runs that can be modelled, and the reason for each of the others."""
+
+    def attempt(run: BenchmarkRun) -> Compared | PassedOver:
+        try:
+            return Compared(run, predict(run, pricing))
+        except InputError as error:
+            return {"run_id": run.name, "reason": str(error).removeprefix(f"{run.name}: ")}
+
+    found = for_each(runs, attempt, progress)
+    compared = [one for one in found if isinstance(one, Compared)]
+    return compared, [one for one in found if not isinstance(one, Compared)]
+
+
 def errors(compared: Iterable[Compared]) -> Errors:
     found = defaultdict(list)
     for one in compared:
@@ -118,7 +143,19 @@ def row_of(one: Compared) -> ValidationRow:
     }
 
 
-def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str]) -> Validation:
+def report(
+    compared: Sequence[Compared],
+    pricing: Pricing,
+    notes: Sequence[str],
+    passed_over: Sequence[PassedOver] = (),
+) -> Validation:
+    if not compared:
+        raise InputError(f"{passed_over[0]['run_id']}: {passed_over[0]['reason']}")
+    notes = [*notes, *dict.fromkeys(note for one in compared for note in one.run.assumed)]
+    reasons = Counter(one["reason"] for one in passed_over)
+    notes += [
+        f"Passed over {n:,} run{'s' if n > 1 else ''}: {why}" for why, n in reasons.most_common()
+    ]
     deployments = [deploy(one.run.settings) for one in compared]
     costs = {deployment: pricing(deployment) for deployment in dict.fromkeys(deployments)}
     scored = [(c, costs[d]) for c, d in zip(compared, deployments, strict=True) if c.run.scored]
@@ -140,5 +177,6 @@ def report(compared: Sequence[Compared], pricing: Pricing, notes: Sequence[str])
         ],
         "profiles": {cost.profile.name: cost.profile.source for cost in costs.values()},
         "runs": list(map(row_of, compared)),
+        "passed_over": list(passed_over),
         "warnings": [*notes, *dict.fromkeys(caveats)],
     }

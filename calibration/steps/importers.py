@@ -50,6 +50,7 @@ class Labels:
     quantization: str | None = None
     kv_cache_dtype: str | None = None
     max_num_seqs: int | None = None
+    data_parallel_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ def import_csv(store: Store, path: Path, labels: Labels) -> list[tuple[Run, int]
     ]
     if missing:
         raise InputError(f"{path} does not say what was measured. Add {' and '.join(missing)}.")
+    check_range("--data-parallel-size", labels.data_parallel_size, 1, 256)
     check_range("--tp", labels.tp, 1, MOST_TP)
     check_range("--max-num-seqs", labels.max_num_seqs, 1, MOST_TOKENS)
     # A flag labels a file that lacks the column, and picks from one that has it.
@@ -182,15 +184,17 @@ def _csv_run(path: Path, name: str, tp: int, rows: pd.DataFrame, labels: Labels)
         "quantization": model.quantization,
         "kv_cache_dtype": model.kv_cache_dtype,
     }
-    graphs = {}
+    stated: dict[str, object] = {}
+    if (ranks := labels.data_parallel_size or 1) > 1:
+        stated["settings"] = {"data_parallel_size": ranks, "enable_expert_parallel": True}
     if labels.max_num_seqs:  # no step is over the token budget, so that limit does not matter
-        graphs["largest_graph"] = largest_graph(labels.max_num_seqs, MOST_TOKENS)
-    content = json.dumps([columns | graphs, _samples(rows)])
+        stated["largest_graph"] = largest_graph(labels.max_num_seqs, MOST_TOKENS)
+    content = json.dumps([columns | stated, _samples(rows)])
     details = {
         "architecture": asdict(replace(model, source="")) if model.layers else None,
         "graph_padding": "vllm" in (labels.engine or "").lower(),
         "caveats": caveats,
-        **graphs,
+        **stated,
     }
     digest = hashlib.sha256(content.encode()).hexdigest()
     return Run(digest=digest, kind="steps", origin=path.name, details=details, **columns)

@@ -22,6 +22,7 @@ from planner.catalog.gpus import GPUS
 from planner.catalog.split import Split
 from planner.cost.profile import Coverage, Profile, Target
 from planner.cost.roofline import Rank
+from planner.cost.select import scheduler_named
 from planner.cost.step import TERMS, StepCost
 from planner.cost.work import LARGEST_GRAPH
 from planner.errors import InputError
@@ -31,6 +32,11 @@ from planner.store.tables import Run
 FEW_STEPS = 50
 POOR_FIT = 0.15
 MISLABELLED = 0.1  # with more of its steps beating the roofline, a run is of some other set-up
+
+ONE_RANK = (
+    "The steps are those of one data-parallel rank, and hold its waits for the others. A replay "
+    "adds its own waits, so it errs on the slow side."
+)
 
 
 @dataclass(frozen=True)
@@ -108,13 +114,19 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
     target: dict[str, Any] = {
         name: getattr(run, name) for name in ("model", "tp", "quantization", "kv_cache_dtype")
     }
-    dealt = run.details.get("settings", {}).get("enable_expert_parallel")
-    target["enable_expert_parallel"] = bool(dealt) and tp > 1
+    settings = run.details.get("settings", {})
+    ranks = target["data_parallel_size"] = settings.get("data_parallel_size", 1)
+    target["enable_expert_parallel"] = (
+        bool(settings.get("enable_expert_parallel")) and tp * ranks > 1
+    )
+    if ranks > 1:
+        caveats.append(ONE_RANK)
     profile = Profile(
         name=f"{run.gpu}-{run.model}-tp{tp}-run{run.id}",
         source="measured",
         gpu=run.gpu,
         engine=engine,
+        scheduler=scheduler_named(run.engine),
         band=round(min(band, 10), 4),
         coverage=Coverage(
             tokens=int((steps.prefill_tokens + steps.decode_requests).max()),

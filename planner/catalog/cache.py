@@ -50,6 +50,7 @@ def kv_element_bytes(model: Model) -> int:
     return 1 if model.kv_cache_dtype == "fp8" else 2
 
 
+@lru_cache(maxsize=1024)
 def request_cache(model: Model, tp: int) -> RequestCache:
     shard, size = Shard(model.hidden, tp), kv_element_bytes(model)
     caches = [half.cache(shard) for half in sublayers(model).elements()]

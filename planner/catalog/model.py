@@ -79,6 +79,10 @@ class Model:
     def mtp_layers(self) -> int:
         return self.mtp.count if self.mtp else 0
 
+    def __hash__(self) -> int:
+        """Of a few fields, as models are the keys of caches that a search asks very often."""
+        return hash((self.name, self.hidden, self.vocab, self.quantization, self.kv_cache_dtype))
+
     @property
     def layers(self) -> int:
         return sum(group.count for group in self.groups)

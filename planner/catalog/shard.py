@@ -1,6 +1,8 @@
 """What one GPU holds under tensor parallelism (TP) and pipeline parallelism."""
 
 from collections import Counter
+from collections.abc import ItemsView
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
@@ -17,6 +19,7 @@ _VOCAB_MULTIPLE = 64
 AnyOp = TypeVar("AnyOp", bound=Op)
 
 
+@lru_cache(maxsize=1024)
 def sublayers(model: Model, stage: range | None = None) -> Counter[Sublayer]:
     """Each mixer and MLP, with the number of layers that have it in the model or in one stage."""
     found: Counter[Sublayer] = Counter()
@@ -28,12 +31,16 @@ def sublayers(model: Model, stage: range | None = None) -> Counter[Sublayer]:
 
 def ops(model: Model, kind: type[AnyOp], split: Split) -> Counter[AnyOp]:
     """The layers' operations of one kind on one GPU, and how often a step runs each."""
-    found: Counter[AnyOp] = Counter()
+    return Counter({op: count for op, count in _ops(model, split) if isinstance(op, kind)})
+
+
+@lru_cache(maxsize=1024)
+def _ops(model: Model, split: Split) -> ItemsView[Op, int]:
+    found: Counter[Op] = Counter()
     for half, count in sublayers(model).items():
         for op in half.all_ops(Shard.of(model.hidden, split)):
-            if isinstance(op, kind):
-                found[op] += count
-    return found
+            found[op] += count
+    return found.items()
 
 
 def work_window(model: Model) -> int:
@@ -74,6 +81,7 @@ def valid_tps(model: Model, expert_parallel: bool = False) -> list[int]:
     return [split.tp for split in splits if not split_problem(model, split)]
 
 
+@lru_cache(maxsize=1024)
 def split_problem(model: Model, split: Split) -> str | None:
     if (tp := split.tp) < 1:
         return "TP must be at least 1"

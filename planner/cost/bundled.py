@@ -1,6 +1,6 @@
 """The profiles that ship with servecast."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +15,7 @@ ENGINES = ("vllm", "sglang", "trtllm")  # those whose kernels were timed
 
 @dataclass(frozen=True)
 class Overheads:
-    """What a served step costs beyond its measured kernels. One set serves every model and GPU."""
+    """What a served step costs beyond its measured kernels. Each engine has one set."""
 
     layer_ms: float  # launching a layer's norms, rotary embedding, activation and KV write
     activation_passes: float  # their memory traffic, over the least that they need
@@ -29,25 +29,22 @@ class Overheads:
     frontend_ms: float
     frontend_token_ms: float
     frontend_sequence_ms: float
-    eager_launch_ms: float = 0.0  # the host's time to start an operation outside a CUDA graph
-    routing_ms: float = 0.0  # an expert layer's choosing, sorting and summing, beyond its kernel
-    routing_variety: float = 1.0  # independent choices of experts, for each token of a step
-    expert_skew: float = 1.0  # the variance of an expert's popularity, over its mean squared
+    eager_launch_ms: float  # the host's time to start an operation outside a CUDA graph
+    mixer_layer_ms: float  # the gates, norms and reshapes of a recurrent layer or an indexer
+    routing_variety: float  # independent choices of experts, for each token of a step
 
 
 @dataclass(frozen=True)
 class Serving:
     """The terms that were fitted to served runs, and the error bands of composed step costs."""
 
-    overheads: Overheads
+    engines: dict[str, Overheads]
     bands: dict[str, float]  # by kind of deployment
     held_out_error: dict[str, dict[str, float]]  # of runs as recorded, with their fold's terms
     provenance: tuple[str, ...]
-    folds: dict[str, Overheads] = field(default_factory=dict)  # each fitted without those runs
-    engines: dict[str, Overheads] = field(default_factory=dict)  # `overheads` are vLLM's
 
     def overheads_of(self, scheduler: str) -> Overheads:
-        return self.engines.get(scheduler, self.overheads)
+        return self.engines.get(scheduler, self.engines[ENGINES[0]])
 
 
 def profile_name(gpu: str, scheduler: str) -> str:
@@ -59,7 +56,9 @@ def bundled_profile(gpu: Gpu, scheduler: str = ENGINES[0]) -> Profile:
     """vLLM's stands in for an engine whose kernels were not timed."""
     path = FOLDER / f"{profile_name(gpu.name, scheduler if scheduler in ENGINES else '')}.json"
     built_in = GPUS.get(gpu.name) == gpu  # a datasheet file may bear a built-in's name
-    return Profile.load(path) if built_in and path.exists() else datasheet_profile(gpu)
+    if built_in and path.exists():
+        return replace(Profile.load(path), band=serving().bands["dense"])
+    return replace(datasheet_profile(gpu), band=serving().bands[gpu.vendor])
 
 
 @cache

@@ -12,7 +12,6 @@ from planner.cost.profile import Cost, Profile
 from planner.cost.roofline import Rank
 from planner.cost.step import StepCost
 from planner.cost.tables import Tables
-from planner.cost.work import LARGEST_GRAPH
 from planner.deployment import Deployment
 from planner.engines import sorts_for_top_p
 from planner.errors import InputError
@@ -31,10 +30,10 @@ def composed_cost(
     tables = Tables(profile.kernels.tables, gpu)
     overheads = overheads or serving().overheads_of(deployment.scheduler)
     sampler = top_p.SORT if sorts_for_top_p(deployment) else top_p.KERNEL
-    graphed = 0 if deployment.scheduler in EAGER_PREFILLS else LARGEST_GRAPH
+    compiled = deployment.scheduler not in EAGER_PREFILLS
     rank = Rank(model, gpu, deployment.split)
     step = Composer(rank, tables, overheads).step_cost(
-        sampler, deployment.num_speculative_tokens, graphed
+        sampler, deployment.num_speculative_tokens, compiled
     )
     cost = Cost(step, profile, evidence.composed_band(profile, deployment), profile.caveats)
     if thin := "; ".join(evidence.thin_evidence(rank, tables.estimated)):

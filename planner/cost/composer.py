@@ -5,18 +5,21 @@ from dataclasses import replace
 import numpy as np
 
 from planner.catalog import shard
-from planner.catalog.ops import Gemm, MoeOp, Op
+from planner.catalog.ops import AttentionOp, Gemm, IndexerOp, MoeOp, Op, ScanOp
 from planner.catalog.precision import Precision
 from planner.cost import kernels, links, top_p
 from planner.cost.bundled import Overheads
 from planner.cost.datasheet import DTYPES
 from planner.cost.experts import experts_ms
-from planner.cost.kernels import KernelTable
 from planner.cost.mixers import mixer_terms
 from planner.cost.roofline import Rank, bytes_per_ms
 from planner.cost.step import Floats, StepCost
 from planner.cost.tables import Tables
+from planner.cost.work import LARGEST_GRAPH
 
+# Their expert kernel passes over every token's choices, as TensorRT-LLM's tables of EP show.
+SORTS_ALL = ("b200", "b300", "gb200", "gb300")
+_FIRST_KNOTS = 8
 TYPICAL_BATCH = 256  # sequences up to which the output head's cost is taken as a straight line
 
 
@@ -25,7 +28,8 @@ class Composer:
         self.rank, self.tables, self.overheads = rank, tables, overheads
         self.tokens = np.array(tables["gemm/bfloat16"].knots, float)
 
-    def step_cost(self, sampler: top_p.TopP, drafts: int = 0, graphed: int = 0) -> StepCost:
+    def step_cost(self, sampler: top_p.TopP, drafts: int = 0, compiled: bool = True) -> StepCost:
+        """`compiled` says that the engine compiles the model, and has graphs for small prefills."""
         model, overheads = self.rank.model, self.overheads
         byte_ms, whole_layers = 1 / bytes_per_ms(self.rank.gpu), model.sublayers / 2
         terms = mixer_terms(self.rank, self.tables, overheads.attention_setup, drafts)
@@ -47,11 +51,12 @@ class Composer:
             + self.all_reduce()
             + token_ms * self.tokens
             + (head[0] + terms.pop("fixed") + overheads.layer_ms * whole_layers)
+            + overheads.mixer_layer_ms * (self.rank.count(ScanOp) + self.rank.count(IndexerOp))
         )
         shared = np.zeros_like(own)
         for moe, layers in self.rank.ops(MoeOp):
             sending, together = self.exchange(moe)
-            own += layers * (sending + overheads.routing_ms)
+            own += layers * sending
             shared += layers * (together + self.experts(moe))
         alone = self.rank.split.dp == 1
         cost = StepCost(
@@ -63,8 +68,8 @@ class Composer:
             cost,
             shared_ms=() if alone else _monotone(shared),
             prefill_ms=overheads.prefill_layer_ms * whole_layers,
-            launch_ms=overheads.eager_launch_ms * self.launches(),
-            graphed_tokens=graphed,
+            launch_ms=overheads.eager_launch_ms * self.launches(compiled),
+            graphed_tokens=LARGEST_GRAPH if compiled else 0,
             host_ms=host_ms,
             host_sequence_ms=overheads.host_sequence_ms,
             frontend_ms=overheads.frontend_ms,
@@ -74,32 +79,47 @@ class Composer:
         )
         return self.rank.floored(cost, drafts)
 
-    def table(self, op: str, precision: Precision) -> KernelTable:
-        """That of the kernel which an engine would choose for this format on this GPU."""
+    def kernels_for(self, op: str, precision: Precision) -> list[str]:
+        """The tables of the kernels that can run this format on this GPU, the best first."""
         dtypes = [DTYPES[precision.kernel]]
         if precision.kernel == "fp8":
-            # Experts with one scale for each matrix take a kernel that few checkpoints ask for.
             in_blocks = precision.scale_group or op == "moe"
             dtypes = ["fp8_block", "fp8"] if in_blocks else ["fp8", "fp8_block", "fp8"]
         elif precision.kernel == "mxfp4":
             dtypes.insert(0, "w4a8_mxfp4_mxfp8")
         elif precision.kernel == "nvfp4" and not self.rank.gpu.fp4_tflops:
             dtypes = [DTYPES["int4"]]  # the weights are widened in the same way
-        return self.tables.first(*(f"{op}/{dtype}" for dtype in dtypes))
+        return [f"{op}/{dtype}" for dtype in dtypes]
 
     def gemm(self, gemm: Gemm, tokens: Floats) -> Floats:
-        return self.table("gemm", gemm.precision).ms(tokens, kernels.gemm(gemm.n, gemm.k))
+        table = self.tables.first(*self.kernels_for("gemm", gemm.precision))
+        times = table.ms(tokens, kernels.gemm(gemm.n, gemm.k))
+        if gemm.precision != Precision("fp8"):
+            return times
+        # These tables launch a kernel that quantizes the input, which a server fuses with the norm.
+        launches = (each.terms["fixed"] for each in (table, self.tables["gemm/bfloat16"]))
+        quantized, plain = (float(np.median(fixed[:_FIRST_KNOTS])) for fixed in launches)
+        return np.maximum(times - max(0, quantized - plain), plain)
 
     def experts(self, moe: MoeOp) -> Floats:
-        table, overheads = self.table("moe", moe.precision), self.overheads
-        return experts_ms(table, moe, self.tokens, overheads.routing_variety, overheads.expert_skew)
+        """Each engine can call the others' expert kernels, and a server is set up with the best."""
+        tables = self.tables.every(*self.kernels_for("moe", moe.precision))
+        sorts_all = self.rank.gpu.name in SORTS_ALL and not self.dispatches()
+        routing = self.overheads.routing_variety, sorts_all
+        times: Floats = np.min([experts_ms(each, moe, self.tokens, *routing) for each in tables], 0)
+        return times
+
+    def dispatches(self) -> bool:
+        """Whether ranks send tokens all-to-all, as they do across nodes, or gather them all."""
+        split = self.rank.split
+        return split.dp > 1 and split.ep == split.expert_gpus > self.rank.gpu.gpus_per_node
 
     def exchange(self, moe: MoeOp) -> tuple[Floats | float, Floats | float]:
         """Moving tokens between ranks: by one rank's tokens, and by those of all."""
         gpu, split = self.rank.gpu, self.rank.split
         if split.dp == 1:
             return 0.0, 0.0
-        if split.ep == split.expert_gpus > gpu.gpus_per_node:
+        if self.dispatches():
             return links.all_to_all_ms(gpu, moe, self.tokens / split.tp), 0.0
         size = 2 * moe.hidden * self.tokens
         return 0.0, links.gather_and_scatter_ms(gpu, split.expert_gpus, size)
@@ -118,9 +138,13 @@ class Composer:
         elements += sum(1.5 * op.n * layers for op, layers in self.rank.ops(Gemm) if op.activated)
         return 2 * elements
 
-    def launches(self) -> int:
-        """The operations that the host starts one by one, in a step outside a CUDA graph."""
-        return sum(layers for _, layers in self.rank.ops(Op))
+    def launches(self, compiled: bool) -> int:
+        """The operations that the host starts one by one, in a step outside a CUDA graph.
+
+        Compiled dense layers leave it so little to do that it keeps ahead of the GPU.
+        """
+        plain = self.rank.count(Op) == self.rank.count(Gemm) + self.rank.count(AttentionOp)
+        return 0 if compiled and plain else self.rank.count(Op)
 
 
 def _monotone(curve: Floats) -> tuple[float, ...]:

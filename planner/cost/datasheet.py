@@ -42,7 +42,9 @@ def datasheet_profile(gpu: Gpu) -> Profile:
         tables[f"prefill/{dtype}"] = _table((1,), fixed=ATTENTION_MS, products=product)
     for tp in (2, 4, 8):
         sizes = (1, 2**30)
-        ring = 2 * (tp - 1) / tp * np.array(sizes) / (LINK * gpu.link_gb_s * 1e6)
+        # AMD's figure is the sum of a link to each other GPU of the node.
+        share = (tp - 1) / 7 if gpu.vendor == "amd" else 1
+        ring = 2 * (tp - 1) / tp * np.array(sizes) / (LINK * share * gpu.link_gb_s * 1e6)
         tables[f"all_reduce/{tp}"] = _table(sizes, fixed=ALL_REDUCE_MS + ring)
     caveat = (
         f"No kernel of {gpu.label} was measured: its step costs are estimates from the datasheet. "

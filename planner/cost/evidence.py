@@ -10,7 +10,8 @@ from planner.cost.profile import Cost, Profile
 from planner.cost.roofline import Rank
 from planner.deployment import Deployment
 
-KINDS = ("dense", "quantized", "experts")  # from most evidence to least
+# From most evidence to least. A fleet has data-parallel ranks, or two pools.
+KINDS = ("dense", "quantized", "experts", "fleet")
 SERVED_GPUS = ("h100", "h200", "b200", "b300", "gb200", "gb300")  # those of the scored runs
 UNSERVED_BAND = 0.1  # for any other: about the held-out error of its kernel fits
 # Step costs that rest on a table from the datasheet, or on no measurement of their kind.
@@ -29,6 +30,8 @@ SPECULATION = (
 def kind_of(deployment: Deployment) -> str:
     """The kinds of deployment whose served runs differ most in error."""
     assert deployment.model
+    if deployment.prefill_replicas or deployment.data_parallel_size > 1:
+        return "fleet"
     if deployment.model.experts:
         return "experts"
     return "dense" if deployment.model.quantization == "none" else "quantized"
@@ -37,6 +40,8 @@ def kind_of(deployment: Deployment) -> str:
 def composed_band(profile: Profile, deployment: Deployment) -> float:
     # A profile's own band is that of the simplest kind of deployment. A stored one may be outdated.
     bands = serving().bands
+    if profile.source == "datasheet" and deployment.gpu:
+        return max(bands[deployment.gpu.vendor], bands[kind_of(deployment)])
     own = max(profile.band, bands[KINDS[0]])
     if profile.source == "composed" and profile.gpu not in SERVED_GPUS:
         own = max(own, math.hypot(bands[KINDS[0]], UNSERVED_BAND))

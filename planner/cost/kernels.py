@@ -57,16 +57,17 @@ def reached_share(groups: int, top_k: int) -> float:
 
 def moe(tokens: Size, experts: Size, top_k: Size, n: Size, k: Size) -> Features:
     """Experts of width n on a hidden size of k."""
-    return expert_work(touched_share(tokens, experts, top_k) * experts, tokens * top_k, n, k)
+    routed = tokens * top_k
+    return expert_work(touched_share(tokens, experts, top_k) * experts, routed, routed, n, k)
 
 
-def expert_work(touched: Size, routed: Size, n: Size, k: Size) -> Features:
-    """One GPU reads `touched` experts, and passes `routed` tokens through them."""
+def expert_work(touched: Size, routed: Size, handled: Size, n: Size, k: Size) -> Features:
+    """One GPU reads `touched` experts, passes `routed` tokens through, and sorts `handled`."""
     return {
         "fixed": 1,
         "weights": touched * n * k,
         "products": routed * n * k,
-        "activations": routed * k,
+        "activations": handled * k,
     }
 
 

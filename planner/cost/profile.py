@@ -42,6 +42,7 @@ class Target:
     quantization: Quantization = "none"
     kv_cache_dtype: KvCacheDtype = "auto"
     enable_expert_parallel: bool = False
+    data_parallel_size: int = 1
 
     def nameless(self) -> Self:
         """Equal for models of one architecture, whatever they are called."""
@@ -53,8 +54,9 @@ class Target:
 
     def __str__(self) -> str:
         experts = ", expert parallel" if self.enable_expert_parallel else ""
+        ranks = f" and DP {self.data_parallel_size}" if self.data_parallel_size > 1 else ""
         return (
-            f"{self.model} at TP {self.tp} "
+            f"{self.model} at TP {self.tp}{ranks} "
             f"(quantization {self.quantization}, KV cache {self.kv_cache_dtype}{experts})"
         )
 

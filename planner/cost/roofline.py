@@ -43,6 +43,10 @@ class Rank:
         """Each operation of one kind, and the number of layers that run it."""
         return shard.ops(self.model, kind, self.split).items()
 
+    def count(self, kind: type[Op]) -> int:
+        """How many operations of one kind a step runs."""
+        return sum(layers for _, layers in self.ops(kind))
+
     def least_curve_ms(self, tokens: Floats) -> Floats:
         """Reading the weights that a step must touch, or multiplying by them."""
         read, multiply = shard.head(self.model, self.tp).weight_bytes, 0.0

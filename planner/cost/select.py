@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from planner.catalog.gpus import gpu_key
-from planner.cost.bundled import bundled_profile
+from planner.cost.bundled import ENGINES, bundled_profile
 from planner.cost.compose import as_deployed, composed_cost
 from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.step import StepCost
 from planner.deployment import Deployment
+from planner.engines.registry import find_engine
 from planner.errors import InputError
 
 UNLIMITED = (
@@ -21,10 +22,19 @@ def target_of(deployment: Deployment) -> Target | None:
     model = deployment.model
     if not model:
         return None
-    dealt = deployment.enable_expert_parallel and deployment.tp > 1
-    return Target(
-        model_label(model), deployment.tp, model.quantization, model.kv_cache_dtype, dealt
-    )
+    precision, split = (model.quantization, model.kv_cache_dtype), deployment.split
+    return Target(model_label(model), split.tp, *precision, split.ep > 1, split.dp)
+
+
+def costs_of(deployment: Deployment) -> str:
+    """The engine whose step costs it takes: its own, or else vLLM's."""
+    return deployment.scheduler if deployment.scheduler in ENGINES else ENGINES[0]
+
+
+def scheduler_named(label: str) -> str:
+    """The engine with costs of its own that a label such as 'vLLM 0.20.1' names, if any."""
+    names = ((name, text) for name in ENGINES for text in (name, find_engine(name).label.lower()))
+    return next((name for name, text in names if label.lower().startswith(text)), "")
 
 
 @dataclass(frozen=True)
@@ -70,7 +80,7 @@ class Costs:
         if not (wanted and deployment.gpu):
             raise InputError("Give --model and --gpu, or else --step-cost or --profile.")
         stored = self.stored(deployment.gpu.name) if self.stored else ()
-        stored = [each for each in stored if each.scheduler in ("", deployment.scheduler)]
+        stored = [each for each in stored if each.scheduler in ("", costs_of(deployment))]
         passed_over = []
         for profile in stored:
             if profile.target and profile.target.nameless() == wanted.nameless():

@@ -14,32 +14,31 @@ LENDERS = ("sglang", "trtllm", "vllm")
 
 class Tables:
     def __init__(self, measured: Mapping[str, KernelTable], gpu: Gpu) -> None:
+        lenders = (bundled_profile(gpu, engine) for engine in LENDERS)
+        self.lent = [p.kernels.tables for p in lenders if p.kernels and p.source != "datasheet"]
         self.measured, self.gpu = measured, gpu
+        self.bundled = any(measured is tables for tables in self.lent)
         self.estimated: set[str] = set()  # what was asked for, and never measured on this GPU
 
     def __getitem__(self, key: str) -> KernelTable:
         return self.first(key)
 
     def first(self, *keys: str) -> KernelTable:
-        """The first that was measured, or else the datasheet's estimate of the last."""
+        """Of the first key that was measured: the profile's own, or else another engine's."""
+        return self.every(*keys)[0]
+
+    def every(self, *keys: str) -> list[KernelTable]:
+        """Each engine's, of the first key that was measured; or an estimate of the last key.
+
+        A user's own measurement stands alone.
+        """
         for key in keys:
-            if table := self.timed(key):
-                return table
+            if key in self.measured and not self.bundled:
+                return [self.measured[key]]
+            if found := [tables[key] for tables in (self.measured, *self.lent) if key in tables]:
+                return found
         self.estimated.add(keys[-1])
-        return _from_datasheet(self.gpu)[keys[-1]]
-
-    def timed(self, key: str) -> KernelTable | None:
-        """The profile's own, or else another engine's on the same GPU."""
-        return self.measured.get(key) or _lent(self.gpu).get(key)
-
-
-@cache
-def _lent(gpu: Gpu) -> dict[str, KernelTable]:
-    found: dict[str, KernelTable] = {}
-    for profile in (bundled_profile(gpu, engine) for engine in LENDERS):
-        if profile.kernels and profile.source != "datasheet":
-            found = profile.kernels.tables | found
-    return found
+        return [_from_datasheet(self.gpu)[keys[-1]]]
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import lru_cache
 
 from planner.catalog.cache import CacheLayout
 from planner.catalog.memory import kv_memory, weights_gib
@@ -25,6 +26,7 @@ class Capacity:
     weights_gib: float | None  # on the fullest GPU, the drafter's included
 
 
+@lru_cache(maxsize=1024)
 def capacity(deployment: Deployment) -> Capacity:
     engine, layout, length = engine_of(deployment), layout_of(deployment), deployment.length_limit
     pooled, most_running = _pool_blocks(deployment, layout)

@@ -86,7 +86,6 @@ class Engine:
     # What its predictions rest on.
     version: str | None = None  # whose rules, defaults and flags are followed unless one is given
     checked_against: str | None = None  # the release whose recorded steps it reproduces
-    own_costs: bool = False  # otherwise vLLM's step costs stand in
     sorts_for_top_p: Callable[[Release], bool] = lambda release: False  # the whole vocabulary
     # Its limits may be unbounded, so they count towards memory only up to vLLM's largest defaults.
     most_profiled_tokens: int = 16_384

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from planner.cost.evidence import SERVED_GPUS
 from planner.cost.profile import Cost
 from planner.deployment import Deployment
 from planner.metrics.notices import Code, Notice
 from planner.trace.reuse import TURN_TOKENS, reusable_share
 from planner.trace.trace import Trace
 
-CHECKED_GPUS = ("h100", "h200")  # those of the served runs in docs/accuracy.md
 DECISIVE_REUSE = 0.4  # of all tokens, in and out
 
 STATE_REUSE = (
@@ -18,7 +18,7 @@ STATE_REUSE = (
 
 def unchecked_gpus(cost: Cost) -> Iterator[Notice]:
     for profile in (each.profile for each in (cost, cost.prefill) if each):
-        composed = profile.source == "composed" and profile.gpu not in CHECKED_GPUS
+        composed = profile.source == "composed" and profile.gpu not in SERVED_GPUS
         if composed or profile.source == "datasheet":
             basis = "sums of kernel times" if composed else "estimates from the datasheet"
             yield Notice(

@@ -1,8 +1,10 @@
 """What a replay's figures rest on, or leave out."""
 
+from planner.cost.bundled import ENGINES
 from planner.cost.profile import Cost
 from planner.engines import engine_of
 from planner.engines.kv_plan import grows_by_chunk, layout_of
+from planner.engines.vllm import VLLM
 from planner.metrics import guesses
 from planner.metrics.logged import contradictions
 from planner.metrics.notices import Code, Notice, passed_on
@@ -99,17 +101,24 @@ def _idle_flags(replay: Replay) -> list[Notice]:
     return [Notice(Code.NO_EFFECT, text, subject=subject) for subject, text in texts.items()]
 
 
+def _stand_ins(replay: Replay) -> list[str]:
+    engine, profile, found = engine_of(replay.deployment), replay.cost.profile, []
+    if profile.source == "step-cost" or (engine is VLLM and profile.scheduler in ("", VLLM.name)):
+        return []
+    if not engine.checked_against:
+        found.append("the scheduler follows a description, not a recording")
+    if profile.scheduler != engine.name and (profile.step or engine.name not in ENGINES):
+        found.append(f"step costs are those of {profile.name}, which are not its own")
+    if not engine.own_memory_rule:
+        found.append("memory is sized as in vLLM")
+    return found
+
+
 def _assumed(replay: Replay) -> list[Notice]:
     deployment, found = replay.deployment, []
     engine, name = engine_of(deployment), deployment.scheduler
-    if not engine.own_costs and replay.cost.profile.source != "step-cost":
-        rules = "a description, not a recording"
-        if engine.checked_against:
-            rules = f"recordings of {engine.checked_against}"
-        text = (
-            f"The {name} scheduler follows {rules}. Step costs are the profile's and memory is "
-            "sized as in vLLM, so only batching differs."
-        )
+    if stand_ins := _stand_ins(replay):
+        text = f"For {engine.label}, {'; '.join(stand_ins)}."
         remedy = "Measure that engine with `servecast calibrate endpoint`."
         found.append(Notice(Code.VLLM_COSTS_STAND_IN, text, remedy, name))
     pipelined = deployment.pipeline_parallel_size > 1 and deployment.async_scheduling
@@ -146,6 +155,11 @@ def _assumed(replay: Replay) -> list[Notice]:
             "This engine's pools for hybrid models are not modelled. Sliding-window layers are "
             "taken to keep every token, and a cache hit to need no recurrent state."
         )
+        if engine.own_memory_rule:
+            text = (
+                "This engine's pools for windows and recurrent states are sized by its own rule. "
+                "The first is taken never to fill, and a cache hit to need no recurrent state."
+            )
         remedy = "Compare with --scheduler vllm, whose pool is modelled."
         found.append(Notice(Code.HYBRID_CACHE_STANDS_IN, text, remedy))
     return found

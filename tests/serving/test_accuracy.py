@@ -3,6 +3,7 @@
 After a change that moves them, `python -m calibration.bundle DATA --keep-fits` rewrites the page.
 """
 
+import os
 import re
 from dataclasses import replace
 from functools import cache
@@ -10,15 +11,18 @@ from pathlib import Path
 
 import pytest
 
-from calibration.serving import accuracy, terms
-from calibration.serving.accuracy_page import band_table, error_table, table_in, term_table
+from calibration.bundle import stored_folds
+from calibration.serving import accuracy, bands, fleet, fleet_accuracy, terms
+from calibration.serving.accuracy_page import band_table, error_table, step_table, term_table
+from calibration.serving.bands import Miss
+from calibration.serving.markdown import table_in
 from calibration.serving.reference import reference_runs
-from calibration.serving.validation import Compared
-from planner.catalog.gpus import GPUS
-from planner.cost.bundled import bundled_profile, serving
+from calibration.serving.tails import tail_table
+from calibration.steps.reference import composed_errors
+from planner.cost.bundled import serving
 
 PAGE = (Path(__file__).parents[2] / "docs" / "accuracy.md").read_text()
-PROFILES = {name: bundled_profile(gpu) for name, gpu in GPUS.items()}
+FOLDS = stored_folds()
 PERCENT = re.compile(r"[-+]?[\d.]+(?=%)")
 BOUNDS = [
     ("h100_sweeps/unsaturated", "tpot_mean_ms", 0.095),
@@ -28,12 +32,12 @@ BOUNDS = [
     ("h100_cache_hits/unsaturated", "ttft_mean_ms", 0.08),
     ("closed_loop/unsaturated", "tpot_mean_ms", 0.18),
 ]
-runs_in = cache(reference_runs)
+runs_in, fleet_in = cache(reference_runs), cache(fleet.fleet_runs)
 
 
 @cache
 def held_out(data):
-    return accuracy.score(runs_in(data), PROFILES, serving().folds)
+    return accuracy.score(runs_in(data), FOLDS)
 
 
 def assert_documented(name, table):
@@ -47,27 +51,26 @@ def assert_documented(name, table):
             )
 
 
-def test_held_out_errors_and_bands_are_as_documented(reference_data):
+def test_held_out_errors_are_as_documented(reference_data):
     assert_documented("held out", error_table(held_out(reference_data)))
-    assert_documented("bands", band_table(held_out(reference_data)))
-    assert serving().bands == pytest.approx(accuracy.bands(held_out(reference_data)), abs=0.002)
 
 
 def test_held_out_errors_do_not_grow(reference_data):
     """Rewriting the page does not move these bounds."""
-    found = accuracy.held_out_errors(held_out(reference_data))
+    found = accuracy.held_out_errors(held_out(reference_data), serving().bands)
     for runs, metric, bound in BOUNDS:
         assert found[f"{runs}/all"][metric] <= bound, (runs, metric)
-    for name, stored in serving().held_out_error.items():
+    for name in found:
+        stored = serving().held_out_error[name]
         for metric in {"tpot_mean_ms", "throughput_rps"} & stored.keys():
             assert stored[metric] == pytest.approx(found[name][metric], abs=0.005), name
 
 
 def test_the_bundled_terms_are_as_documented(reference_data):
     runs = [run for run in runs_in(reference_data) if run.table != "closed_loop"]
-    bundled = dict.fromkeys(serving().folds, serving().overheads)
-    assert_documented("bundled", error_table(accuracy.score(runs, PROFILES, bundled)))
-    assert table_in(PAGE, "terms") == term_table(serving())
+    bundled = dict.fromkeys(FOLDS, serving().engines)
+    assert_documented("bundled", error_table(accuracy.score(runs, bundled)))
+    assert table_in(PAGE, "terms") == term_table(serving().engines, FOLDS)
 
 
 def test_a_fold_learns_nothing_from_its_own_runs(reference_data, monkeypatch):
@@ -75,19 +78,50 @@ def test_a_fold_learns_nothing_from_its_own_runs(reference_data, monkeypatch):
     runs = list({run.fold: run for run in reversed(runs_in(reference_data))}.values())[:2]
     slower = {metric: 1.2 * value for metric, value in runs[0].guessed.measured.items()}
     changed = [replace(runs[0], guessed=replace(runs[0].guessed, measured=slower)), runs[1]]
-    fit, changed_fit = terms.fitter(runs, PROFILES), terms.fitter(changed, PROFILES)
+    fit, changed_fit = terms.fitter(runs), terms.fitter(changed)
     assert fit(runs[0].fold) == changed_fit(runs[0].fold)
     assert fit(None) != changed_fit(None)
 
 
-def test_a_band_keeps_large_errors_and_ignores_the_table_that_it_scores(reference_data):
-    def missing_by(share, run):
-        predicted = {metric: (1 + share) * value for metric, value in run.recorded.measured.items()}
-        return accuracy.Scored(run, *[Compared(run.recorded, predicted)] * 2)
+def test_a_fleet_fold_learns_nothing_from_its_own_model(reference_data, monkeypatch):
+    monkeypatch.setattr(fleet, "STEPS", 1)
+    left_out, kept = [r for r in fleet.sample(fleet_in(reference_data), 1) if not r.two_pools][:2]
+    assert left_out.model != kept.model
+    slower = {metric: 1.3 * value for metric, value in left_out.run.measured.items()}
+    changed = replace(left_out, run=replace(left_out.run, measured=slower))
+    fit, changed_fit = fleet.fitter([left_out, kept]), fleet.fitter([changed, kept])
+    assert fit(terms.START, left_out.model) == changed_fit(terms.START, left_out.model)
+    assert fit(terms.START, None) != changed_fit(terms.START, None)
 
-    scored = [
-        missing_by(0.9 if run.table == "closed_loop" else 0.1, run)
-        for run in runs_in(reference_data)
+
+def test_a_sample_of_the_fleet_table_beats_the_peer(reference_data):
+    scores = fleet_accuracy.score(fleet.sample(fleet_in(reference_data), 8), FOLDS)
+    assert sum(one.ours is not None for one in scores) >= 0.95 * len(scores)
+    both = [one for one in scores if one.ours and one.peer and not one.run.two_pools]
+    for metric, bound in (("tpot_mean_ms", 0.14), ("ttft_mean_ms", 0.4)):
+        ours = fleet_accuracy.mean_error((one.ours for one in both), metric)
+        assert ours < min(bound, fleet_accuracy.mean_error((one.peer for one in both), metric))
+
+
+@pytest.mark.skipif(not os.environ.get("SERVECAST_EVERY_SPLIT"), reason="`make accuracy` runs it")
+def test_the_whole_fleet_table_and_the_bands_are_as_documented(reference_data):
+    scores = fleet_accuracy.score(fleet_in(reference_data), FOLDS)
+    assert_documented("fleet", fleet_accuracy.headline_table(scores))
+    misses = [
+        *accuracy.misses(held_out(reference_data)),
+        *fleet_accuracy.misses(one for one in scores if one.run.nvidia),
     ]
-    assert accuracy.bands(scored)["experts"] == 0.9
-    assert set(accuracy.bands_without("closed_loop", scored).values()) == {0.1}
+    assert_documented("bands", band_table(misses, {}))
+    for kind, width in bands.bands(misses).items():
+        assert serving().bands[kind] == pytest.approx(width, abs=0.002)
+
+
+def test_tails_and_whole_steps_are_as_documented(reference_data):
+    assert_documented("tails", tail_table(reference_data))
+    assert_documented("steps", step_table(composed_errors(reference_data)))
+
+
+def test_a_band_keeps_large_errors_and_is_checked_on_other_models():
+    misses = [Miss("dense", "a", 0.1), *[Miss("experts", "b", 0.05), Miss("experts", "c", 0.9)] * 5]
+    assert bands.bands(misses) == {"dense": 0.1, "quantized": 0.1, "experts": 0.9, "fleet": 0.9}
+    assert bands.coverage(misses, "experts") == 0.5

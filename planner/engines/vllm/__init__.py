@@ -148,7 +148,6 @@ VLLM = Engine(
     needs_block_per_sequence=True,
     loading="aside",
     host_copies=_host_copies,
-    own_costs=True,
     sorts_for_top_p=lambda release: release < (0, 17),
     most_profiled_tokens=NO_BUDGET,
     most_profiled_seqs=NO_BUDGET,
