@@ -21,6 +21,10 @@ PIPELINE = (
     "No measurement covers pipeline parallelism: every stage is taken to be as slow as the one "
     "with the most layers. Check a running pipeline with `servecast validate`."
 )
+VLLM_FLEET = (
+    "No scored run has vLLM with data-parallel ranks or two pools: the error band is that of "
+    "SGLang's and TensorRT-LLM's."
+)
 SPECULATION = (
     "No scored run covers speculative decoding: the cost of drafts is composed from kernel times, "
     "and the acceptance length is yours. Check a running server with `servecast validate`."

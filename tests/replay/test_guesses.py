@@ -19,9 +19,9 @@ def said(result, words):
 
 
 @pytest.mark.parametrize("gpu", ["h100", "h200", "b200", "a100", "l40s"])
-def test_only_hopper_was_checked_against_a_server(gpu):
+def test_only_some_gpus_were_checked_against_a_server(gpu):
     result = planner.predict(chat(60), **LLAMA | {"gpu": gpu})
-    assert said(result, "never checked") == (gpu not in ("h100", "h200"))
+    assert said(result, "never checked") == (gpu not in ("h100", "h200", "b200"))
 
 
 def test_guesses_head_every_kind_of_result(servecast, tmp_path):
