@@ -78,6 +78,10 @@ class Pool(EngineSettings, ParallelLayout, _Essentials):
         return bool(self.kv_offloading_size) or self.preemption_mode == "swap"
 
     @property
+    def host_gib_per_gpu(self) -> float:
+        return (self.kv_offloading_size or 0) / (self.tp * self.pipeline_parallel_size)
+
+    @property
     def draft_method(self) -> str | None:
         """mtp, eagle or ngram, or None without speculation."""
         return draft_method(vars(self))

@@ -10,6 +10,7 @@ from planner.deployment.pool import draft_method
 from planner.engines.aliases import translate
 from planner.engines.capacity import capacity
 from planner.engines.engine import Engine, Settings
+from planner.engines.host_pool import offloading_conflicts
 from planner.engines.kv_plan import layout_of
 from planner.engines.overrides import overridden
 from planner.engines.registry import ENGINES, find_engine
@@ -156,4 +157,5 @@ def _conflicts(engine: Engine, pool: Deployment) -> Iterator[str]:
             "--pad-prompts does not go with chunked prefill, prefix caching or "
             "--kv-allocation paged. Leave out one or the other."
         )
+    yield from offloading_conflicts(pool)
     yield from engine.conflicts(pool)

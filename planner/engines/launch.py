@@ -129,6 +129,8 @@ def _stated(engine: Engine, launch: Launch, pool: Deployment) -> Settings:
     chosen |= {"max_num_batched_tokens": engine.step_tokens(pool), **_drafts(pool)}
     if chosen.pop("enable_expert_parallel", False) or pool.expert_parallel_size:
         chosen["expert_parallel_size"] = pool.split.ep
+    if pool.role == "decode" or not pool.kv_offloading_size:
+        chosen.pop("kv_offloading_size", None)
     if pool.quantization not in _APPLIED_AT_LOAD:
         chosen.pop("quantization", None)
     if pool.hf_overrides and pool.model:

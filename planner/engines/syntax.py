@@ -42,6 +42,7 @@ class Syntax:
     interpret: Callable[[Flags], Iterator[str]]
     pool_flags: tuple[str, ...]  # for a server of one pool; the first says which, by `roles`
     roles: Mapping[str, str]
+    before_pools: Callable[[Flags], None] = lambda flags: None  # takes what else those flags say
     ranks_share_mlps: bool = False  # even a dense model's, under DP attention
 
     @cached_property

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from planner.catalog.memory import GIB
 from planner.catalog.ops import ScanOp, SparseAttentionOp
 from planner.deployment import Deployment, Pool
 from planner.deployment.json_flags import as_json
@@ -97,6 +98,8 @@ def _amend(pool: Deployment, stated: Settings) -> Settings:
     amended = {**stated, "tp": pool.split.expert_gpus}
     if "kv_cache_tokens" in stated:
         amended.setdefault("free_gpu_memory_fraction", _STATED_FREE_SHARE)
+    if amended.pop("kv_offloading_size", None):
+        amended["host_cache_size"] = round(pool.host_gib_per_gpu * GIB)
     if pool.role == "prefill":  # or older releases refuse its requests
         amended["async_scheduling"] = False
     if pool.draft_method:
@@ -179,6 +182,7 @@ TRTLLM = Engine(
             "block_size": "--set kv_cache_config.tokens_per_block={}",
             "kv_cache_tokens": "--set kv_cache_config.max_tokens={}",
             "free_gpu_memory_fraction": "--set kv_cache_config.free_gpu_memory_fraction={}",
+            "host_cache_size": "--set kv_cache_config.host_cache_size={}",
             "kv_cache_dtype": "--set kv_cache_config.dtype={}",
             "data_parallel_size": "--set enable_attention_dp=true",
             "speculative_method": "--set speculative_config.decoding_type={}",

@@ -8,6 +8,7 @@ from planner.engines.vllm import VLLM
 from planner.metrics import guesses
 from planner.metrics.logged import contradictions
 from planner.metrics.notices import Code, Notice, passed_on
+from planner.metrics.offload import offloading_notices
 from planner.replay import Replay
 from planner.simulator import request as state
 from planner.simulator.jit import Array
@@ -31,6 +32,7 @@ def warnings(replay: Replay) -> list[Notice]:
         *_unserved(replay),
         *_idle_flags(replay),
         *_assumed(replay),
+        *offloading_notices(replay),
         *_unrecorded(replay),
         *contradictions(replay),
     ]

@@ -43,4 +43,4 @@ def gather(requests: Array, measured: Measured, samples: int) -> tuple[Array, Me
     gathered["preemptions"] = siblings["preemptions"].sum(axis=1)
     gathered["cached"] = siblings["cached"][:, 0]
     measured.step_rows["request"] //= samples
-    return gathered, measured.of_requests(chosen)
+    return gathered, replace(measured.of_requests(chosen), loaded=measured.loaded[::samples])

@@ -30,6 +30,8 @@ BOTH = [
     {"model": "qwen3-8b", "hf_overrides": YARN, "max_model_len": 131_072},
     {"prefill_replicas": 2},
     {"pipeline_parallel_size": 2},
+    {"tp": 2, "kv_offloading_size": 119.209},  # 64 GB for each GPU
+    {"tp": 4, "prefill_replicas": 1, "kv_offloading_size": 64},
     DRAFTS | {"speculative_method": "ngram"},
     DRAFTS | {"speculative_method": "eagle", "speculative_model": "org/head"},
     DRAFTS | {"speculative_method": "eagle3", "speculative_model": "org/head"},

@@ -134,7 +134,10 @@ def test_a_flag_takes_the_place_of_an_unknown_value(read):
         (f"{SERVE} --enforce-eager", "--enforce-eager, which is not modelled"),
         (f"{SERVE} --enable-lora --lora-modules a=sk-secret b=c", "--enable-lora, --lora-modules,"),
         (f"{SERVE} -O0 -cc.mode=0 --new-flag sk-secret", "--optimization-level, --cc, --new-flag"),
-        (f"{SERVE} --cpu-offload-gb 9 --kv-offloading-size 9", "--cpu-offload-gb, --kv-offl"),
+        (
+            f"{SERVE} --cpu-offload-gb 9 --kv-offloading-backend lmcache",
+            "--cpu-offload-gb, --kv-offl",
+        ),
         (f"VLLM_ATTENTION_BACKEND=X VLLM_API_KEY=sk-secret {SERVE}", "BACKEND, which is not"),
         (f'{SERVE} "$@"', "its own arguments"),
         (f"{SERVE} --config absent.yaml", "--config file is not at hand"),

@@ -1,5 +1,6 @@
 """What holds under every scheduler, memory mode, layout, kind of layer, router and event."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,8 @@ from planner.catalog.models import find_model
 from planner.deployment.engine_settings import ALLOCATIONS
 from planner.deployment.spec import ROUTERS
 from planner.engines import ENGINES, SCHEDULERS, deploy
+from planner.engines.kv_plan import layout_of
+from planner.errors import InputError
 from planner.metrics.attribution import parts_ns
 from planner.metrics.buckets import as_sent
 from planner.replay import replay
@@ -92,7 +95,22 @@ def draw(seed, **fixed):
         chosen |= off | {"pad_prompts": True, "long_prefill_token_threshold": 0}
     if engine.disaggregates and chosen["parallel_samples"] == 1:
         chosen["prefill_replicas"] = pick(0, 0, 1, 2)
-    return trace, deploy(chosen | fixed)
+    deployment = deploy(chosen | fixed)
+    with suppress(InputError):  # many of these do not offload
+        if pick(True, False):
+            deployment = deploy(chosen | fixed | offloading(deployment, pick))
+    return trace, deployment
+
+
+def offloading(deployment, pick):
+    """A host that holds a few prompts or all, and a link that loads one in a step or in many."""
+    size = layout_of(deployment).token_bytes * deployment.max_model_len
+    stored = size * deployment.pipeline_parallel_size * pick(1, 3, 100) + 2**26
+    return {
+        "kv_offloading_size": stored / 2**30,
+        "swap_gb_s": max(0.001, size / pick(2e6, 1e8)),
+        "preemption_mode": "recompute",
+    }
 
 
 def draw_ranks(seed):
@@ -155,6 +173,9 @@ def check_invariants(result):
         done
     ].all()
 
+    if len(result.measured.loaded):
+        assert (result.measured.loaded <= rows["cached"])[done].all()
+
     for metric, moment in (("ttft", "first_token"), ("e2e", "last_token")):
         parts = parts_ns(result, metric)[done]
         assert (parts >= 0).all()
@@ -173,6 +194,7 @@ def test_invariants_hold_in_every_combination(scheduler, allocation, router, req
 
 def check_alike(quick, slow):
     assert quick.requests[OUTCOME].tolist() == slow.requests[OUTCOME].tolist()
+    assert quick.measured.loaded.tolist() == slow.measured.loaded.tolist()
     assert steps_of(quick) == steps_of(slow)
     assert quick.measured.gaps.tolist() == slow.measured.gaps.tolist()
     for name in ("steps", "request_steps", "tokens", "padding_tokens", "busy_time"):

@@ -164,6 +164,7 @@ def _of_servers(
         started = [each for pool in pools.values() for each in pool]
         return _config(servers[0].syntax, *_of_one_pool(started, given, counts_copies), given)
     for server, flags, _ in (*pools["prefill"], *pools["decode"]):
+        server.syntax.before_pools(flags)
         for name in server.syntax.pool_flags:
             flags.pop(name, None)
     prefill, doubts = _of_one_pool(pools["prefill"], given, counts_copies=True)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
+from planner.catalog.memory import GIB
 from planner.deployment import flag, parse_value
 from planner.engines.sglang import SGLANG
 from planner.engines.sglang.launch import BUDGET, DP_CONSERVATIVENESS, MAX_PREFILL_TOKENS
@@ -18,6 +19,7 @@ _SAME = (
     *("config", "nnodes", "dtype", "max_prefill_tokens", "enable_dp_attention", "moe_a2a_backend"),
     *("enable_dp_lm_head", "moe_dense_tp_size", "moe_runner_backend", "disaggregation_mode"),
     "disaggregation_decode_enable_radix_cache",
+    *("enable_hierarchical_cache", "hicache_size"),
     *("attn_dp_size", "enable_priority_scheduling", "schedule_low_priority_values_first"),
     *("speculative_algorithm", "speculative_num_draft_tokens", "speculative_eagle_topk"),
 )
@@ -27,6 +29,7 @@ _USED = {
     **dict.fromkeys(("dp_size", "data_parallel_size"), "dp_size"),
     **dict.fromkeys(("ep", "expert_parallel_size"), "expert_parallel_size"),
     "speculative_draft_model": "speculative_model",
+    "enable_hicache": "enable_hierarchical_cache",
     "model_path": "model",
     "tensor_parallel_size": "tp",
     "pipeline_parallel_size": "pipeline_parallel_size",
@@ -49,9 +52,9 @@ _HARMLESS = (
 )
 # Its log lists every argument, changed or not. These others are off unless they are asked for.
 _NOTABLE = (
-    r"enable_(lora|hierarchical_cache|lmcache|torch_compile|two_batch_overlap"
+    r"enable_(lora|lmcache|torch_compile|two_batch_overlap"
     r"|deterministic_inference)|disable_cuda_graph|cpu_offload_gb"
-    r"|torchao_config|load_format"
+    r"|torchao_config|load_format|hicache_storage_backend"
 )
 _RESOLVED = {  # the scheduler's own line, once it has measured the memory
     "max_total_num_tokens": "kv_cache_tokens",
@@ -143,9 +146,26 @@ def _speculation(flags: Flags) -> Iterator[str]:
     yield from settle_drafts("SGLang", flags)
 
 
+def _host_cache(flags: Flags) -> Iterator[str]:
+    """Its size is in gigabytes for each GPU."""
+    enabled, size = _take(flags, "enable_hierarchical_cache", bool), _take(flags, "hicache_size")
+    if enabled and size > 0:
+        tp, stages = (
+            parse_value(flag(name), int, flags.get(name, "1"))
+            for name in ("tp", "pipeline_parallel_size")
+        )
+        flags["kv_offloading_size"] = str(round(size * tp * stages * 1e9 / GIB, 3))
+    elif enabled:
+        yield (
+            "SGLang's host cache is sized by --hicache-ratio, which is not read. It is replayed "
+            "only with --kv-offloading-size: give that many times a rank's KV cache (by default 2)."
+        )
+
+
 def _interpret(flags: Flags) -> Iterator[str]:
     take = partial(_take, flags)
     yield from _layout(flags)
+    yield from _host_cache(flags)
     if running := flags.pop("running_on_a_rank", None):
         flags["max_num_seqs"] = running
         flags["logged_size"] = flags["kv_cache_tokens"]

@@ -1,9 +1,11 @@
 """SGLang's launch line. Its sizes and limits count all the ranks of DP attention together."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from planner.catalog.cache import cache_layout
+from planner.catalog.memory import GIB
 from planner.deployment import Deployment, Pool, release_of
 from planner.engines.engine import Launch, Settings
 from planner.engines.hardware import all_to_all, formats, in_one_link_domain, is_amd
@@ -51,6 +53,8 @@ def _amend(pool: Deployment, stated: Settings) -> Settings:
         del amended["num_speculative_tokens"]
     if pool.role == "decode" and pool.enable_prefix_caching and decode_may_cache(pool):
         amended["disaggregation_decode_enable_radix_cache"] = True  # it is off there by default
+    if amended.pop("kv_offloading_size", None):  # it takes whole gigabytes for each GPU
+        amended["hicache_size"] = max(1, math.ceil(round(pool.host_gib_per_gpu * GIB / 1e9, 2)))
     # --max-total-tokens is only a ceiling on what the fraction leaves room for.
     if pool.model and pool.gpu and not pool.mem_fraction_static:
         own = None if pool.kv_size_is_stated else static_fraction(pool)
@@ -116,6 +120,7 @@ LAUNCH = Launch(
             "--moe-a2a-backend flashinfer_nvlink_one_sided --moe-runner-backend flashinfer_cutlass"
         ),
         "dispatched_tokens": "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK={}",
+        "hicache_size": "--enable-hierarchical-cache --hicache-size {}",
         "role": "--disaggregation-mode {}",
     },
     logs_pool_as="max_total_num_tokens",

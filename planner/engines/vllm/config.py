@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
+from planner.catalog.memory import GIB
 from planner.deployment import parse_value
 from planner.deployment.json_flags import json_object
 from planner.engines.speculation import method_named, read_config, settle_drafts
@@ -72,6 +73,11 @@ _STATEMENTS = {
     "logged_concurrency": rf"Maximum concurrency for [\d,]+ tokens per request: {_NUMBER}x",
     "max_model_len": rf"Maximum concurrency for {_NUMBER} tokens",
 }
+_HOST_BYTES = r"cpu_bytes_to_use\W{1,6}(\d[\d.e+]*)"
+_PLAIN_OFFLOADING = {
+    *("kv_connector", "OffloadingConnector", "kv_role", "kv_both", "kv_connector_extra_config"),
+    "cpu_bytes_to_use",
+}
 _LACKS_ARGUMENTS = "log_lacks_arguments"
 
 
@@ -123,7 +129,20 @@ def _interpret(flags: Flags) -> Iterator[str]:
         overrides["rope_scaling"] = json_object(scaling, "--rope-scaling")
         flags["hf_overrides"] = json.dumps(overrides)
     _nodes(flags)
+    _host_cache(flags)
     yield from _speculation(flags)
+
+
+def _host_cache(flags: Flags) -> None:
+    """Its connector may be named in full, alone or beside another."""
+    if flags.get("kv_offloading_backend") == "native":
+        del flags["kv_offloading_backend"]
+    config = flags.get("kv_transfer_config", "")
+    if "OffloadingConnector" in config and (size := re.search(_HOST_BYTES, config)):
+        gib = parse_value("cpu_bytes_to_use", float, size[1]) / GIB
+        flags.setdefault("kv_offloading_size", str(gib))
+        if set(re.findall(r"\w+", config.replace(size[1], ""))) <= _PLAIN_OFFLOADING:
+            del flags["kv_transfer_config"]
 
 
 def _nodes(flags: Flags) -> None:
@@ -172,5 +191,6 @@ SYNTAX = Syntax(
     after=_after,
     interpret=_interpret,
     pool_flags=("kv_transfer_config",),
+    before_pools=_host_cache,
     roles={"kv_producer": "prefill", "kv_consumer": "decode"},
 )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+from planner.catalog.memory import GIB
 from planner.deployment import Deployment, Pool
 from planner.engines.engine import Launch, Settings
 from planner.engines.hardware import all_to_all, in_one_link_domain, is_amd
@@ -18,10 +19,25 @@ def _all2all_backend(pool: Deployment) -> str:
     return "flashinfer_nvlink_one_sided" if in_one_link_domain(pool) else "deepep_v2"
 
 
+def _both_connectors(gib: float) -> str:
+    extra = "kv_connector_extra_config"
+    host = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}
+    connectors = [
+        {"kv_connector": "NixlConnector", "kv_role": "kv_producer"},
+        {**host, extra: {"cpu_bytes_to_use": round(gib * GIB)}},
+    ]
+    config = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
+    return json.dumps({**config, extra: {"connectors": connectors}}, separators=(",", ":"))
+
+
 def _amend(pool: Deployment, stated: Settings) -> Settings:
     amended = dict(stated)
     if amended.pop("expert_parallel_size", None):
         amended["enable_expert_parallel"] = True
+    if pool.role and (gib := amended.pop("kv_offloading_size", None)):
+        # That flag would replace the connector between the pools.
+        del amended["role"]
+        amended["kv_transfer_config"] = _both_connectors(gib)
     if all_to_all(pool):
         amended["all2all_backend"] = _all2all_backend(pool)
     if pool.num_speculative_tokens:
@@ -65,7 +81,7 @@ LAUNCH = Launch(
         *("kv_cache_memory_bytes", "hf_overrides", "speculative_config", "all2all_backend"),
         *("nnodes", "node_rank", "master_addr", "headless", "data_parallel_size"),
         *("data_parallel_size_local", "data_parallel_start_rank", "data_parallel_address"),
-        *("data_parallel_rpc_port", "kv_offloading_size"),
+        *("data_parallel_rpc_port", "kv_offloading_size", "kv_transfer_config"),
     ),
     phrases={
         "tp": "--tensor-parallel-size {}",
@@ -75,6 +91,7 @@ LAUNCH = Launch(
         ("role", "decode"): _KV_TRANSFER.replace("ROLE", "kv_consumer"),
     },
     since={
+        "kv_offloading_size": (0, 12),
         "scheduler_reserve_full_isl": (0, 19),
         "watermark": (0, 24),
         "max_concurrent_requests": (0, 29),

@@ -1,7 +1,7 @@
 """vLLM with offloading: a request takes its GPU blocks, and waits aside while they are loaded.
 
-Once they are, it goes before the queue. It can be neither preempted nor passed by another load,
-so a load starts only if every prompt under way can be finished beside it.
+Once they are, it goes before the queue. It cannot be preempted meanwhile, so a load starts only
+if it leaves room for the rest of every prompt that is under way.
 """
 
 from planner.simulator.jit import Record, kernel, outlined, wide
@@ -56,14 +56,15 @@ def _load(scheduler: Scheduler, hit: tuple[int, int], found: int) -> bool:
     for other in scheduler.running.all():
         if requests[other].sampled_at == NOT_SAMPLED:
             reserved += kv.growth(other, _whole(scheduler, requests[other]))
-    need = kv.need(index, hit, tokens, _whole(scheduler, requests[index]), True)
+    whole = kv.need(index, hit, tokens, _whole(scheduler, requests[index]), True)
+    need = kv.need(index, hit, tokens, tokens, False)
     spare = kv.pool.free - (settings.watermark_blocks if scheduler.running.size else 0)
-    if need + reserved > spare and kv.pool.used():
+    if max(whole, need + reserved) > spare and kv.pool.used():
         # Decoding only takes blocks away, unless they slide.
-        scheduler.stalled = not (reserved or settings.sliding_groups) and settings.reserve_full_isl
-        scheduler.blocker = KV_CACHE
+        steady = settings.reserve_full_isl and not (settings.sliding_groups or settings.drafts)
+        scheduler.stalled, scheduler.blocker = steady and whole > spare, KV_CACHE
         return False
-    if kv.need(index, hit, tokens, tokens, False) > spare:
+    if need > spare:
         return scheduler.reject(wide(OVER_KV_CACHE))
     kv.claim(index, hit[0], tokens)
     state = kv.host.states[index]
