@@ -87,8 +87,10 @@ class Descent:
     def fit_on_one_jacobian(self, size: int, steps: int) -> Floats:
         """For terms that add to a latency, whose logarithm's slope then falls as it grows."""
         best: Floats = np.ones(size)
-        jacobian, first, length = self.jacobian(best), self.residuals(best), 1.0
-        here = first
+        here = first = self.residuals(best)
+        # Doubling a term, so that one which is a floor is felt where it comes to bind.
+        doubled = np.array([self.residuals(best + step) for step in np.eye(size)])
+        jacobian, length = np.expm1(doubled - first).T, 1.0
         for _ in range(steps):
             trial = best + length * self._step(best, here, jacobian * np.exp(first - here)[:, None])
             there = self.residuals(trial)
