@@ -43,6 +43,7 @@ class Descent:
     # By the run's id and its step cost. Fits that share runs may share it.
     replayed: dict[tuple[int, StepCost], dict[str, float]] = field(default_factory=dict)
     weights: Callable[[BenchmarkRun], Mapping[str, float]] = weights
+    outlier: float = OUTLIER
 
     def __post_init__(self) -> None:
         rows = [(i, *item) for i, run in enumerate(self.runs) for item in self.weights(run).items()]
@@ -84,16 +85,19 @@ class Descent:
             multipliers = self.improve(multipliers, self.jacobian(multipliers))
         return multipliers
 
-    def fit_on_one_jacobian(self, size: int, steps: int) -> Floats:
-        """For terms that add to a latency, whose logarithm's slope then falls as it grows."""
+    def fit_relative_error(self, size: int, steps: int) -> Floats:
+        """On one Jacobian, for terms that add to a latency, and so to its relative error."""
+
+        def errors(multipliers: Floats) -> Floats:
+            return np.expm1(self.residuals(multipliers))
+
         best: Floats = np.ones(size)
-        here = first = self.residuals(best)
-        # Doubling a term, so that one which is a floor is felt where it comes to bind.
-        doubled = np.array([self.residuals(best + step) for step in np.eye(size)])
-        jacobian, length = np.expm1(doubled - first).T, 1.0
+        here, length = errors(best), 1.0
+        # Each is doubled, so that one which is a floor is felt where it comes to bind.
+        jacobian = (np.array([errors(best + step) for step in np.eye(size)]) - here).T
         for _ in range(steps):
-            trial = best + length * self._step(best, here, jacobian * np.exp(first - here)[:, None])
-            there = self.residuals(trial)
+            trial = best + length * self._step(best, here, jacobian)
+            there = errors(trial)
             if self._loss(trial, there) < self._loss(best, here):
                 best, here = trial, there
             else:
@@ -101,7 +105,7 @@ class Descent:
         return best
 
     def _loss(self, multipliers: Floats, residuals: Floats) -> float:
-        sizes = OUTLIER * np.arctan(np.hypot(residuals, TYPICAL_ERROR) / OUTLIER)
+        sizes = self.outlier * np.arctan(np.hypot(residuals, TYPICAL_ERROR) / self.outlier)
         return float(self.trust @ sizes + self.prior * np.square(multipliers - 1).sum() / 2)
 
     def _step(self, start: Floats, residuals: Floats, jacobian: Floats) -> Floats:
@@ -112,7 +116,7 @@ class Descent:
         step: Floats = np.zeros(len(start))
         for _ in range(30):
             sizes = np.hypot(residuals + jacobian @ step, TYPICAL_ERROR)
-            pull = self.trust / sizes / (1 + (sizes / OUTLIER) ** 2)
+            pull = self.trust / sizes / (1 + (sizes / self.outlier) ** 2)
             scale = np.sqrt(np.concatenate((pull, np.full(len(start), self.prior))))
             step = lsq_linear(design * scale[:, None], target * scale, bounds).x
         return step

@@ -32,7 +32,7 @@ FITTED = (
     *((name, ENGINES) for name in ("mixer_layer_ms", "routing_variety")),
 )
 WEIGHTS = {"tpot_mean_ms": 1.0, "ttft_mean_ms": 0.4}  # as repeats of a run agree
-STEPS = 4
+STEPS, OUTLIER = 3, 1.0
 # No model may outvote the others, and the largest runs take too long to replay so often.
 MOST_OF_A_GROUP, MOST_TOKENS = 32, 300_000
 
@@ -87,8 +87,10 @@ def fitter(runs: Sequence[FleetRun]) -> Callable[[Overheads, str | None], Terms]
             return pricing(_terms(vllm, multipliers))
 
         seen = [one.run for one in runs if one.model != without and one.run.name in names]
-        descent = Descent(seen, priced, PRIOR, replayed=replayed, weights=lambda _: WEIGHTS)
-        return _terms(vllm, descent.fit_on_one_jacobian(len(FITTED), STEPS))
+        descent = Descent(
+            seen, priced, PRIOR, replayed=replayed, weights=lambda _: WEIGHTS, outlier=OUTLIER
+        )
+        return _terms(vllm, descent.fit_relative_error(len(FITTED), STEPS))
 
     return fit
 
