@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 from dataclasses import dataclass
 from functools import cache
@@ -28,6 +29,15 @@ def reference_data():
         problem = f"no reference data in {folder}; set SERVECAST_REFERENCE_DATA"
         (pytest.fail if os.environ.get("SERVECAST_REQUIRE_ALL_TESTS") else pytest.skip)(problem)
     return folder
+
+
+@pytest.fixture(scope="session")
+def promtool():
+    """Its path. `prometheus` lies beside it."""
+    if not (found := shutil.which("promtool")):
+        problem = "no promtool on PATH; `.ci/prometheus FOLDER` unpacks Debian's"
+        (pytest.fail if os.environ.get("SERVECAST_REQUIRE_ALL_TESTS") else pytest.skip)(problem)
+    return Path(found)
 
 
 @pytest.fixture(autouse=True)
