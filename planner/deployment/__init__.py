@@ -1,5 +1,6 @@
 """Frozen descriptions of a fleet and of an SLO."""
 
+from planner.deployment.autoscale import Autoscale
 from planner.deployment.duration import duration_ms
 from planner.deployment.engine_settings import EngineSettings
 from planner.deployment.layout import ParallelLayout
@@ -14,6 +15,7 @@ __all__ = [
     "MAX_REPLICAS",
     "NAMED",
     "NO_BUDGET",
+    "Autoscale",
     "Deployment",
     "EngineSettings",
     "ParallelLayout",

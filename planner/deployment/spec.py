@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from planner.catalog.gpus import Gpu
+from planner.deployment.autoscale import Autoscale
 from planner.deployment.clients import Clients
 from planner.deployment.pool import KV_SIZES, NEEDS_A_MODEL, Pool
 from planner.deployment.setting import MAX_COUNT, MAX_REPLICAS, MAX_SECONDS, flag, setting
@@ -57,6 +58,11 @@ class Deployment(Clients, Pool):
     seed: int = setting(0, "For routers that draw at random.", within=(0, 2**32 - 1))
     fail_replica_at_s: float | None = setting(
         None, "Lose one replica this long after the first arrival.", within=(0, MAX_SECONDS)
+    )
+    autoscale: Autoscale | None = setting(
+        None,
+        "Kubernetes' HPA rule, as in min=1,max=8,metric=requests,target=32,startup=180s; "
+        "--replicas is then the size at the start.",
     )
     prefill_replicas: int = setting(
         0, "A separate pool for prefill; --replicas then only decode.", within=(0, MAX_REPLICAS)
@@ -128,7 +134,8 @@ class Deployment(Clients, Pool):
             own.setdefault("expert_parallel_size", self.prefill_expert_parallel_size)
         if own:  # a stated KV size is the decode pool's, and says nothing of other hardware
             own |= dict.fromkeys(KV_SIZES)
-        own |= {"replicas": self.prefill_replicas, "prefill_replicas": 0, "fail_replica_at_s": None}
+        own |= {"replicas": self.prefill_replicas, "prefill_replicas": 0}
+        own |= dict.fromkeys(("fail_replica_at_s", "autoscale"))
         return _PrefillPool(**vars(self) | own)
 
     def without_effect(self) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from planner.catalog.gpus import find_gpu
-from planner.deployment import MAX_COUNT, MAX_REPLICAS, NAMED, Deployment, Pool, flag
+from planner.deployment import MAX_COUNT, MAX_REPLICAS, NAMED, Autoscale, Deployment, Pool, flag
 from planner.deployment.pool import draft_method
 from planner.engines.aliases import translate
 from planner.engines.capacity import capacity
@@ -24,6 +24,10 @@ def deploy(settings: Settings) -> Deployment:
 
     resolved = resolve_names(settings)
     given = _ranks_as_replicas(_whole_experts(_whole_experts(dict(resolved), ""), "prefill_"))
+    if rule := given.get("autoscale"):
+        given["autoscale"] = Autoscale.parse(str(rule))
+        if "replicas" not in resolved:
+            given["replicas"] = given["autoscale"].min
     engine = find_engine(given.get("scheduler", Pool.scheduler))
     if model := given.get("model"):
         model = replace(model, top_p=given.get("top_p_sampling", model.top_p))
@@ -77,6 +81,11 @@ def _ranks_as_replicas(given: dict[str, Any]) -> dict[str, Any]:
     if model.experts if model else (dealt or given.get("enable_expert_parallel")):
         return given
     ranks = given.pop("data_parallel_size", 1)
+    if ranks > 1 and given.get("autoscale"):
+        raise InputError(
+            "A dense model's data-parallel ranks are replicas, which --autoscale adds one by one. "
+            "Leave out --data-parallel-size."
+        )
     given["replicas"] = given.get("replicas", 1) * ranks
     if given.get("prefill_replicas"):
         given["prefill_replicas"] *= given.pop("prefill_data_parallel_size", ranks)

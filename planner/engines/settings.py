@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from planner.deployment import NAMED, Deployment, flag, parse_value
+from planner.deployment.autoscale import rule_text
 from planner.deployment.json_flags import as_json
 from planner.engines.aliases import ALIASES
 from planner.engines.registry import ENGINES, SCHEDULERS
@@ -22,7 +23,7 @@ class Setting:
 
 SETTINGS = {
     item.name: Setting(
-        str if item.name in NAMED else item.type,
+        str if item.name in (*NAMED, "autoscale") else item.type,
         **{note: value for note, value in item.metadata.items() if note != "needs"},
     )
     for item in fields(Deployment)
@@ -50,6 +51,8 @@ def canonical(key: str) -> str:
 def read_setting(name: str, value: Any) -> Any:
     """A value for one of `ACCEPTED`, typed and within its limits."""
     setting = ACCEPTED[name]
+    if name == "autoscale":
+        return rule_text(value)
     if name == "speculative_config" and isinstance(value, dict):
         value = as_json(value)
     value = parse_value(flag(name), setting.annotation, value)

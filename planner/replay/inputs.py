@@ -59,6 +59,8 @@ class Recording:
 def simulator_job(
     trace: Trace, deployment: Deployment, cost: Cost, loop: ClosedLoop | None, keep: Recording
 ) -> Job:
+    if deployment.autoscale:
+        raise InputError("--autoscale is not replayed yet. Leave it out.")
     released, pool = releases(trace, deployment, loop), deployment.prefill_pool
     main = _pool_job(trace, deployment, cost, codes.DECODE_POOL if pool else codes.COLOCATED, keep)
     prefill, transfers = None, np.zeros(0, np.int64)
