@@ -32,12 +32,12 @@ def launch_command(deployment: Deployment) -> str:
     engine = engine_of(deployment)
     if not isinstance(launch := engine.launch, Launch):
         return launch(deployment)
-    deployment = replace(deployment, max_model_len=_length_that_starts(engine, deployment))
+    deployment = replace(deployment, max_model_len=length_that_starts(engine, deployment))
     pools = filter(None, (deployment.prefill_pool, deployment))
     return "\n".join(line for pool in pools for line in _lines(engine, launch, pool))
 
 
-def _length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
+def length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
     """An unset --max-model-len is the model's, which the server must have room for."""
     if deployment.max_model_len or not (default := deployment.length_limit):
         return deployment.max_model_len

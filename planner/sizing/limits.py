@@ -10,7 +10,7 @@ import numpy as np
 from planner.cost.select import Costs
 from planner.deployment import NO_BUDGET, Deployment
 from planner.engines import capacity, deploy, engine_of, resolve_names
-from planner.engines.launch import POOL_MARGIN, _length_that_starts
+from planner.engines.launch import POOL_MARGIN, length_that_starts
 from planner.errors import InputError
 from planner.sizing.design import Design
 from planner.sizing.results import parallelism
@@ -95,7 +95,7 @@ def _starting(trace: Trace, deployment: Deployment, any_layout: bool) -> Deploym
     if held and length and held < length and not deployment.max_model_len:
         # The launch line's margin gives way to the trace's longest request.
         needed = min(_longest(trace, length), held - deployment.block_size)
-        safe = _length_that_starts(engine_of(deployment), deployment) or length
+        safe = length_that_starts(engine_of(deployment), deployment) or length
         deployment = replace(deployment, max_model_len=max(safe, needed))
         room = capacity(deployment)
     if room.refusals:
