@@ -57,6 +57,18 @@ class TraceOptions:
     prefix_hit_rate: Annotated[
         float | None, _flag("SHARE", "Assume that this share of each prompt, 0 to 1, is shared.")
     ] = None
+    active_sessions: Annotated[
+        int | None, _flag("N", "Replace the traffic by N of its sessions, kept active.")
+    ] = None
+    duration: Annotated[
+        str | None, _flag("TIME", "For how long. Default: the trace's span, up to 30m.")
+    ] = None
+    ramp: Annotated[
+        str | None, _flag("TIME", "They join over this long. Default: a fifth of --duration.")
+    ] = None
+    max_pause: Annotated[
+        str | None, _flag("TIME", "Their longer pauses are cut to this. Default: 5m.")
+    ] = None
     seed: Seed = 0
 
     def load(self, name: str = "The log") -> "Trace":

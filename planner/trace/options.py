@@ -50,6 +50,10 @@ class Shape:
     rate_scale: float = 1.0
     shared_prefix: int | None = None
     prefix_hit_rate: float | None = None
+    active_sessions: int | None = None
+    duration: str | None = None  # these three are of `active_sessions`
+    ramp: str | None = None
+    max_pause: str | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -61,6 +65,8 @@ class Shape:
         check_range("--seed", self.seed, 0, 2**32 - 1)
         if self.shared_prefix and self.prefix_hit_rate:
             raise InputError("Give either --shared-prefix or --prefix-hit-rate, not both.")
+        if self.active_sessions is None and (self.duration or self.ramp or self.max_pause):
+            raise InputError("--duration, --ramp and --max-pause need --active-sessions N.")
 
 
 def parse_duration(text: str, flag: str) -> float:

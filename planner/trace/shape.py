@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from planner.errors import InputError, check_range
 from planner.trace import copies
+from planner.trace.active import keep_active
 from planner.trace.growth import INFERRED
 from planner.trace.hashes import blocks_in, chained
 from planner.trace.options import Shape, parse_duration
@@ -27,6 +28,10 @@ SAMPLE_ROWS = 2000
 
 def reshape(trace: Trace, shape: Shape) -> Trace:
     """Apply everything that `shape` asks for."""
+    return keep_active(_shaped(trace, shape), shape)
+
+
+def _shaped(trace: Trace, shape: Shape) -> Trace:
     tick = coarse_tick(trace.arrival_ns)
     if shape.jitter:
         trace = jitter(trace, tick, shape.seed)
