@@ -7,7 +7,7 @@ from typing import Any
 import streamlit as st
 
 from app import offered, profiles, session, ui
-from app.settings import ALL, OF_THE_FILE, as_text
+from app.settings import ALL, DRAWING, OF_THE_FILE, as_text
 from planner.catalog.gpus import GPUS
 from planner.deployment.slo import Objective
 from planner.errors import InputError
@@ -16,13 +16,20 @@ SEARCHED = ("replicas", "tp", "max_num_seqs", "max_num_batched_tokens")
 FIRST = ("trace", "model", "gpu", "rate_scale", "scheduler", "router", *SEARCHED)
 LAYOUT = ("data_parallel_size", "pipeline_parallel_size", "enable_expert_parallel")
 GROUPS = {  # folded away until one of their settings is set
+    "Sessions and cache": ("closed_loop", "active_sessions", "concurrency", "kv_offloading_size"),
     "Layout": LAYOUT,
     "Prefill pool": tuple(f"prefill_{name}" for name in ("replicas", "tp", *LAYOUT)),
     "Speculation": ("num_speculative_tokens", "acceptance_length", "speculative_method"),
 }
 GROUPED = [name for names in GROUPS.values() for name in names]
 TAILS = ("ttft", "tpot")
-OTHER_OBJECTIVES = ("ttft.p50=200ms", "itl.p99=100ms", "e2e.p99=30s", "99%:ttft=500ms,tpot=50ms")
+OTHER_OBJECTIVES = (
+    "ttft.p50=200ms",
+    "itl.p99=100ms",
+    "e2e.p99=30s",
+    "99%:ttft=500ms,tpot=50ms",
+    "session.p90=1.2x",
+)
 
 
 def bound(key: str, value: Any, store: Callable[[Any], None]) -> dict[str, Any]:
@@ -86,22 +93,25 @@ def sidebar(searching: bool = False) -> None:
         if not searching:
             row(partial(control, "replicas"), partial(control, "tp"))
         row(*(partial(_tail_limit, metric) for metric in TAILS))
-        row(partial(control, "scheduler", "vllm"), partial(control, "router", "round-robin"))
+        router = "the best" if searching else "round-robin"
+        row(partial(control, "scheduler", "vllm"), partial(control, "router", router))
         if not searching:
             row(*(partial(control, name) for name in SEARCHED[2:]))
         _other_objectives()
         for label, names in GROUPS.items():
-            _group(label, names, "searched" if searching and label == "Layout" else "default")
-        more(name for name in ALL if name not in (*FIRST, *GROUPED, *OF_THE_FILE))
+            _group(label, names, searching)
+        elsewhere = {*FIRST, *GROUPED, *OF_THE_FILE} - set(DRAWING[1:])
+        more(name for name in ALL if name not in elsewhere)
 
 
-def _group(label: str, names: Sequence[str], unset: str) -> None:
+def _group(label: str, names: Sequence[str], searching: bool) -> None:
     visitor = session.current()
     if any(name in visitor.settings for name in names):
         visitor.added.add(label)  # so that it stays open when its last setting is cleared
     with st.expander(label, expanded=label in visitor.added):
         for name in names:
-            control(name, unset)
+            searched = searching and name in (*LAYOUT, "kv_offloading_size")
+            control(name, "searched" if searched else "default")
 
 
 def more(names: Iterable[str], label: str = "More settings") -> None:

@@ -13,6 +13,7 @@ from planner.catalog.models import MODELS
 from planner.cli.dashboard import OFFERED
 
 SYNTHETIC = "synthetic_chat.csv"
+BUNDLED = {SYNTHETIC: "Synthetic chat (demo)", "synthetic_agent.csv": "Synthetic agents (demo)"}
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,15 @@ def file_name(name: str) -> str:
 
 
 def traces() -> dict[str, Source]:
-    """The operator's, then the bundled one. Each goes by its file's name unless that is taken."""
-    bundled = asset("traces") / SYNTHETIC
+    """The operator's, then the bundled ones. Each goes by its file's name unless that is taken."""
+    bundled = asset("traces")
     found: dict[str, Source] = {}
     for path in map(Path, _added("trace")):
-        name = str(path) if path.name in (*found, SYNTHETIC) else path.name
+        name = str(path) if path.name in (*found, *BUNDLED) else path.name
         found[name] = Source.of_path(path, name)
     if bundled.is_relative_to(Path.cwd()):
         bundled = bundled.relative_to(Path.cwd())
-    return found | {SYNTHETIC: Source.of_path(bundled, "Synthetic chat (demo)")}
+    return found | {name: Source.of_path(bundled / name, text) for name, text in BUNDLED.items()}
 
 
 def models() -> list[str]:

@@ -37,6 +37,10 @@ def show(plan: CapacityPlan) -> None:
         _draw(block)
     sections.pop("warnings", None)
     ui.warnings(plan["warnings"])
+    if caching := sections.pop("caching", None):
+        ui.heading(caching.heading)
+        for block in caching.blocks:
+            _draw(block, 320)
     frontier = sections.pop("frontier")
     ui.heading(frontier.heading)
     for block in frontier.blocks:

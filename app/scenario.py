@@ -29,6 +29,7 @@ from planner.sizing.results import ExaminedFleet, Headroom, TrafficSummary
 from planner.trace.options import ReadOptions, Shape
 from planner.trace.read import read_trace
 from planner.trace.shape import reshape
+from planner.trace.summary import cache_hit_rates
 from planner.trace.trace import Trace
 
 KEPT_TRACES = 4
@@ -61,6 +62,9 @@ class Traffic:
     def describe(self) -> TrafficSummary:
         return _describe(repr(self), self)
 
+    def hit_rates(self) -> dict[str, Any] | None:
+        return _hit_rates(repr(self), self)
+
 
 @st.cache_resource(max_entries=KEPT_TRACES, ttl=KEPT_FOR, show_spinner="Reading the trace")
 def _read(key: str, _traffic: Traffic) -> Trace:
@@ -70,6 +74,11 @@ def _read(key: str, _traffic: Traffic) -> Trace:
 @_keep_result
 def _describe(key: str, _traffic: Traffic) -> TrafficSummary:
     return evidence.traffic(_traffic.load())
+
+
+@_keep_result
+def _hit_rates(key: str, _traffic: Traffic) -> dict[str, Any] | None:
+    return cache_hit_rates(_traffic.load())
 
 
 def origin(settings: Settings) -> Origin:

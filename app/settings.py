@@ -22,10 +22,13 @@ Settings = dict[str, Any]  # holds only those that are set
 
 NONE = "none"  # as a model or GPU: the step costs need none
 LARGEST = 2**53 - 1  # that a browser can hold
+MAX_ACTIVE = 100_000
+DRAWING = ("active_sessions", "duration", "ramp", "max_pause")  # from a file's sessions
 # These belong to one file, and are put away when another is chosen.
 OF_THE_FILE = (
     *(item.name for item in fields(ReadOptions) if item.name != "seed"),
     *("jitter", "window", "busiest"),
+    *DRAWING,
 )
 SHAPING = ("rate_scale", "prompt_scale", "output_scale", "shared_prefix", "prefix_hit_rate")
 
@@ -118,7 +121,14 @@ _WORDING: dict[str, dict[str, Any]] = {
     "router": {"label": "Router"},
     "max_num_seqs": {"label": "Max sequences"},
     "max_num_batched_tokens": {"label": "Token budget"},
-    "rate_scale": {"label": "Traffic multiple", "help": "Play the trace this many times faster."},
+    "rate_scale": {
+        "label": "Traffic multiple",
+        "help": "Play the trace so many times faster, or multiply its sessions.",
+    },
+    "active_sessions": {"label": "Active sessions", "within": (1, MAX_ACTIVE)},
+    "closed_loop": {"label": "Closed loop"},
+    "concurrency": {"label": "Concurrency"},
+    "kv_offloading_size": {"label": "Offload size (GiB)"},
     "profile": {"help": "Where step costs come from. By default the newest saved one that fits."},
 }
 ALL = {

@@ -16,7 +16,19 @@ def tiles(
     """`headroom` is None until the headroom is known."""
     earlier = {check["slo"]: check for check in before["predicted"]["slo"]} if before else {}
     checks = [_check(check, earlier.get(check["slo"])) for check in fleet["predicted"]["slo"]]
-    return [*checks, _cost(fleet, before), _headroom(headroom, headroom_before)]
+    cost, margin = _cost(fleet, before), _headroom(headroom, headroom_before)
+    return [*checks, *_given_up(fleet, before), cost, margin]
+
+
+def _given_up(fleet: ExaminedFleet, before: ExaminedFleet | None) -> list[Tile]:
+    def share(of: ExaminedFleet | None) -> float | None:
+        sessions = of["predicted"].get("sessions") if of else None
+        return sessions["throughput_given_up"] if sessions else None
+
+    if (now := share(fleet)) is None:
+        return []
+    change = "" if (earlier := share(before)) is None else f"was {earlier:.1%}"
+    return [Tile("Throughput given up", f"{now:.1%}", "by sessions, against an idle fleet", change)]
 
 
 def _check(check: SloRow, before: SloRow | None) -> Tile:
@@ -24,7 +36,8 @@ def _check(check: SloRow, before: SloRow | None) -> Tile:
         return Tile("Backlog", f"+{growth:.3g} / s", "requests pile up without end", met=False)
     note, change = f"worst window: {findings.worst_window(check)}", ""
     if before:
-        change = _change(check["value_ms"], before["value_ms"], findings.predicted(before))
+        now, earlier = (each.get("slowdown", each["value_ms"]) for each in (check, before))
+        change = _change(now, earlier, findings.predicted(before))
     return Tile(check["slo"], findings.predicted(check), note, change, check["met"])
 
 
@@ -43,6 +56,8 @@ def _headroom(headroom: Headroom | None, headroom_before: Headroom | None) -> Ti
         note = f"misses even at {LIGHTER_LOADS[-1]:.0%} of this traffic"
     elif headroom["breaks_at_load"] is None:
         note = f"holds even at {holds:g}× this traffic"
+    elif sessions := headroom["active_sessions"]:
+        note = f"meets the SLO up to {wording.count(sessions, 'active session')}"
     else:
         note = f"meets the SLO up to {holds:g}× this traffic"
     return Tile(

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from planner.cost.select import Costs
+from planner.deployment import parse_value
 from planner.deployment.slo import METRICS, parse_slo
 from planner.engines import deploy
 from planner.engines.current import spelled_out
@@ -71,6 +72,19 @@ class Plan:
         found = self.data.get("speculation")
         return pd.json_normalize(found["curve"] if found else [], sep="_")
 
+    @property
+    def caching(self) -> pd.DataFrame:
+        """The GPUs that each router and size of host memory takes. Empty if not searched."""
+        found = self.data.get("caching")
+        return _frame(found["options"] if found else [])
+
+    @property
+    def session_capacity(self) -> pd.DataFrame:
+        """The active sessions that the recommended fleet and today's carry. Empty without any."""
+        found: Mapping[str, Any] = self.data.get("session_capacity") or {}
+        fleets = {name: carried for name, carried in found.items() if carried}
+        return _frame(list(fleets.values())).set_axis(list(fleets))
+
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write .html, .md or .json."""
         _require("A report's name", path, (str, os.PathLike), "a path")
@@ -124,6 +138,7 @@ def plan(
     headroom: float | str = 0,
     spare: int = 0,
     current: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    host_memory: float | None = None,
     cluster: str | None = None,
     progress: Callable[[float], None] | None = None,
     **options: Any,
@@ -149,6 +164,7 @@ def plan(
         headroom,
         int(spare),
         today,
+        None if host_memory is None else parse_value("host_memory", float, str(host_memory)),
     )
     sources = trace if isinstance(trace, list | tuple) else [trace]
     paths = [as_argument(source) for source in sources if isinstance(source, str | Path)]
@@ -180,7 +196,8 @@ def predict(
     columns = {
         "request_id": requests.ids(),
         "status": pd.Categorical.from_codes(result.requests["status"], STATUS_NAMES),
-        "arrival_s": requests.arrival_ns / NS,
+        "arrival_s": result.requests["arrival"] / NS,
+        "session": requests.sessions.id if requests.sessions else None,
         "tenant": requests.tenant,
         "priority": requests.priority,
         "prompt_tokens": requests.prompt_tokens,

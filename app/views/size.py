@@ -8,13 +8,14 @@ import streamlit as st
 from app import controls, offered, plan, profiles, scenario, session, ui
 from app.settings import ALL, Settings, as_text, pick
 from planner.report import saved
+from planner.sizing.caching import HOST_GIB_PER_GPU
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import MEASURES, Question
 from planner.sizing.results import CapacityPlan
 from planner.sizing.unattainable import Unattainable
 
 ALSO = {
-    "router": "Routers",
+    "router": "Every router",
     "scheduler": "Schedulers",
     "split": "A separate prefill pool",
     "kv-cache-dtype=auto,fp8": "fp8 KV cache",
@@ -30,7 +31,8 @@ def page() -> None:
     ui.title(
         "Size a fleet",
         "Searches replicas, the layout and the two scheduler limits for the cheapest fleet that "
-        "meets the SLO in the sidebar. What is set there is held.",
+        "meets the SLO in the sidebar, and the router and offload size if prompts share prefixes. "
+        "What is set there is held.",
     )
     settings = visitor.settings
     start, question = _ask(settings)
@@ -68,7 +70,7 @@ def _ask(settings: Settings) -> tuple[bool, Question]:
         **KEPT,
     )
     start = fourth.button("Run the search", "search", type="primary", width="stretch")
-    with st.expander("Other GPUs, prices and today's fleet"):
+    with st.expander("Other GPUs, prices, host memory and today's fleet"):
         asked, fixed = _further(settings)
     free = {k: v for k, v in settings.items() if k not in controls.SEARCHED or k in fixed}
     asked["search"] = [*(word for word in ALSO if word in also), *asked.get("search", ())]
@@ -101,6 +103,18 @@ def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
             asked["price"] = [prices]
     asked["minimize"] = left.selectbox(
         "Minimize", MEASURES, None, key="minimize", help="By default, cost if GPUs differ.", **KEPT
+    )
+    asked["host_memory"] = left.number_input(
+        "Host memory a node (GiB)",
+        0.0,
+        1e5,
+        None,
+        128.0,
+        "%g",
+        "host_memory",
+        "The most that KV offloading may use, where prompts share prefixes. 0 allows none.",
+        placeholder=f"{HOST_GIB_PER_GPU} for each GPU",
+        **KEPT,
     )
     today = pick(settings, controls.SEARCHED)
     fixed = right.multiselect(

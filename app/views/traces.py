@@ -3,15 +3,16 @@
 import math
 import shlex
 from functools import partial
+from typing import Any
 
 import streamlit as st
 
 from app import controls, session, ui, uploads
 from app.scenario import Traffic
-from app.settings import OF_THE_FILE, SHAPING
+from app.settings import DRAWING, OF_THE_FILE, SHAPING
 from planner.cli.trace import facts
 from planner.errors import InputError
-from planner.report import charts
+from planner.report import cache_charts, charts
 from planner.sizing.results import TrafficSummary
 from planner.trace.fields import parse_columns
 from planner.trace.options import parse_duration
@@ -35,9 +36,11 @@ def page() -> None:
             help="CSV, JSON lines, Parquet or xlsx; plain, gzip or zstd. The format is detected.",
         )
         ui.text("", "An upload is held in memory for this browser tab alone.")
-        controls.more((n for n in OF_THE_FILE if n != "columns"), "More ways to read it")
+        controls.more(
+            (n for n in OF_THE_FILE if n not in ("columns", *DRAWING)), "More ways to read it"
+        )
     controls.stop_at_problems()
-    settings = {name: value for name, value in visitor.settings.items() if name not in SHAPING}
+    settings = {k: v for k, v in visitor.settings.items() if k not in (*SHAPING, *DRAWING)}
     traffic = Traffic.of(settings)
     note = "As it was read, before any traffic multiple. What-if and Size use this trace."
     ui.title(traffic.source.label, note)
@@ -50,7 +53,7 @@ def page() -> None:
         if whole["synthetic"]:
             ui.notice("info", "This trace is synthetic, not real traffic. Upload your own.")
         _window(whole["span_s"])
-        _show(traffic.describe())
+        _show(traffic.describe(), traffic.hit_rates())
         _columns(expanded="columns" in settings)
     seed = ["--seed", str(settings["seed"])] if "seed" in settings else []
     ui.command(shlex.join(["servecast", "trace", "inspect", *traffic.words, *seed]))
@@ -67,9 +70,12 @@ def _take_upload() -> None:
         st.session_state.logs = st.session_state.get("logs", 0) + 1
 
 
-def _show(summary: TrafficSummary) -> None:
-    drawn = [charts.arrivals] if summary["rate_series"] else []
-    ui.side_by_side([chart(summary) for chart in (*drawn, charts.lengths)], 260)
+def _show(summary: TrafficSummary, cache: dict[str, Any] | None) -> None:
+    kinds = [charts.arrivals] if summary["rate_series"] else []
+    drawn = [chart(summary) for chart in (*kinds, charts.lengths)]
+    ui.side_by_side([*drawn, cache_charts.hits_against_size(cache)] if cache else drawn, 260)
+    if cache and cache["requests"] < summary["requests"]:
+        ui.text("", f"The hit rates are those of the first {cache['requests']:,} requests.")
     left, right = st.columns(2, gap="medium")
     with left:
         skipped = [] if summary["skipped"] else [("Skipped", "nothing")]
@@ -78,6 +84,10 @@ def _show(summary: TrafficSummary) -> None:
         lengths = {"prompt": summary["prompt_length"], "output": summary["output_length"]}
         rows = [(name, *(f"{n:,.0f}" for n in found.values())) for name, found in lengths.items()]
         ui.table(("Tokens", *summary["prompt_length"]), rows)
+        if turns := summary.get("session_turns"):
+            each = {"turns": turns, "pause (s)": summary["think_s"] or {}}
+            rows = [(name, *(f"{n:,.1f}" for n in of.values())) for name, of in each.items() if of]
+            ui.table(("Sessions", *turns), rows)
     ui.warnings(summary["warnings"])
 
 

@@ -10,7 +10,7 @@ from app.settings import changes, pick
 from planner.deployment.slo import METRICS
 from planner.errors import InputError
 from planner.metrics.results import LabelledAttribution, ReplaySummary
-from planner.report import charts, findings, replay_charts, wording
+from planner.report import agents, charts, findings, replay_charts, wording
 from planner.simulator.run import is_compiled
 from planner.sizing.results import ExaminedFleet, Headroom, SlowestRequest
 
@@ -61,6 +61,11 @@ def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
     outcome = "meets the SLO" if fleet["met"] else "misses the SLO"
     trace, rate = visitor.settings["trace"], traffic["requests_per_s"]["mean"]
     span = findings.duration(traffic["span_s"]) + (f", {rate:,.1f} a second" if rate else "")
+    if what_if.deployment.concurrency or what_if.deployment.closed_loop:
+        served = fleet["predicted"]
+        span = f"a closed loop, which took {findings.duration(served['duration_s'])}"
+    if active := traffic["active_sessions"]:
+        span += f", from {wording.count(active, 'active session')}"
     nodes = f"{wording.count(fleet['nodes'], 'node')}: " if fleet["nodes"] else ""
     with st.container(horizontal=True, vertical_alignment="center"):
         ui.title(
@@ -187,6 +192,8 @@ def _details(summary: ReplaySummary) -> None:
     left, right = st.columns(2, gap="medium")
     with left:
         ui.table(*wording.latency_table(summary, "Latency"))
+        if sessions := summary.get("sessions"):
+            ui.table(*agents.session_table(sessions))
     with right:
         ui.facts(wording.facts(summary))
 

@@ -47,6 +47,13 @@ class SizingOptions:
             help="Judge today's fleet: replicas=6,tp=1. Last may come a vLLM log or command line.",
         ),
     ] = None
+    host_memory: Annotated[
+        float | None,
+        Option(
+            metavar="GIB",
+            help="Each node's memory that offloading may use; 0 for none. Default: 128 a GPU.",
+        ),
+    ] = None
 
 
 @with_groups
@@ -66,7 +73,8 @@ def plan(
     """Find the fewest GPUs that meet an SLO. Exits with 3 if no fleet can.
 
     Searches replicas, TP, --max-num-seqs and --max-num-batched-tokens, and for a model with experts
-    also expert parallelism and DP attention. Any that you give is fixed.
+    also expert parallelism and DP attention. Where prompts share prefixes, also the router and
+    --kv-offloading-size. Any that you give is fixed.
     """
     asked = {key: value for key, value in (vars(slo) | vars(sizing)).items() if value is not None}
     notes: tuple[str, ...] = ()

@@ -3,20 +3,23 @@
 import textwrap
 
 from planner.cli.console import out, print_facts, print_table
-from planner.report import findings, rivals, speculation, wording
+from planner.report import agents, findings, rivals, speculation, wording
 from planner.sizing.results import CapacityPlan
 
 
 def print_plan(plan: CapacityPlan) -> None:
     fleet = plan["recommended"]
     predicted = fleet["predicted"]
-    headline = f"{findings.size_in_nodes(fleet)}, as {findings.layout(fleet)}"
+    headline = (
+        f"{findings.size_in_nodes(fleet)}{agents.for_whom(plan)}, as {findings.layout(fleet)}"
+    )
     out.print(f"Recommended: {headline}{findings.short_margin(plan)}", style="bold")
     if guesses := plan.get("guesses"):
         out.print(wording.rests_on(guesses), style="yellow")
     out.print(f"{findings.margins(plan)}\nStart each replica, behind a {fleet['router']} router:")
     out.print(f"\n{textwrap.indent(fleet['launch_command'], '  ')}\n")
-    print_facts([*findings.decision(plan), *rivals.why_this_layout(plan), *rivals.runners_up(plan)])
+    others = [*rivals.why_this_layout(plan), *rivals.runners_up(plan)]
+    print_facts([*findings.decision(plan), *agents.facts(plan), *others])
     out.print()
     print_table(findings.SLO_HEADER, findings.slo_rows(predicted["slo"]), text=4)
     out.print()

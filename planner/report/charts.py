@@ -7,7 +7,7 @@ import altair as alt
 
 from planner.deployment.slo import Objective
 from planner.metrics.results import LatencyBreakdown
-from planner.report.findings import duration, size
+from planner.report.findings import duration, figure_of, size
 from planner.report.rivals import family, outcome
 from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS
 from planner.sizing.results import (
@@ -94,7 +94,9 @@ def _against_limit(slo: str, rows: Sequence[Datum], x: Any) -> Any:
         limit, title = (objective.percentile or 0) / 100, "Requests within the limits"
         low, high, digits = max(0.0, min(limit - 0.02, 1 - CEILING * (1 - limit))), 1.0, "~%"
     else:
-        limit, title = objective.limit_ms, f"{objective.metric.upper()} (ms)"
+        titles = {"session": "Session (ms)", "slowdown": "Session, against an idle fleet"}
+        limit = objective.limit_ms
+        title = titles.get(objective.metric, f"{objective.metric.upper()} (ms)")
         values = (CEILING * limit if row["value"] is None else row["value"] for row in rows)
         low, high, digits = 0.0, min(CEILING * limit, 1.15 * max(limit, *values, 0)), ",~f"
     drawn = []
@@ -113,7 +115,7 @@ def _against_limit(slo: str, rows: Sequence[Datum], x: Any) -> Any:
 def latency_against_load(load_curve: Sequence[LoadPoint], index: int) -> Any:
     """The objective at `index`, as traffic grows."""
     checks = [(point["load"], point["slo"][index]) for point in load_curve]
-    rows = [{"load": load, "value": c.get("attained", c["value_ms"])} for load, c in checks]
+    rows = [{"load": load, "value": figure_of(c)} for load, c in checks]
     x = alt.X("load:Q", title="Traffic, as a multiple of the trace", axis=alt.Axis(tickCount=6))
     now = chart_of([{"load": 1}]).mark_rule(color=GUIDE).encode(x)
     return _against_limit(checks[0][1]["slo"], rows, x) + now

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from planner.deployment import NO_BUDGET, ParallelLayout
 from planner.metrics.results import BACKLOG, SloRow, objective_of
-from planner.report.wording import count, ms, speculation, step_costs, verdict
+from planner.report.wording import count, ms, plain, speculation, step_costs, verdict
 from planner.sizing.results import (
     CapacityPlan,
     CurrentFleet,
@@ -94,6 +94,11 @@ def predicted(check: SloRow) -> str:
     if worst is None or (objective := objective_of(check)).member:
         return figure
     return f"{figure} ({objective.scope} {worst!r})"
+
+
+def figure_of(check: SloRow) -> float | None:
+    """In its objective's own unit."""
+    return check.get("attained", check.get("slowdown", check["value_ms"]))
 
 
 def worst_window(check: SloRow) -> str:
@@ -269,7 +274,7 @@ def today(current: CurrentFleet) -> str:
 def changes(fleet: FleetSpec, other: FleetSpec) -> str:
     """The settings in which a fleet differs from another, beyond its size and limits."""
     return ", ".join(
-        f"{name.replace('_', '-')} {value}"
+        f"{name.replace('_', '-')} {plain(value)}"
         for name, value in fleet["settings"].items()
         if name not in SIZE_AND_LIMITS and value != other["settings"].get(name, other.get(name))
     )

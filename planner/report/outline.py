@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, Literal
 
 from planner.metrics.results import BACKLOG
-from planner.report import charts, findings, rivals, speculation
+from planner.report import agents, cache_charts, charts, findings, rivals, speculation
 from planner.report.findings import Fact, duration, money
-from planner.report.wording import count, latency_table, ms, rests_on
+from planner.report.wording import count, latency_table, ms, prefix_hits, rests_on
 from planner.sizing.results import CapacityPlan
 
 MAX_PANELS = 6
@@ -31,8 +31,11 @@ class Section:
 
 def title(plan: CapacityPlan) -> str:
     fleet = plan["recommended"]
-    model = f" for {fleet['model']}" if fleet["model"] else ""
-    return findings.size_in_nodes(fleet) + model + findings.short_margin(plan)
+    model = (
+        f" {'with' if agents.for_whom(plan) else 'for'} {fleet['model']}" if fleet["model"] else ""
+    )
+    whom = agents.for_whom(plan)
+    return findings.size_in_nodes(fleet) + model + whom + findings.short_margin(plan)
 
 
 def byline(plan: CapacityPlan) -> str:
@@ -48,6 +51,7 @@ def outline(plan: CapacityPlan) -> list[Section]:
         Section("stress", "Margins, and what breaks them", [*_stress(plan)]),
         Section("traffic", "Traffic", [*_traffic(plan)]),
         Section("load", "Latency against load", [*_load(plan)]),
+        Section("caching", "GPUs against hit rate and host memory", [*_caching(plan)]),
         Section("speculation", "Where speculation pays", [*_speculation(plan)]),
         Section(
             "frontier", "Cost against latency, and why the runners-up lost", [*_frontier(plan)]
@@ -86,7 +90,7 @@ def _decision(plan: CapacityPlan) -> Iterator[Block]:
     yield Block("table", findings.slo_rows(fleet["predicted"]["slo"]), findings.SLO_HEADER)
     yield Block("text", "Start each replica with:")
     yield Block("code", fleet["launch_command"])
-    if why := [*rivals.why_this_layout(plan), *speculation.facts(plan)]:
+    if why := [*agents.facts(plan), *rivals.why_this_layout(plan), *speculation.facts(plan)]:
         yield Block("facts", why)
 
 
@@ -130,6 +134,8 @@ def _traffic(plan: CapacityPlan) -> Iterator[Block]:
             f": {rate['mean']:,.1f} a second on average, and {rate['peak']:,.1f} in the busiest "
             f"{duration(rate['peak_window_s'])}"
         )
+    if sessions := traffic.get("sessions"):
+        text += f". They are the turns of {count(sessions, 'session')}"
     lengths = {"Prompts": traffic["prompt_length"], "Outputs": traffic["output_length"]}
     for name, length in lengths.items():
         text += f". {name} average {length['mean']:,.0f} tokens (p99 {length['p99']:,.0f})"
@@ -151,10 +157,28 @@ def _load(plan: CapacityPlan) -> Iterator[Block]:
     beyond = "; beyond that it falls behind, and a longer trace would miss" if behind else ""
     yield Block(
         "text",
-        "The recommended fleet at the central step cost, with the trace played slower and faster. "
+        f"The recommended fleet at the central step cost, {agents.other_loads(plan)}. "
         f"It holds up to {plan['holds_to_load']:g}×{beyond}.",
     )
     yield Block("charts", (panels[:MAX_PANELS], rows), ("Traffic", *names))
+
+
+def _caching(plan: CapacityPlan) -> Iterator[Block]:
+    if not (found := plan.get("caching")) or len(found["options"]) < 2:
+        return
+    text = (
+        "The recommended layout and limits, sized with the same margins under each setup. The plan "
+        "takes the least host memory, and then the simplest router, that needs fewest GPUs, unless "
+        "a fuller setup carries a fifth more traffic on them. Its choice is ringed."
+    )
+    drawn = [cache_charts.gpus_against_hits]
+    if len({option["kv_offloading_size"] for option in found["options"]}) > 1:
+        drawn.append(cache_charts.gpus_against_host_memory)
+    elif found["host_gib_per_node"]:
+        text += f" {found['host_gib_per_node']:,.0f} GiB of host memory a node would add no hits."
+    yield Block("text", text)
+    yield Block("charts", ([partial(chart, found) for chart in drawn], []))
+    yield Block("table", agents.cache_rows(found), agents.CACHE_HEADER)
 
 
 def _speculation(plan: CapacityPlan) -> Iterator[Block]:
@@ -162,7 +186,7 @@ def _speculation(plan: CapacityPlan) -> Iterator[Block]:
         return
     yield Block(
         "text",
-        "The recommended fleet at the central step cost, with the trace played slower and faster. "
+        f"The recommended fleet at the central step cost, {agents.other_loads(plan)}. "
         "Drafts pay where mean TPOT is lower with them, up to any load from which only plain "
         "decoding meets the SLO. The acceptance length is taken to be the same under every load.",
     )
@@ -202,6 +226,9 @@ def _latency(plan: CapacityPlan) -> Iterator[Block]:
     header, rows = latency_table(predicted, "Whole trace")
     yield Block("charts", (panels[:MAX_PANELS], []))
     yield Block("table", rows, header)
+    if sessions := predicted.get("sessions"):
+        header, rows = agents.session_table(sessions)
+        yield Block("table", rows, header)
 
 
 def _tail(plan: CapacityPlan) -> Iterator[Block]:
@@ -240,12 +267,12 @@ def _reproduce(plan: CapacityPlan) -> Iterator[Block]:
 
 def _assumptions(plan: CapacityPlan) -> Iterator[Block]:
     fleet, model = plan["recommended"], plan["model"]
+    sending, growth = agents.assumed_of_clients(plan)
     found = [
-        "Future traffic looks like this trace. Clients send at the same times however slow the "
-        "replies, and do not retry.",
+        sending,
         f"Each replica batches by the rules of {plan['engine']}. Latency is timed from arrival at "
         "the server, without the network. A request that is not served misses the SLO.",
-        "Growth plays the trace faster, so its bursts get shorter as well as denser.",
+        growth,
     ]
     if model:
         weights = "16-bit" if model["quantization"] == "none" else model["quantization"]
@@ -258,9 +285,7 @@ def _assumptions(plan: CapacityPlan) -> Iterator[Block]:
         holder = "Each data-parallel rank" if fleet.get("dp", 1) > 1 else "A replica"
         found.append(f"{holder} caches {tokens:,} tokens. Compare that with its start-up log.")
     if plan["traffic"]["tokens_per_hash"]:
-        found.append(
-            f"{fleet['predicted']['prefix_hit_rate']:.1%} of prompt tokens are cache hits."
-        )
+        found.append(f"Cache hits are {prefix_hits(fleet['predicted'])}.")
     else:
         found.append("The trace does not say which prompts start alike, so none share a prefix.")
     if fleet["cost_per_month"]:

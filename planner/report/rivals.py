@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from planner.report.findings import SIZE_AND_LIMITS, Fact, layout, misses, money, size
-from planner.report.wording import Marked, count
+from planner.report.wording import Marked, count, plain
 from planner.sizing.results import (
     Candidate,
     CapacityPlan,
@@ -30,7 +30,9 @@ def family(fleet: FleetSpec, among: Sequence[FleetSpec]) -> str:
         if name not in (*SIZE_AND_LIMITS, "max_model_len")
         and len({other["settings"].get(name) for other in among}) > 1
     ]
-    words = [f"{name.replace('_', '-')} {settings[name]}" for name in varied if name in settings]
+    words = [
+        f"{name.replace('_', '-')} {plain(settings[name])}" for name in varied if name in settings
+    ]
     gpu = [fleet["gpu_label"]] if len({other["gpu"] for other in among}) > 1 else []
     return ", ".join([*gpu, _layouts(fleet), *words])
 

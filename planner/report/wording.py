@@ -40,6 +40,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def plain(value: object) -> str:
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
 def rests_on(guesses: Sequence[str]) -> str:
     """For the top of a result. The warnings say more, with remedies."""
     return f"Rests on {'a guess' if len(guesses) == 1 else 'guesses'}: {'; '.join(guesses)}."
@@ -73,6 +77,8 @@ def fleet(deployment: Deployment) -> str:
     text += f" at {parallelism(deployment.split)}, {deployment.scheduler}, {deployment.router}"
     if deployment.num_speculative_tokens and deployment.acceptance_length:
         text += f", {speculation(deployment.num_speculative_tokens, deployment.acceptance_length)}"
+    if deployment.kv_offloading_size:
+        text += f", {deployment.kv_offloading_size:g} GiB of offloading"
     pool = deployment.prefill_pool
     return f"{text}; prefill on {_pool(pool)} at {parallelism(pool.split)}" if pool else text
 
@@ -87,6 +93,12 @@ def step_costs(profile: ProfileUsed) -> str:
         return "as given by --step-cost"
     engine = f" ({profile['engine']})" if profile["engine"] else ""
     return f"{profile['name']}: {SOURCES[profile['source']]}{engine}, ±{profile['band']:.0%}"
+
+
+def prefix_hits(summary: ReplaySummary) -> str:
+    text = f"{summary['prefix_hit_rate']:.1%} of prompt tokens"
+    loaded = summary.get("offload_hit_rate")
+    return f"{text}, which includes {loaded:.1%} loaded from host memory" if loaded else text
 
 
 def facts(summary: ReplaySummary) -> list[tuple[str, str]]:
@@ -126,11 +138,23 @@ def facts(summary: ReplaySummary) -> list[tuple[str, str]]:
         ("Longest", longest),
         ("Batch", batch),
         ("KV cache", memory),
-        ("Prefix hits", f"{summary['prefix_hit_rate']:.1%} of prompt tokens"),
+        ("Prefix hits", prefix_hits(summary)),
         ("Preemptions", f"{summary['preemptions']:,}"),
         *occasional,
         ("Step costs", step_costs(summary["profile"])),
     ]
+
+
+def _agent_figures(summary: ReplaySummary) -> dict[str, str]:
+    found = {}
+    if loaded := summary.get("offload_hit_rate"):
+        found["Hits from the host"] = f"{loaded:.1%}"
+    if sessions := summary.get("sessions"):
+        if (seconds := sessions["duration_s"]["p90"]) is not None:
+            found["Session p90"] = ms(1000 * seconds)
+        if (given_up := sessions["throughput_given_up"]) is not None:
+            found["Throughput given up"] = f"{given_up:.1%}"
+    return found
 
 
 def figures(summary: ReplaySummary) -> dict[str, str]:
@@ -155,5 +179,6 @@ def figures(summary: ReplaySummary) -> dict[str, str]:
         "KV wasted": f"{summary['kv_wasted_share']:.1%}",
         "Prefix hits": f"{summary['prefix_hit_rate']:.1%}",
         "Preemptions": f"{summary['preemptions']:,}",
+        **_agent_figures(summary),
         **{check["slo"]: verdict(check["met"]) for check in summary["slo"]},
     }

@@ -1,7 +1,4 @@
-"""What can be proved of a fleet without replaying it to the end.
-
-These bounds take the trace's times for the times that requests are sent, as in every search.
-"""
+"""What can be proved of a fleet without replaying it to the end."""
 
 import math
 from collections.abc import Sequence
@@ -9,20 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.deployment import MAX_REPLICAS, NO_BUDGET
+from planner.cost.step import StepCost
+from planner.deployment import MAX_REPLICAS, NO_BUDGET, Deployment
 from planner.deployment.slo import Objective
 from planner.engines import engine_of
 from planner.metrics.backlog import isolated_ms
 from planner.metrics.buckets import Buckets, rank
+from planner.replay.clients import follows_sessions
 from planner.replay.inputs import NS_PER_MS
 from planner.simulator.jit import Array
 from planner.simulator.request import COMPLETED
 from planner.sizing.design import Design
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
+from planner.trace.turns import added_up
 
 # These routers collide until most replicas are idle.
-ROUTER_SLACK = {"random": 64, "power-of-two": 8}
+ROUTER_SLACK = {"random": 64, "power-of-two": 8, "session-affinity": 8}
 LINES = 32
 ROUNDING = 1 + 1e-9
 
@@ -63,6 +63,11 @@ class Demand(NamedTuple):
 
     tokens: float
     decoded: float = 0.0  # those of them that a request gets one step at a time
+
+
+def clients_wait(trace: Trace, deployment: Deployment) -> bool:
+    """Whether a replay decides when requests are sent, so that the trace's times prove nothing."""
+    return bool(deployment.concurrency) or follows_sessions(trace, deployment)
 
 
 def demands(trace: Trace, objectives: Sequence[Objective], length_limit: int) -> list[Demand]:
@@ -131,12 +136,15 @@ def fewest_replicas(design: Design, paces: Sequence[Demand], slowdown: float) ->
     return max(1, math.ceil(busy / ROUNDING))
 
 
-def max_useful_replicas(trace: Trace, design: Design) -> int:
+def max_useful_replicas(trace: Trace, deployment: Deployment, cost: StepCost) -> int:
     """Enough for each request to have a replica to itself, so that more cannot help."""
-    deployment = design.deployment
-    longest_ms = isolated_ms(trace, deployment, design.cost.step).max()
-    longest_s = min(3 * longest_ms / 1000, trace.span_s + 1)
-    concurrency = fullest(trace.arrival_ns, math.ceil(longest_s * NS))[1]
+    alone_ns, sent = isolated_ms(trace, deployment, cost) * NS_PER_MS, trace.arrival_ns
+    if trace.sessions and follows_sessions(trace, deployment):  # as an idle fleet is sent them
+        previous = trace.sessions.previous
+        waits = np.where(previous >= 0, trace.sessions.think_ns + alone_ns[previous], sent)
+        sent = np.sort(added_up(previous, waits)).astype(np.int64)
+    longest_ns = min(3 * alone_ns.max(), int(sent[-1] - sent[0]) + NS)
+    concurrency = deployment.concurrency or fullest(sent, math.ceil(longest_ns))[1]
     lost = 0 if deployment.fail_replica_at_s is None else 1
     most = MAX_REPLICAS // deployment.split.dp
     return min(concurrency * ROUTER_SLACK.get(deployment.router, 1) + lost, most)

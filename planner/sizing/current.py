@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from planner.cost.select import Costs
 from planner.errors import InputError
+from planner.sizing.caching import Setups
 from planner.sizing.design import Design
 from planner.sizing.drafts import ACCEPTANCE, DRAFTS
 from planner.sizing.fleets import FleetDescriber
@@ -16,11 +17,14 @@ from planner.sizing.trial import Conditions, Trial
 
 
 def assess_current(
-    search: Search, design: Design, describer: FleetDescriber, costs: Costs
+    search: Search, design: Design, describer: FleetDescriber, costs: Costs, setups: Setups
 ) -> CurrentFleet:
     today = Trial(design, design.deployment.replicas)
     fleet = describer.describe(today)
     fix = None if fleet["met"] else _fix(search, today, describer, costs)
+    if not (fleet["met"] or fix):  # then with a router and host memory
+        trials = (replace(today, design=each) for each in setups.of_design(design).values())
+        fix = next((trial for trial in trials if search.outcome(trial).met), None)
     slow_end = replace(today, conditions=Conditions(band_position=1.0))
     return {
         **fleet,

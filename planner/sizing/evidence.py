@@ -23,6 +23,7 @@ from planner.sizing.results import (
     TrafficSummary,
 )
 from planner.sizing.trial import Trial
+from planner.trace.active import ActiveSessions
 from planner.trace.summary import rate_over_time, summarize
 from planner.trace.trace import Trace
 
@@ -37,7 +38,7 @@ def of_inputs(describer: FleetDescriber, recommended: Trial) -> Evidence:
     result = describer.replay(recommended, explain=True)
     named = [*describer.origin.files, *map(recommended.design.settings.get, ("model", "gpu"))]
     return {
-        "traffic": traffic(trace),
+        "traffic": traffic(as_sent(result)),
         "timeline": [timeline(result, objective) for objective in describer.question.objectives()],
         "attribution": labelled_attribution(result),
         "engine": engine_of(deployment).label,
@@ -74,6 +75,7 @@ def traffic(trace: Trace) -> TrafficSummary:
     longest = max(trace.prompt_tokens.max(), trace.output_tokens.max())
     edges = np.unique(np.geomspace(1, longest + 1, LENGTH_BINS + 1).round())
     series = {
+        "active_sessions": trace.active if isinstance(trace, ActiveSessions) else None,
         "rate_series": rates,
         "length_edges": edges.tolist(),
         "prompt_counts": np.histogram(trace.prompt_tokens, edges)[0].tolist(),
@@ -119,6 +121,8 @@ def _requests(trace: Trace) -> str:
     """Of the requests as they were replayed, whatever file or frame they came from."""
     digest, prefixes = hashlib.sha256(), trace.prefixes
     columns = [trace.arrival_ns, trace.prompt_tokens, trace.output_tokens, trace.priority]
+    if sessions := trace.sessions:
+        columns += [sessions.id, sessions.previous, sessions.think_ns]
     for column in columns + ([prefixes.offsets, prefixes.ids] if prefixes else []):
         if column is not None:
             digest.update(np.asarray(column, "<i8").tobytes())

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from planner.engines import launch_command
+from planner.metrics.buckets import as_sent
 from planner.metrics.notices import Notice
 from planner.metrics.summary import summary_and_notices
 from planner.metrics.verdict import backlog_row, finite
@@ -35,6 +36,7 @@ def fleet_spec(trial: Trial) -> FleetSpec:
         "max_num_seqs": deployment.max_num_seqs,
         "max_num_batched_tokens": deployment.max_num_batched_tokens,
         "router": deployment.router,
+        "kv_offloading_size": deployment.kv_offloading_size or None,
         "prefill_replicas": deployment.prefill_replicas,
         "prefill_tp": prefill.split.tp if prefill else None,
         "prefill_dp": prefill.split.dp if prefill else None,
@@ -62,9 +64,12 @@ class FleetDescriber:
     _described: dict[Trial, tuple[PredictedFleet, list[Notice]]] = field(default_factory=dict)
 
     def replay(self, trial: Trial, **options: Any) -> Replay:
-        conditions, design = trial.conditions, trial.design
-        cost = design.cost.scaled(conditions.slowdown(design))
-        return replay(conditions.traffic(self.trace), trial.deployment, cost, **options)
+        cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
+        return replay(trial.of_trace.traffic(self.trace), trial.deployment, cost, **options)
+
+    def replay_command(self, trial: Trial) -> str:
+        slo = {"slo": self.question.slo, "slo_window": self.question.slo_window}
+        return self.origin.command("replay", as_flags(trial.design.flags(trial.replicas) | slo))
 
     def describe(self, trial: Trial) -> PredictedFleet:
         return self._replayed(trial)[0]
@@ -81,14 +86,13 @@ class FleetDescriber:
     def describe_replay(self, trial: Trial, result: Replay) -> tuple[PredictedFleet, list[Notice]]:
         question, deployment, fleet = self.question, trial.deployment, fleet_spec(trial)
         predicted, notices = summary_and_notices(result, question.objectives())
-        flags = fleet["settings"] | {"slo": question.slo, "slo_window": question.slo_window}
         output = int(result.generated[result.completed].sum()) * deployment.parallel_samples
         prompt = int(self.trace.prompt_tokens[result.completed].sum())
         # A fleet that is sized for the busiest stretch is paid for in the quiet ones too.
         prompt_rate, output_rate = self.trace.whole_log_rates or (1, 1)
         tokens = prompt * prompt_rate + output * output_rate
         # The fleet is paid for while traffic arrives; it does not stop to drain between traces.
-        hours = (self.trace.span_s or predicted["duration_s"]) / 3600
+        hours = (as_sent(result).span_s or predicted["duration_s"]) / 3600
         spent = (trial.hourly or 0) * hours * 1e6
         described: PredictedFleet = {
             **fleet,
@@ -102,7 +106,7 @@ class FleetDescriber:
             else None,
             "cost_is_of_whole_log": self.trace.whole_log_rates is not None,
             "launch_command": launch_command(deployment),
-            "replay_command": self.origin.command("replay", as_flags(flags)),
+            "replay_command": self.replay_command(trial),
             "predicted": predicted,
         }
         return described, notices

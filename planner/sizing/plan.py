@@ -13,9 +13,11 @@ from planner.errors import InputError, unknown
 from planner.metrics.buckets import check_scope
 from planner.metrics.guesses import reuse_could_matter
 from planner.metrics.notices import guesses, sentences
-from planner.sizing import FORMAT, evidence, rivals, stress
+from planner.replay.clients import has_pauses
+from planner.sizing import FORMAT, clients, evidence, rivals, stress
+from planner.sizing.caching import Setups
 from planner.sizing.current import assess_current
-from planner.sizing.design import design_of
+from planner.sizing.design import Design, design_of
 from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.promises import broken_promise, each_and_all, with_spares
 from planner.sizing.question import Origin, Question
@@ -23,6 +25,7 @@ from planner.sizing.results import (
     CapacityPlan,
     JudgedFleet,
     PlanHeader,
+    SessionCapacities,
 )
 from planner.sizing.search import Search
 from planner.sizing.space import Space, build_space
@@ -63,16 +66,18 @@ def make_plan(
     progress: Callable[[float], None] | None = None,
 ) -> CapacityPlan:
     """Raises `Unattainable` if no fleet meets the SLO. `progress` hears from this thread only."""
+    asked, question = question, clients.guarded(question, trace)
     objectives, bar = question.objectives(), _Progress(progress)
     for objective in objectives:
         check_scope(trace, objective)
-    if question.load() > 1 and not trace.span_s:
+    waiting = question.given().get("concurrency") or has_pauses(trace)
+    if question.load() > 1 and not (trace.span_s or waiting):
         raise InputError(
             "--headroom plays the trace faster, and its requests all arrive at once. Leave it "
             "out, and add requests with --copies."
         )
     space = build_space(trace, question, costs)
-    today = question.today()
+    setups, today = Setups.of(trace, question, space.designs), question.today()
     current = None if today is None else design_of(today, question, costs)
     evaluator, describer = Evaluator(trace, objectives), FleetDescriber(trace, question, origin)
     with workers(evaluator, cluster) as run:
@@ -80,18 +85,18 @@ def make_plan(
         replicas = space.designs[0].deployment.replicas if held else None
         search = Search(evaluator, space.designs, run, by_cost, replicas, tick=bar.tick)
         bar.stage(0.4)
-        found = search.cheapest(Conditions())
+        search, found = setups.cheapest(search)
         if not found:
             raise Unattainable.of(search, Conditions(), describer, space.left_out)
-        minimum = search.most_headroom(found)
+        minimum = setups.tuned(search, search.most_headroom(found))
         bar.stage(0.75)
         # Steps beyond what the profile measured widen its band.
         band = minimum.design.cost.band
         widened = describer.describe(minimum)["predicted"]["profile"]["band"]
         band_scale = widened / band if band > 1e-9 else 1.0
-        fast, slow = _range(search, minimum, band_scale)
+        fast, slow = (setups.least(search, end) for end in _range(search, minimum, band_scale))
         robust = _robust(
-            replace(search, spare=question.spare), minimum, question.load(), band_scale
+            replace(search, spare=question.spare), setups, minimum, question.load(), band_scale
         )
         if not robust:
             raise Unattainable.of(search, Conditions(question.load()), describer, space.left_out)
@@ -99,14 +104,17 @@ def make_plan(
         recommended = with_spares(search, robust, question.spare, promised) or Trial(
             robust.design, robust.replicas + question.spare
         )
+        with_reuse = _with_most_reuse(search, minimum)
         notices = [
             *missed(broken_promise(search, recommended, question.spare, promised)),
-            *reuse_decides(minimum, _with_most_reuse(search, minimum)),
+            *reuse_decides(minimum, with_reuse),
         ]
         bar.stage(1.0)
         free = replace(search, replicas=None)
-        candidates = rivals.candidates(search, minimum, recommended)
-        current_fleet = assess_current(free, current, describer, costs) if current else None
+        candidates = rivals.candidates(setups.like(search, minimum), minimum, recommended)
+        current_fleet = assess_current(free, current, describer, costs, setups) if current else None
+        caching = setups.compared(free, robust, question.spare)
+        capacities = _session_capacities(free, recommended, current, describer)
         stressed = stress.stress_test(free, recommended, robust, describer)
         drafts = assess_speculation(free, recommended, robust, describer, costs)
         fewer = _one_fewer(search, minimum)
@@ -116,7 +124,7 @@ def make_plan(
         **PlanHeader(format=FORMAT, servecast=__version__, created=created),
         "minimum": describer.describe(minimum),
         "recommended": describer.describe(recommended),
-        "gpus_range": [min(fast.gpus, minimum.gpus), slow.gpus],
+        "gpus_range": [min(fast.gpus, minimum.gpus), max(slow.gpus, minimum.gpus)],
         "range_slowdown": slow.conditions.slowdown(minimum.design) - 1,
         "margins": {
             "slowdown": robust.conditions.slowdown(robust.design) - 1,
@@ -136,11 +144,18 @@ def make_plan(
         },
         "candidates": candidates,
         "speculation": drafts,
+        "clients": clients.waiting_clients(describer, recommended, asked),
+        "session_capacity": capacities,
+        "caching": caching,
+        "gpus_range_reuse": [min(with_reuse.gpus, minimum.gpus), minimum.gpus]
+        if with_reuse
+        else None,
         **evidence.of_inputs(describer, recommended),
         "guesses": [],
         "warnings": [],
     }
     notices += fleet_notices(describer, recommended, minimum, current)
+    notices += clients.unguarded(question, plan["clients"])
     notices += plan_notices(plan, question, space, trace, recommended)
     plan["guesses"], plan["warnings"] = guesses(notices), sentences(notices)
     bar.stage(1.0)
@@ -198,11 +213,26 @@ def _slowest(search: Search, minimum: Trial, load: float, band_scale: float) -> 
     return None
 
 
-def _robust(search: Search, minimum: Trial, load: float, band_scale: float) -> Trial | None:
+def _robust(
+    search: Search, setups: Setups, minimum: Trial, load: float, band_scale: float
+) -> Trial | None:
     found = _slowest(search, minimum, load, band_scale)
     if found and (found.design, found.replicas) != (minimum.design, minimum.replicas):
-        return search.most_headroom(found)
+        search = replace(search, at_least=replace(search, spare=0).expense(minimum))
+        return setups.tuned(search, search.most_headroom(found))
     return found
+
+
+def _session_capacities(
+    search: Search, recommended: Trial, current: Design | None, describer: FleetDescriber
+) -> SessionCapacities | None:
+    if not (carried := clients.session_capacity(search, recommended, describer)):
+        return None
+    today = Trial(current, current.deployment.replicas) if current else None
+    return {
+        "recommended": carried,
+        "current": clients.session_capacity(search, today, describer) if today else None,
+    }
 
 
 def _with_most_reuse(search: Search, minimum: Trial) -> Trial | None:

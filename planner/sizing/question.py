@@ -20,6 +20,7 @@ from planner.sizing.drafts import DRAFTS, acceptance_lengths, with_drafts
 EXAMPLE_PRICES = {"h100": 3.0, "h200": 4.0, "b200": 6.0, "a100": 1.8, "l40s": 1.2}
 MEASURES = ("gpus", "cost")
 SPLIT = "prefill_replicas"
+_LOOP = ("closed_loop", "concurrency")  # these say what the traffic is
 _GPU_SETTINGS = ("gpu", "prefill_gpu")
 
 
@@ -36,6 +37,7 @@ class Question:
     headroom: str | float = 0  # such as "20%" or 0.2
     spare: int = 0
     current: str | None = None  # such as "replicas=6,tp=1"
+    host_memory: float | None = None  # GiB in each node that may hold KV
 
     def __post_init__(self) -> None:
         if not self.objectives():
@@ -44,6 +46,7 @@ class Question:
             raise unknown("--minimize", str(self.minimize), MEASURES)
         check_range("--replicas", self.given().get("replicas"), 1, MAX_REPLICAS)
         check_range("--spare", self.spare, 0, 1000)
+        check_range("--host-memory", self.host_memory, 0, 10**5)
         if self.spare and "replicas" in self.given():
             raise InputError("--spare adds replicas, and --replicas fixes them. Give only one.")
         self.load(), self.choices(), self.prices(), self.acceptances(), self.today()
@@ -68,7 +71,7 @@ class Question:
         for text in self.search:
             key, _, listed = text.partition("=")
             name = SPLIT if key.strip() == "split" else _setting(key, "--search")
-            if name in ("model", "replicas"):
+            if name in ("model", "replicas", *_LOOP):
                 raise InputError(f"--search cannot vary {name}. Give {flag(name)} instead.")
             if name == DRAFTS:
                 listed = ",".join(word.partition(":")[0] for word in listed.split(","))
@@ -117,6 +120,8 @@ class Question:
             if not (equals or text.strip().isdigit()):
                 raise InputError(f"Cannot read {part!r} in --current. Write replicas=6,tp=1.")
             name = _setting(key or "replicas", "--current")
+            if name in _LOOP:
+                raise InputError(f"{flag(name)} is of the traffic. Give it outside --current.")
             stated[name] = _read(name, text)
         if DRAFTS in stated:
             given = with_drafts(given, stated[DRAFTS], self.acceptances())
@@ -127,7 +132,8 @@ class Question:
 
     def words(self) -> list[str]:
         asked = {item.name: getattr(self, item.name) for item in fields(self)[1:]}
-        return as_flags(self.given() | {name: value for name, value in asked.items() if value})
+        stated = {name: value for name, value in asked.items() if value or name == "host_memory"}
+        return as_flags(self.given() | stated)
 
 
 @dataclass(frozen=True)
@@ -139,6 +145,12 @@ class Origin:
 
     def command(self, name: str, words: Sequence[str]) -> str:
         return shlex.join(["servecast", name, *self.words, *words])
+
+    def with_flag(self, name: str, value: str) -> "Origin":
+        words = list(self.words)
+        at = words.index(name) if name in words else len(words)
+        words[at : at + 2] = name, value
+        return Origin(words, self.files)
 
 
 def as_flags(options: Mapping[str, Any]) -> list[str]:

@@ -27,6 +27,7 @@ class FleetSpec(TypedDict):
     prefill_ep: NotRequired[int | None]
     prefill_pp: NotRequired[int | None]
     prefill_nodes: NotRequired[int | None]
+    kv_offloading_size: NotRequired[float | None]
     max_num_seqs: int
     max_num_batched_tokens: int
     router: str
@@ -153,6 +154,43 @@ class Speculation(TypedDict):
     curve: list[SpeculationPoint]
 
 
+class WaitingClients(TypedDict):
+    """Of the recommended fleet in a closed loop."""
+
+    concurrency: int | None  # None if they follow the trace's sessions
+    requests_per_s: float
+    throughput_given_up: float | None  # the share, against an idle fleet
+    default_objective: str | None  # that the plan added, for want of one on sessions
+
+
+class SessionCapacity(TypedDict):
+    active_sessions: int  # the most that were found to meet the SLO, with no replica lost
+    at_slow_end: int  # of the error band
+    limit_found: bool  # False if it holds the most that were tried
+    replay_command: str
+
+
+class SessionCapacities(TypedDict):
+    recommended: SessionCapacity
+    current: SessionCapacity | None
+
+
+class CacheOption(TypedDict):
+    router: str
+    kv_offloading_size: float
+    host_gib_per_node: float  # in a node whose GPUs are all used
+    gpus: int | None  # None if no fleet meets the SLO
+    prefix_hit_rate: float | None
+    recommended: bool
+
+
+class CacheSearch(TypedDict):
+    """The recommended design and margins, with each router and size of host memory."""
+
+    host_gib_per_node: float | None  # the most that was allowed; None if it was not searched
+    options: list[CacheOption]
+
+
 class StressResults(LoadSweep):
     replica_loss: ReplicaLoss
     growth: list[GrowthRow]
@@ -183,6 +221,10 @@ class TrafficSummary(TypedDict):
     reusable_prefix_tokens: int | None
     prefix_reuse: NotRequired[str]  # plans that were saved by release 1 lack these two
     synthetic: NotRequired[bool]
+    sessions: NotRequired[int]
+    session_turns: NotRequired[dict[str, float] | None]
+    think_s: NotRequired[dict[str, float] | None]
+    active_sessions: NotRequired[int | None]  # as --active-sessions asked
     warnings: list[str]
     rate_series: list[float]
     length_edges: list[float]
@@ -245,6 +287,10 @@ class CapacityPlan(PlanHeader, StressResults, Evidence):
     search: SearchSummary
     candidates: list[Candidate]
     speculation: NotRequired[Speculation | None]
+    clients: NotRequired[WaitingClients | None]
+    session_capacity: NotRequired[SessionCapacities | None]
+    caching: NotRequired[CacheSearch | None]
+    gpus_range_reuse: NotRequired[list[int] | None]  # the minimum with most reuse, and with none
     guesses: NotRequired[list[str]]  # as in a replay's summary
     warnings: list[str]
 
@@ -262,6 +308,7 @@ class NoPlan(TypedDict):
     reason: str
     best_attainable: list[BestAttainable]
     closest: JudgedFleet
+    session_capacity: SessionCapacity | None  # of `closest`, if --replicas fixed its size
     warnings: list[str]
 
 
@@ -290,6 +337,7 @@ class ExaminedFleet(PredictedFleet):
 class Headroom(TypedDict):
     holds_to_load: float | None  # None if it misses even under the lightest load tried
     breaks_at_load: float | None
+    active_sessions: int | None  # to which it holds, where so many are kept active
     steady: bool | None  # whether the verdict survives the error band; None without a band
 
 

@@ -16,7 +16,6 @@ from planner.engines import engine_of
 from planner.sizing import bounds
 from planner.sizing.design import Design
 from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial, Workers
-from planner.trace.trace import Trace
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3
@@ -48,7 +47,7 @@ class Search:
     lookback: int = LOOKBACK  # how many sizes below the best each design is tried at
     tick: Callable[[], None] = lambda: None
     tried: dict[Trial, Outcome] = field(default_factory=dict)
-    _max_useful: dict[tuple[int, float], int] = field(default_factory=dict)
+    _max_useful: dict[tuple[int, str, float], int] = field(default_factory=dict)
     _demands: dict[tuple[float, int], list[bounds.Demand]] = field(default_factory=dict)
     _fewest: dict[tuple[Design, Conditions], int] = field(default_factory=dict)
 
@@ -101,9 +100,12 @@ class Search:
         """The replica counts that bounds leave open."""
         if self.replicas:
             return range(self.replicas, self.replicas + 1)
-        load, key = conditions.load, (design.family, conditions.load)
+        key = design.family, design.deployment.router, conditions.load
         if key not in self._max_useful:
-            self._max_useful[key] = bounds.max_useful_replicas(self._traffic(load), design)
+            loaded = Trial(design, 1, Conditions(conditions.load))
+            self._max_useful[key] = bounds.max_useful_replicas(
+                self.evaluator.traffic(loaded.of_trace), loaded.deployment, design.cost.step
+            )
         fewest = self._fewest_possible(design, conditions)
         failing = self.affords(design, self.at_least - EPSILON) + self.spare
         fewest = max(min(fewest, self._max_useful[key]), failing + 1)
@@ -113,17 +115,16 @@ class Search:
         if conditions.period_s or conditions.most_reuse:  # other traffic
             return 1
         if (design, conditions) not in self._fewest:
+            if bounds.clients_wait(self.evaluator.trace, design.deployment):
+                return 1
             load, length = key = conditions.load, design.deployment.length_limit or NO_BUDGET
             if key not in self._demands:
-                objectives = self.evaluator.objectives
-                self._demands[key] = bounds.demands(self._traffic(load), objectives, length)
+                trace = self.evaluator.traffic(Conditions(load))
+                self._demands[key] = bounds.demands(trace, self.evaluator.objectives, length)
             self._fewest[design, conditions] = bounds.fewest_replicas(
                 design, self._demands[key], conditions.slowdown(design)
             )
         return self._fewest[design, conditions]
-
-    def _traffic(self, load: float) -> Trace:
-        return Conditions(load).traffic(self.evaluator.trace)
 
     def fewest(self, start: Trial) -> Trial | None:
         """The size at which a design passes and one replica fewer does not, from a first guess."""
@@ -158,10 +159,12 @@ class Search:
     def breaking_load(self, fleet: Trial) -> tuple[float, float | None]:
         """Close multiples of the traffic at which a fleet that passes still does, and does not."""
         holds, breaks = 1.0, FIRST_LOAD
+        # More sessions are more requests to replay, so a step must not overshoot by far.
+        stride = 2 if self.evaluator.trace.sessions else MAX_LOAD
         while self.outcome(fleet.loaded(breaks)).met:
             if breaks >= MAX_LOAD:
                 return breaks, None
-            holds, breaks = breaks, min(round(breaks**2, 2), MAX_LOAD)
+            holds, breaks = breaks, min(round(breaks**2, 2), stride * breaks, MAX_LOAD)
         while breaks / holds > LOAD_PRECISION:
             middle = round(math.sqrt(holds * breaks), 2)
             met = self.outcome(fleet.loaded(middle)).met

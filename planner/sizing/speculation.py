@@ -12,7 +12,10 @@ from functools import cache
 from planner.cost.select import Costs
 from planner.engines import capacity
 from planner.errors import InputError
+from planner.metrics.buckets import as_sent
 from planner.metrics.samples import samples
+from planner.replay import Replay
+from planner.sizing.bounds import clients_wait
 from planner.sizing.design import Design, design_of
 from planner.sizing.drafts import METHOD, with_drafts
 from planner.sizing.fleets import FleetDescriber
@@ -30,18 +33,23 @@ def assess_speculation(
 ) -> Speculation | None:
     """`robust` is `recommended` without its spares, under the conditions that it was sized for."""
     trace, designs = describer.trace, _designs(search, recommended, describer, costs)
-    if not (designs and trace.span_s and (trace.output_tokens > 1).any()):
+    has_rate = trace.span_s or clients_wait(trace, recommended.deployment)
+    if not (designs and has_rate and (trace.output_tokens > 1).any()):
         return None
     fleets = {name: Trial(design, recommended.replicas) for name, design in designs.items()}
     holds = {name: search.load_limits(fleet)[0] for name, fleet in fleets.items()}
 
     @cache
     def at(load: float) -> SpeculationPoint:
+        drafts, plain = (
+            describer.replay(fleets[name].loaded(load)) for name in ("drafts", "plain")
+        )
+        sent = as_sent(drafts)
         return {
             "load": load,
-            "requests_per_s": load * len(trace) / trace.span_s,
-            "drafts": _decoding(describer, fleets["drafts"].loaded(load)),
-            "plain": _decoding(describer, fleets["plain"].loaded(load)),
+            "requests_per_s": len(sent) / sent.span_s if sent.span_s else 0.0,
+            "drafts": _decoding(drafts),
+            "plain": _decoding(plain),
         }
 
     drafted, plain = holds["drafts"] or 0, holds["plain"] or 0
@@ -96,8 +104,7 @@ def _designs(
     return {"drafts": own, "plain": other} if drafted is own else {"drafts": other, "plain": own}
 
 
-def _decoding(describer: FleetDescriber, fleet: Trial) -> Decoding:
-    result = describer.replay(fleet)
+def _decoding(result: Replay) -> Decoding:
     totals = result.measured.totals
     return {
         "tpot_ms": samples(result, "tpot").served().statistic(None),

@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from planner.metrics.attribution import attribution
-from planner.metrics.buckets import usual_window_s
+from planner.metrics.buckets import as_sent, usual_window_s
 from planner.metrics.results import BACKLOG
+from planner.sizing.bounds import clients_wait
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.promises import with_spares
 from planner.sizing.results import (
@@ -23,6 +24,7 @@ from planner.sizing.results import (
 )
 from planner.sizing.search import Search
 from planner.sizing.trial import Outcome, Trial
+from planner.trace.active import ActiveSessions
 from planner.trace.shape import fullest
 from planner.trace.trace import NS
 
@@ -37,7 +39,10 @@ def stress_test(
     search: Search, fleet: Trial, robust: Trial, describer: FleetDescriber
 ) -> StressResults:
     """`robust` is `fleet` without its spares, under the conditions that it was sized for."""
-    periods = _periods(search)
+    trace = describer.trace
+    # A period of a closed loop has no fixed traffic, and sessions that are kept active no peak.
+    steady = clients_wait(trace, fleet.deployment) or isinstance(trace, ActiveSessions)
+    periods = [] if steady else _periods(search)
     busiest = max((count for _, _, count in periods), default=1)
     spare = describer.question.spare
     # Each job is a chain of replays. These threads only wait for the workers.
@@ -71,8 +76,11 @@ def _growth(needed: list[Trial | None]) -> list[GrowthRow]:
 
 def _loss(fleet: Trial, describer: FleetDescriber) -> ReplicaLoss:
     """One replica goes as the busiest stretch begins, and does not come back."""
-    arrival = describer.trace.arrival_ns
-    first, _ = fullest(arrival, round(usual_window_s(describer.trace) * NS))
+    sent = describer.trace
+    if clients_wait(sent, fleet.deployment):
+        sent = as_sent(describer.replay(fleet))
+    arrival = sent.arrival_ns
+    first, _ = fullest(arrival, round(usual_window_s(sent) * NS))
     at_s = round(int(arrival[first] - arrival[0]) / NS, 3)
     after = describer.describe(replace(fleet, design=fleet.design.changed(fail_replica_at_s=at_s)))
     return {
@@ -105,7 +113,8 @@ def _load_sweep(search: Search, fleet: Trial, describer: FleetDescriber) -> Load
 
 def _breaking_point(broken: Trial, outcome: Outcome, describer: FleetDescriber) -> BreakingPoint:
     worst = max(outcome.checks, key=lambda check: check.use)
-    cause = attribution(describer.replay(broken, explain=True), [worst.to_json()])
+    of_requests = [] if worst.objective.of_sessions else [worst.to_json()]
+    cause = attribution(describer.replay(broken, explain=True), of_requests)
     return {
         "load": broken.conditions.load,
         "first": BACKLOG if worst.met else str(worst.objective),

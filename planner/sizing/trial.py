@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from planner.deployment import Deployment
+from planner.deployment.setting import MAX_COUNT
 from planner.deployment.slo import Objective
 from planner.metrics import backlog
 from planner.metrics.buckets import buckets_of, split_into_buckets
 from planner.metrics.verdict import SloCheck, worst
 from planner.replay import replay
 from planner.simulator.jit import Array
-from planner.sizing.bounds import ErrorBudget
+from planner.sizing.bounds import ErrorBudget, clients_wait
 from planner.sizing.design import Design
+from planner.trace.active import ActiveSessions
 from planner.trace.reuse import with_most_reuse
 from planner.trace.shape import scale_rate, window
 from planner.trace.trace import Trace
@@ -23,9 +25,13 @@ FASTEST = 0.1  # of the central step cost, however wide the band
 KEPT_TRACES = 4
 
 
+def multiplied(clients: int, load: float) -> int:
+    return max(1, math.ceil(round(clients * load, 3)))
+
+
 @dataclass(frozen=True)
 class Conditions:
-    load: float = 1.0  # the multiple of the trace's arrival rate
+    load: float = 1.0  # the multiple of the trace's arrival rate, its sessions or its clients
     band_position: float = 0.0  # in the step cost's error band: -1 is the fast end, 1 the slow
     period_s: tuple[float, float] | None = None  # a stretch of the trace, replayed alone
     most_reuse: bool = False  # with as many cache hits as the prompts' lengths make plausible
@@ -34,7 +40,10 @@ class Conditions:
         return max(1 + self.band_position * design.cost.band, FASTEST)
 
     def traffic(self, trace: Trace) -> Trace:
-        trace = scale_rate(window(trace, *self.period_s) if self.period_s else trace, self.load)
+        if not isinstance(trace, ActiveSessions):
+            trace = scale_rate(window(trace, *self.period_s) if self.period_s else trace, self.load)
+        elif self.load != 1:
+            trace = trace.draw.active(multiplied(trace.active, self.load))
         return with_most_reuse(trace) if self.most_reuse else trace
 
 
@@ -47,7 +56,17 @@ class Trial:
 
     @property
     def deployment(self) -> Deployment:
-        return self.design.at(self.replicas)
+        deployment = self.design.at(self.replicas)
+        if clients := deployment.concurrency:
+            clients = min(multiplied(clients, self.conditions.load), MAX_COUNT)
+            return replace(deployment, concurrency=clients)
+        return deployment
+
+    @property
+    def of_trace(self) -> Conditions:
+        """Those that change the trace. More clients share the same requests."""
+        load = 1.0 if self.design.deployment.concurrency else self.conditions.load
+        return replace(self.conditions, load=load, band_position=0)
 
     @property
     def gpus(self) -> int:
@@ -69,6 +88,7 @@ class Trial:
 class Outcome:
     checks: tuple[SloCheck, ...] = ()  # none if the replay was stopped
     growth_per_s: float = 0.0  # of the backlog; looked for only where every check is met
+    hit_rate: float = 0.0  # the share of prompt tokens
 
     @property
     def use(self) -> float:
@@ -95,9 +115,12 @@ class Evaluator:
         self._prepared: dict[Conditions, tuple[Trace, list[ErrorBudget]]] = {}
 
     def run(self, trial: Trial) -> Outcome:
-        trace, budgets = self._prepare(replace(trial.conditions, band_position=0))
+        trace, budgets = self._prepare(trial.of_trace)
         buckets = [budget.buckets for budget in budgets]
-        divided = [c for c in buckets if c.objective.metric == "itl" and c.of_request.any()]
+        if clients_wait(trace, trial.design.deployment):  # a request's window is not known ahead
+            budgets = [budget for budget in budgets if not budget.buckets.objective.window_s]
+        known = (budget.buckets for budget in budgets)
+        divided = [c for c in known if c.objective.metric == "itl" and c.of_request.any()]
 
         # A request that is retried starts its stream again, so its pace so far proves nothing.
         stoppable = trial.stop_early and trial.design.deployment.fail_replica_at_s is None
@@ -114,10 +137,14 @@ class Evaluator:
             return Outcome()
         if not np.array_equal(result.requests["arrival"], trace.arrival_ns):
             buckets = [buckets_of(result, objective) for objective in self.objectives]
-        outcome = Outcome(tuple(worst(result, each) for each in buckets))
+        hit_rate = int(result.requests["cached"].sum()) / int(result.requests["prompt"].sum())
+        outcome = Outcome(tuple(worst(result, each) for each in buckets), hit_rate=hit_rate)
         return (
             replace(outcome, growth_per_s=backlog.growth_per_s(result)) if outcome.met else outcome
         )
+
+    def traffic(self, conditions: Conditions) -> Trace:
+        return self._prepare(conditions)[0]
 
     def _prepare(self, conditions: Conditions) -> tuple[Trace, list[ErrorBudget]]:
         if not (prepared := self._prepared.get(conditions)):

@@ -8,6 +8,7 @@ from planner.deployment import NO_BUDGET, flag
 from planner.metrics.notices import Code, sentences
 from planner.metrics.verdict import SloCheck
 from planner.metrics.warnings import warnings
+from planner.sizing.clients import session_capacity
 from planner.sizing.fleets import FleetDescriber, fleet_spec, judged_fleet
 from planner.sizing.limits import BUDGET
 from planner.sizing.results import (
@@ -60,6 +61,12 @@ class Unattainable(Exception):
         if search.replicas:
             size = f" of {search.replicas:,} {'replica' if search.replicas == 1 else 'replicas'}"
         load = f" at {conditions.load:g}× the traffic" if conditions.load != 1 else ""
+        carried = session_capacity(search, closest, describer) if search.replicas else None
+        if carried and carried["active_sessions"]:
+            reasons.append(
+                f"On {closest.gpus:,} GPUs the closest fleet meets it with "
+                f"{carried['active_sessions']:,} active sessions."
+            )
         return cls(
             {
                 "minimum": None,
@@ -70,6 +77,7 @@ class Unattainable(Exception):
                     {**check.to_json(), "fleet": fleet_spec(t)} for t, check in best
                 ],
                 "closest": judged_fleet(closest, outcomes[closest]),
+                "session_capacity": carried,
                 "warnings": [*sentences(doubts), *left_out],
             }
         )
@@ -78,7 +86,8 @@ class Unattainable(Exception):
 def _value(check: SloCheck) -> str:
     if check.objective.attainment:
         return _share(check.value)
-    return f"{check.value:,.2f} ms" if math.isfinite(check.value) else "no bound"
+    unit = "×" if check.objective.metric == "slowdown" else " ms"
+    return f"{check.value:,.2f}{unit}" if math.isfinite(check.value) else "no bound"
 
 
 def _too_slow(missed: Sequence[tuple[Trial, SloCheck]], search: Search) -> list[str]:

@@ -15,6 +15,7 @@ from planner.sizing.stress import GROWTH
 from planner.sizing.trial import Trial
 from planner.trace.trace import Trace
 
+FEWEST_EACH = 5  # requests for each client
 NOTABLE_REUSE = 0.15  # of prompt tokens
 DECISIVE_SAVING = 0.2  # of the minimum's GPUs; less is within the error of step costs
 
@@ -72,6 +73,7 @@ def plan_notices(
         *_shortened(plan, question),
         *_trace_too_short(plan, trace, recommended),
         *_missed_prefixes(plan, question),
+        *_host_memory(plan, question),
     ]
 
 
@@ -127,6 +129,16 @@ def _shortened(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
 def _trace_too_short(plan: CapacityPlan, trace: Trace, fleet: Trial) -> Iterator[Notice]:
     """More traffic plays the trace faster, until it is only a burst."""
     grown = GROWTH[-1] * (1 + plan["margins"]["headroom"])
+    if clients := fleet.deployment.concurrency:
+        if len(trace) < FEWEST_EACH * clients * max(grown, plan["holds_to_load"]):
+            text = (
+                f"Over {len(trace) // FEWEST_EACH:,} clients get fewer than {FEWEST_EACH} of the "
+                "trace's requests each, so figures for more than that describe a burst."
+            )
+            yield Notice(Code.GROWTH_OPTIMISTIC, text, "Use a longer trace, or --copies.")
+        return
+    if trace.sessions and trace.sessions.later_turns:  # these are multiplied instead
+        return
     most = trace.span_s / backlog.longest_s(trace, fleet.deployment, fleet.design.cost.step)
     if 0 < most < max(grown, plan["holds_to_load"]):
         pace = f"Played over {most:.2g}× as fast" if most > 1 else "Even at its own pace"
@@ -138,12 +150,35 @@ def _trace_too_short(plan: CapacityPlan, trace: Trace, fleet: Trial) -> Iterator
         )
 
 
+def _host_memory(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
+    caching = plan.get("caching")
+    chosen = next(each for each in caching["options"] if each["recommended"]) if caching else None
+    if not (caching and chosen and caching["host_gib_per_node"]):
+        if question.host_memory:
+            text = (
+                "--host-memory has no effect. Offloading is searched only where the trace says "
+                "which prompts start alike, and --kv-offloading-size is not given."
+            )
+            yield Notice(Code.NO_EFFECT, text, subject="--host-memory")
+    elif chosen["kv_offloading_size"] and question.host_memory is None:
+        gib = f"{chosen['host_gib_per_node']:,.0f} GiB"
+        yield Notice(
+            Code.HOST_MEMORY,
+            f"The fleet keeps KV in {gib} of each full node's host memory, which is assumed to be "
+            "free.",
+            "Give what you have with --host-memory GIB, or 0 for none.",
+            "assumed",
+            f"{gib} of free host memory in each node",
+        )
+
+
 def _missed_prefixes(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
     fleet, traffic = plan["recommended"], plan["traffic"]
     hits = fleet["predicted"]["prefix_hit_rate"]
     reusable = (traffic["reusable_prefix_tokens"] or 0) / traffic["prompt_tokens"]
     decided = {"router", "enable_prefix_caching"} & {*question.given(), *question.choices()}
-    if not decided and fleet["replicas"] > 1 and reusable - hits >= NOTABLE_REUSE:
+    searched = decided or plan.get("caching")
+    if not searched and fleet["replicas"] > 1 and reusable - hits >= NOTABLE_REUSE:
         yield Notice(
             Code.PREFIXES_MISSED,
             f"{reusable:.0%} of prompt tokens repeat an earlier prefix, and this fleet's caches "

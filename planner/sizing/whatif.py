@@ -11,6 +11,7 @@ from planner.metrics.attribution import labelled_attribution
 from planner.metrics.samples import Samples, samples
 from planner.metrics.series import series
 from planner.replay import Replay
+from planner.sizing.clients import heaviest
 from planner.sizing.design import design_of
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Origin, Question
@@ -21,7 +22,8 @@ from planner.sizing.results import (
     SlowestRequest,
 )
 from planner.sizing.search import Search
-from planner.sizing.trial import Conditions, Evaluator, Trial
+from planner.sizing.trial import Conditions, Evaluator, Trial, multiplied
+from planner.trace.active import ActiveSessions
 from planner.trace.trace import NS, Trace
 
 POINTS = 90
@@ -36,7 +38,9 @@ def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> E
     trial, describer = _trial(question, costs), FleetDescriber(trace, question, origin)
     result = describer.replay(trial, explain=True)
     fleet, _ = describer.describe_replay(trial, result)
-    totals, causes = result.measured.totals, labelled_attribution(result, fleet["predicted"]["slo"])
+    of_sessions = {str(each) for each in question.objectives() if each.of_sessions}
+    checks = [check for check in fleet["predicted"]["slo"] if check["slo"] not in of_sessions]
+    totals, causes = result.measured.totals, labelled_attribution(result, checks)
     return {
         **fleet,
         "attribution": causes,
@@ -65,7 +69,15 @@ def headroom(trace: Trace, question: Question, costs: Costs, tick: Callable[[], 
     holds, breaks = search.load_limits(trial)
     other_end = replace(trial, conditions=Conditions(band_position=1.0 if met else -1.0))
     steady = search.outcome(other_end).met == met if trial.design.cost.band else None
-    return {"holds_to_load": holds, "breaks_at_load": breaks, "steady": steady}
+    sessions = None
+    if isinstance(trace, ActiveSessions) and (most := heaviest(search, trial, trace.active)):
+        sessions = multiplied(trace.active, most.conditions.load)
+    return {
+        "holds_to_load": holds,
+        "breaks_at_load": breaks,
+        "active_sessions": sessions,
+        "steady": steady,
+    }
 
 
 def _trial(question: Question, costs: Costs) -> Trial:

@@ -1,0 +1,199 @@
+"""The router and the host memory that a fleet needs, where prompts share prefixes.
+
+They would multiply the designs by a dozen, so they are searched apart. A few likely designs choose
+the setup under which all are tried, and each fleet that is found is then tried under every setup.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from planner.engines import capacity
+from planner.engines.host_pool import host_pool
+from planner.errors import InputError
+from planner.sizing.design import Design
+from planner.sizing.question import Question
+from planner.sizing.results import CacheOption, CacheSearch
+from planner.sizing.search import EPSILON, Search
+from planner.sizing.trial import Conditions, Trial
+from planner.trace.lru import HitCurve
+from planner.trace.trace import Trace
+
+OFFLOAD = "kv_offloading_size"
+HOST_GIB_PER_GPU = 128  # by default: half of what a DGX H100 has
+HOST_SHARES = (0.125, 0.25, 0.5, 1.0)
+SHARED = 0.15  # of prompt tokens; fewer hits than that are not worth routing for
+MORE_HITS = 0.02  # of prompt tokens, that a larger cache must be able to add
+CLEARLY = 1.2  # times the traffic, for which a fleet of the same size is given more
+GROWN = 2  # times the traffic that is planned for, which a cache is judged by
+
+
+class Setup(NamedTuple):
+    """The simpler sorts first."""
+
+    host_share: float = 0.0  # of the host memory that may be used
+    router: int = 0  # in `Setups.routers`
+
+
+@dataclass(frozen=True)
+class Setups:
+    question: Question
+    routers: Sequence[str | None] = (None,)  # None leaves it as it is
+    curve: HitCurve | None = None  # None if host memory is not searched
+    _made: dict[tuple[Design, Setup], Design | None] = field(default_factory=dict)
+    _plain: dict[Design, Design] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, trace: Trace, question: Question, designs: Sequence[Design]) -> "Setups":
+        """Prefixes that are only assumed are one text, which every replica soon holds."""
+        cached = any(design.deployment.enable_prefix_caching for design in designs)
+        known = cached and trace.prefix_reuse in ("known", "session growth")
+        curve = HitCurve.of(trace) if known else None
+        if not curve or curve.hit_rate(curve.enough_tokens) < SHARED:
+            return cls(question)
+        decided = {*question.given(), *question.choices()}
+        sticky = ["session-affinity"] if trace.sessions and trace.sessions.later_turns else []
+        routers = [None, "least-loaded", *sticky, "approximate-prefix"]
+        return cls(
+            question,
+            [None] if "router" in decided else routers,
+            None if OFFLOAD in decided or question.host_memory == 0 else curve,
+        )
+
+    def all(self) -> list[Setup]:
+        shares = (0.0, *HOST_SHARES) if self.curve else (0.0,)
+        return [Setup(share, router) for share in shares for router in range(len(self.routers))]
+
+    def host_gib_per_node(self, design: Design) -> float:
+        return self.question.host_memory or HOST_GIB_PER_GPU * design.pools[-1].gpus_per_node
+
+    def applied(self, design: Design, setup: Setup) -> Design | None:
+        """None if that much host memory cannot be used, or could add no hits."""
+        design = self._plain.get(design, design)
+        if (design, setup) not in self._made:
+            router = self.routers[setup.router]
+            made: Design | None = design.changed(router=router) if router else design
+            if made and setup.host_share:
+                made = self._offloading(made, setup.host_share)
+            if made:
+                self._plain[made] = design
+            self._made[design, setup] = made
+        return self._made[design, setup]
+
+    def _offloading(self, design: Design, share: float) -> Design | None:
+        assert self.curve
+        pool = design.pools[-1]  # that prefills
+        gpus = pool.split.gpus // pool.split.dp
+        gib = int(share * self.host_gib_per_node(design) * gpus / pool.gpus_per_node)
+        try:
+            design = design.changed(**{OFFLOAD: float(gib)})
+            host, room = host_pool(design.pools[-1]), capacity(design.pools[-1])
+        except InputError:
+            return None
+        # The host holds copies of the GPU's blocks, so a smaller cache adds nothing.
+        if (
+            not (host and room.tokens and room.blocks)
+            or host.blocks <= room.blocks
+            or room.refusals
+        ):
+            return None
+        busy = int(room.tokens / GROWN / self.question.load())
+        gain = self.curve.hit_rate(self.curve.enough_tokens) - self.curve.hit_rate(busy)
+        return design if gain >= MORE_HITS else None
+
+    def under(self, designs: Iterable[Design], setup: Setup) -> list[Design]:
+        """Without host memory, where a design can use none."""
+        tried = (setup, setup._replace(host_share=0.0))
+        return [next(filter(None, (self.applied(d, each) for each in tried))) for d in designs]
+
+    def of_design(self, design: Design) -> dict[Setup, Design]:
+        made = ((setup, self.applied(design, setup)) for setup in self.all())
+        return {setup: design for setup, design in made if design}
+
+    def cheapest(self, search: Search) -> tuple[Search, Trial | None]:
+        """The cheapest fleet, and the search under the setup that found it."""
+        if len(self.all()) == 1:
+            return search, search.cheapest(Conditions())
+        setup, hint = self._promising(search)
+        while True:
+            search = replace(search, designs=self.under(search.designs, setup))
+            if not (found := search.cheapest(Conditions(), hint)):
+                return search, None
+            hint = self.least(search, found)
+            if search.expense(hint) == search.expense(found):
+                return search, found
+            setup = self._setup_of(hint.design)
+
+    def _setup_of(self, design: Design) -> Setup:
+        return next(setup for setup, each in self.of_design(design).items() if each is design)
+
+    def like(self, search: Search, fleet: Trial) -> Search:
+        """The search under that fleet's setup."""
+        return replace(search, designs=self.under(search.designs, self._setup_of(fleet.design)))
+
+    def _promising(self, search: Search) -> tuple[Setup, Trial | None]:
+        """Of the plain setup and the fullest ones, the simplest that needs least."""
+        most = self.all()[-1].host_share
+        fullest = [setup for setup in self.all() if setup.host_share == most]
+        caching = [s for s in fullest if self.routers[s.router] not in (None, "least-loaded")]
+        setups = [*reversed(caching or fullest), Setup()]
+        chosen, best = setups[0], None
+        for setup in setups:
+            likely = replace(search, designs=self.under(search.likely_designs(), setup), lookback=1)
+            hint = None
+            if best:
+                budget = search.expense(best) + EPSILON
+                hint = likely.best_of(likely.within(likely.designs, Conditions(), budget))
+            if (hint or not best) and (found := likely.cheapest(Conditions(), hint)):
+                chosen, best = setup, found
+        return chosen, best
+
+    def least(self, search: Search, fleet: Trial) -> Trial:
+        """The fleet's design with the fewest replicas under any setup, and the simplest such."""
+        designs = list(self.of_design(fleet.design).values())
+        if len(designs) == 1:
+            return fleet
+        while better := search.best_of(
+            search.within(designs, fleet.conditions, search.expense(fleet) - EPSILON)
+        ):
+            fleet = search.fewest(better) or better
+        trials = (replace(fleet, design=design) for design in designs)
+        return next((trial for trial in trials if search.outcome(trial).met), fleet)
+
+    def tuned(self, search: Search, fleet: Trial) -> Trial:
+        """The least, or a fuller setup on as many GPUs if that clearly takes more traffic."""
+        best = self.least(search, fleet)
+        designs = list(self.of_design(best.design).values())
+        for design in designs[designs.index(best.design) + 1 :]:
+            fuller = replace(best, design=design)
+            more = fuller.loaded(round(CLEARLY * search.breaking_load(best)[0], 2))
+            if search.outcome(more).met and search.outcome(fuller).met:
+                best = fuller
+        return best
+
+    def compared(self, search: Search, robust: Trial, spare: int) -> CacheSearch | None:
+        """What the recommended design would take under each setup, at the same margins."""
+        designs = self.of_design(robust.design)
+        if len(self.all()) == 1:
+            return None
+        options: list[CacheOption] = []
+        guesses: dict[int, int] = {}  # the last size found with each router
+        for setup, design in reversed(designs.items()):
+            guess = guesses.get(setup.router, robust.replicas)
+            found = search.fewest(Trial(design, guess, robust.conditions))
+            if design is robust.design:
+                found = robust
+            guesses[setup.router] = found.replicas if found else guess
+            outcome = search.outcome(found) if found else None
+            pool, size = design.pools[-1], design.deployment.kv_offloading_size or 0.0
+            option: CacheOption = {
+                "router": design.deployment.router,
+                "kv_offloading_size": size,
+                "host_gib_per_node": size * pool.split.dp * pool.gpus_per_node / pool.split.gpus,
+                "gpus": design.gpus(found.replicas + spare) if found else None,
+                "prefix_hit_rate": outcome.hit_rate if outcome else None,
+                "recommended": design is robust.design,
+            }
+            options.insert(0, option)
+        limit = self.host_gib_per_node(robust.design) if self.curve else None
+        return {"host_gib_per_node": limit, "options": options}
