@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from planner.cost.evidence import SERVED_GPUS
 from planner.cost.profile import Cost
 from planner.deployment import Deployment
-from planner.metrics.notices import Code, Notice
+from planner.metrics.notices import Code, Notice, passed_on
+from planner.trace.growth import INFERRED
 from planner.trace.reuse import TURN_TOKENS, reusable_share
 from planner.trace.trace import Trace
 
@@ -36,6 +37,13 @@ def synthetic(trace: Trace) -> Iterator[Notice]:
         text = "The traffic is synthetic: its lengths, bursts and shared prefixes are made up."
         remedy = "Buy only on a log of your own requests."
         yield Notice(Code.SYNTHETIC, text, remedy, guess="synthetic traffic")
+
+
+def of_the_reader(trace: Trace, deployment: Deployment) -> Iterator[Notice]:
+    """The trace's own warnings, of which one is a guess."""
+    yield from passed_on(Code.TRACE, (text for text in trace.warnings if text != INFERRED))
+    if INFERRED in trace.warnings and deployment.enable_prefix_caching:
+        yield Notice(Code.REUSE_INFERRED, INFERRED, guess="prefixes inferred from session growth")
 
 
 def reuse_could_matter(trace: Trace, deployment: Deployment) -> bool:

@@ -17,6 +17,7 @@ class Code(IntEnum):
     LOG_DIFFERS = auto()  # from a replay of the fleet that served it
     LOG_OUT_OF_REACH = auto()  # whatever the size of that fleet
     REUSE_UNKNOWN = auto()
+    REUSE_INFERRED = auto()
     GPU_UNCHECKED = auto()
     SYNTHETIC = auto()
     # It has less margin, or covers less, than it seems to.
@@ -43,7 +44,6 @@ class Code(IntEnum):
     VLLM_COSTS_STAND_IN = auto()
     EXAMPLE_PRICES = auto()
     # Advice.
-    PREFIXES_MISSED = auto()
     NO_EFFECT = auto()
     BURST = auto()
     FEW_SAMPLES = auto()

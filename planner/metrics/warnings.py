@@ -27,7 +27,7 @@ REMEDIES = {
 def warnings(replay: Replay) -> list[Notice]:
     """Everything that the figures rest on, or leave out, and that the user did not ask for."""
     model, engine = replay.deployment.model, engine_of(replay.deployment).label
-    found = passed_on(Code.TRACE, replay.trace.warnings)
+    found = list(guesses.of_the_reader(replay.trace, replay.deployment))
     found += [
         *_unserved(replay),
         *_idle_flags(replay),

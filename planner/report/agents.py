@@ -24,7 +24,9 @@ def facts(plan: CapacityPlan) -> list[Fact]:
         if capacities["current"] and plan["current"]:
             found.append(("Sessions today", _carried(plan["current"], capacities["current"])))
     if (caching := plan.get("caching")) and len(caching["options"]) > 1:
-        found.append(("Cache", _cache(caching)))
+        found.append(
+            ("Cache", _cache(caching, plan["recommended"]["predicted"]["prefix_hit_rate"]))
+        )
     if ends := plan.get("gpus_range_reuse"):
         found.append(("Unknown reuse", _reuse(*ends)))
     return found
@@ -56,20 +58,19 @@ def _carried(fleet: FleetSpec, found: SessionCapacity) -> str:
     return f"{text}, or {slow:,} at the slow end of the error band." if slow < most else f"{text}."
 
 
-def _cache(caching: CacheSearch) -> str:
+def _cache(caching: CacheSearch, hit_rate: float) -> str:
     plain, chosen = caching["options"][0], _chosen(caching)
-    text = f"{_setup(chosen)} hits {chosen['prefix_hit_rate'] or 0:.0%} of prompt tokens."
+    text = f"{_setup(chosen)} hits {hit_rate:.0%} of prompt tokens."
     if chosen is plain:
         return f"{text} Nothing else that was tried saves GPUs or clearly adds headroom."
     simpler = [plain] if chosen["router"] != plain["router"] else []
     if chosen["kv_offloading_size"]:
         simpler.insert(0, next(o for o in caching["options"] if o["router"] == chosen["router"]))
-    needs = (
-        f"{count(other['gpus'], 'GPU') if other['gpus'] else 'no number'} under {_setup(other)}"
-        for other in simpler
-        if other is not chosen
-    )
-    return f"{text} The same design and margins take {', and '.join(needs)}."
+    for other in (other for other in simpler if other is not chosen):
+        gpus = other["gpus"]
+        needs = f"takes {count(gpus, 'GPU')}" if gpus else "misses the SLO at every size"
+        text += f" Under {_setup(other)}, the same design {needs}."
+    return text
 
 
 def _chosen(caching: CacheSearch) -> CacheOption:
@@ -91,7 +92,7 @@ def _reuse(low: int, high: int) -> str:
 
 def cache_rows(caching: CacheSearch) -> list[Row]:
     def gpus(option: CacheOption) -> str:
-        text = f"{option['gpus']:,}" if option["gpus"] else "no number"
+        text = f"{option['gpus']:,}" if option["gpus"] else "misses at every size"
         return Marked(f"{text}, recommended", "met") if option["recommended"] else text
 
     return [

@@ -12,6 +12,7 @@ from planner.engines import capacity
 from planner.engines.host_pool import host_pool
 from planner.errors import InputError
 from planner.sizing.design import Design
+from planner.sizing.promises import each_and_all, with_spares
 from planner.sizing.question import Question
 from planner.sizing.results import CacheOption, CacheSearch
 from planner.sizing.search import EPSILON, Search
@@ -110,41 +111,53 @@ class Setups:
         made = ((setup, self.applied(design, setup)) for setup in self.all())
         return {setup: design for setup, design in made if design}
 
-    def cheapest(self, search: Search) -> tuple[Search, Trial | None]:
-        """The cheapest fleet, and the search under the setup that found it."""
+    def cheapest(
+        self, search: Search, conditions: Conditions, hint: Trial | None = None
+    ) -> Trial | None:
+        """As `Search.cheapest`, under the simplest setup that allows so cheap a fleet."""
         if len(self.all()) == 1:
-            return search, search.cheapest(Conditions())
-        setup, hint = self._promising(search)
-        while True:
-            search = replace(search, designs=self.under(search.designs, setup))
-            if not (found := search.cheapest(Conditions(), hint)):
-                return search, None
+            return search.cheapest(conditions, hint)
+        setup, hint = self._promising(search, conditions, hint)
+        while found := self._within(search, setup).cheapest(conditions, hint):
             hint = self.least(search, found)
             if search.expense(hint) == search.expense(found):
-                return search, found
+                return hint
             setup = self._setup_of(hint.design)
+        return None
+
+    def like(self, search: Search, fleet: Trial) -> Search:
+        """The search under that fleet's setup."""
+        return self._within(search, self._setup_of(fleet.design))
+
+    def fullest(self, search: Search) -> Search:
+        return self._within(search, self.all()[-1])
+
+    def _within(self, search: Search, setup: Setup) -> Search:
+        return replace(search, designs=self.under(search.designs, setup))
 
     def _setup_of(self, design: Design) -> Setup:
         return next(setup for setup, each in self.of_design(design).items() if each is design)
 
-    def like(self, search: Search, fleet: Trial) -> Search:
-        """The search under that fleet's setup."""
-        return replace(search, designs=self.under(search.designs, self._setup_of(fleet.design)))
+    def _promising(
+        self, search: Search, conditions: Conditions, hint: Trial | None
+    ) -> tuple[Setup, Trial | None]:
+        """Of the fullest setups and the plain one, the first in which likely designs need least.
 
-    def _promising(self, search: Search) -> tuple[Setup, Trial | None]:
-        """Of the plain setup and the fullest ones, the simplest that needs least."""
+        A tie goes to the fuller, since one large replica does as well behind any router.
+        """
         most = self.all()[-1].host_share
         fullest = [setup for setup in self.all() if setup.host_share == most]
         caching = [s for s in fullest if self.routers[s.router] not in (None, "least-loaded")]
         setups = [*reversed(caching or fullest), Setup()]
-        chosen, best = setups[0], None
+        chosen = setups[0]
+        best = search.fewest(replace(hint, conditions=conditions)) if hint else None
         for setup in setups:
             likely = replace(search, designs=self.under(search.likely_designs(), setup), lookback=1)
-            hint = None
+            better = None
             if best:
-                budget = search.expense(best) + EPSILON
-                hint = likely.best_of(likely.within(likely.designs, Conditions(), budget))
-            if (hint or not best) and (found := likely.cheapest(Conditions(), hint)):
+                budget = search.expense(best) - EPSILON
+                better = likely.best_of(likely.within(likely.designs, conditions, budget))
+            if (better or not best) and (found := likely.cheapest(conditions, better)):
                 chosen, best = setup, found
         return chosen, best
 
@@ -161,14 +174,17 @@ class Setups:
         return next((trial for trial in trials if search.outcome(trial).met), fleet)
 
     def tuned(self, search: Search, fleet: Trial) -> Trial:
-        """The least, or a fuller setup on as many GPUs if that clearly takes more traffic."""
-        best = self.least(search, fleet)
+        """The limits with most headroom, and then a fuller setup if that clearly adds more."""
+        best = self.least(search, self.like(search, fleet).most_headroom(fleet))
         designs = list(self.of_design(best.design).values())
         for design in designs[designs.index(best.design) + 1 :]:
-            fuller = replace(best, design=design)
-            more = fuller.loaded(round(CLEARLY * search.breaking_load(best)[0], 2))
-            if search.outcome(more).met and search.outcome(fuller).met:
-                best = fuller
+            # One replica needs no router until it gets a spare, or traffic grows.
+            routes = design.deployment.router != best.design.deployment.router
+            judged = replace(best, replicas=max(best.replicas, 2)) if routes else best
+            holds = search.load_limits(judged)[0] or 0
+            more = replace(judged, design=design).loaded(max(round(CLEARLY * holds, 2), 1))
+            if search.outcome(more).met and search.outcome(replace(best, design=design)).met:
+                best = replace(best, design=design)
         return best
 
     def compared(self, search: Search, robust: Trial, spare: int) -> CacheSearch | None:
@@ -180,19 +196,19 @@ class Setups:
         guesses: dict[int, int] = {}  # the last size found with each router
         for setup, design in reversed(designs.items()):
             guess = guesses.get(setup.router, robust.replicas)
-            found = search.fewest(Trial(design, guess, robust.conditions))
-            if design is robust.design:
-                found = robust
+            chosen = design is robust.design
+            found = search.fewest(robust if chosen else Trial(design, guess, robust.conditions))
             guesses[setup.router] = found.replicas if found else guess
-            outcome = search.outcome(found) if found else None
+            promised = each_and_all(robust.conditions) if chosen else [robust.conditions]
+            bought = with_spares(search, found, spare, promised) if found else None
             pool, size = design.pools[-1], design.deployment.kv_offloading_size or 0.0
             option: CacheOption = {
                 "router": design.deployment.router,
                 "kv_offloading_size": size,
                 "host_gib_per_node": size * pool.split.dp * pool.gpus_per_node / pool.split.gpus,
-                "gpus": design.gpus(found.replicas + spare) if found else None,
-                "prefix_hit_rate": outcome.hit_rate if outcome else None,
-                "recommended": design is robust.design,
+                "gpus": bought.gpus if bought else None,
+                "prefix_hit_rate": search.outcome(found).hit_rate if found else None,
+                "recommended": chosen,
             }
             options.insert(0, option)
         limit = self.host_gib_per_node(robust.design) if self.curve else None

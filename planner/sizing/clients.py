@@ -14,7 +14,7 @@ from planner.sizing.bounds import clients_wait
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Question
 from planner.sizing.results import SessionCapacity, WaitingClients
-from planner.sizing.search import MAX_LOAD, Search
+from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Evaluator, Trial, multiplied
 from planner.trace.active import ActiveSessions, draw_of
 from planner.trace.options import Shape
@@ -81,6 +81,8 @@ def session_capacity(
 ) -> SessionCapacity | None:
     """The most sessions that can be kept active, where the plan is about sessions."""
     drawn = describer.trace
+    if fleet.deployment.concurrency:  # its clients set the load
+        return None
     if not isinstance(drawn, ActiveSessions):
         if not (guess := _about_as_busy(drawn, fleet.deployment)):
             return None
@@ -97,7 +99,7 @@ def session_capacity(
     return {
         "active_sessions": most,
         "at_slow_end": at_slow_end,
-        "limit_found": not central or central.conditions.load < MAX_LOAD,
+        "limit_found": not central or central.conditions.load < search.most_load,
         "replay_command": replace(describer, origin=origin).replay_command(fleet),
     }
 

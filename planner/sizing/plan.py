@@ -85,21 +85,22 @@ def make_plan(
         replicas = space.designs[0].deployment.replicas if held else None
         search = Search(evaluator, space.designs, run, by_cost, replicas, tick=bar.tick)
         bar.stage(0.4)
-        search, found = setups.cheapest(search)
-        if not found:
-            raise Unattainable.of(search, Conditions(), describer, space.left_out)
-        minimum = setups.tuned(search, search.most_headroom(found))
+        if not (found := setups.cheapest(search, Conditions())):
+            raise Unattainable.of(setups.fullest(search), Conditions(), describer, space.left_out)
+        minimum = setups.tuned(search, found)
+        search = setups.like(search, minimum)
         bar.stage(0.75)
         # Steps beyond what the profile measured widen its band.
         band = minimum.design.cost.band
         widened = describer.describe(minimum)["predicted"]["profile"]["band"]
         band_scale = widened / band if band > 1e-9 else 1.0
-        fast, slow = (setups.least(search, end) for end in _range(search, minimum, band_scale))
+        fast, slow = _range(search, setups, minimum, band_scale)
         robust = _robust(
             replace(search, spare=question.spare), setups, minimum, question.load(), band_scale
         )
         if not robust:
-            raise Unattainable.of(search, Conditions(question.load()), describer, space.left_out)
+            loaded = Conditions(question.load())
+            raise Unattainable.of(setups.fullest(search), loaded, describer, space.left_out)
         promised = each_and_all(robust.conditions)
         recommended = with_spares(search, robust, question.spare, promised) or Trial(
             robust.design, robust.replicas + question.spare
@@ -111,7 +112,7 @@ def make_plan(
         ]
         bar.stage(1.0)
         free = replace(search, replicas=None)
-        candidates = rivals.candidates(setups.like(search, minimum), minimum, recommended)
+        candidates = rivals.candidates(search, minimum, recommended)
         current_fleet = assess_current(free, current, describer, costs, setups) if current else None
         caching = setups.compared(free, robust, question.spare)
         capacities = _session_capacities(free, recommended, current, describer)
@@ -186,20 +187,23 @@ def _by_cost(question: Question, space: Space) -> bool:
     return by_cost
 
 
-def _range(search: Search, minimum: Trial, band_scale: float) -> tuple[Trial, Trial]:
+def _range(
+    search: Search, setups: Setups, minimum: Trial, band_scale: float
+) -> tuple[Trial, Trial]:
     """The fewest GPUs of the minimum's type at the fast and the slow end of the error band."""
     if not any(design.cost.band for design in search.designs):
         return minimum, minimum
     gpu = minimum.design.deployment.gpu
     search = replace(search, designs=[d for d in search.designs if d.deployment.gpu == gpu])
-    fast = (
-        replace(search, lookback=1).cheapest(Conditions(band_position=-band_scale), minimum)
-        or minimum
+    fast = setups.cheapest(
+        replace(search, lookback=1), Conditions(band_position=-band_scale), minimum
     )
-    return fast, _slowest(search, minimum, 1.0, band_scale) or minimum
+    return fast or minimum, _slowest(search, setups, minimum, 1.0, band_scale) or minimum
 
 
-def _slowest(search: Search, minimum: Trial, load: float, band_scale: float) -> Trial | None:
+def _slowest(
+    search: Search, setups: Setups, minimum: Trial, load: float, band_scale: float
+) -> Trial | None:
     """The cheapest fleet at the slowest step cost at which any can pass."""
     search = replace(search, at_least=replace(search, spare=0).expense(minimum))
     for band_position in (
@@ -208,7 +212,7 @@ def _slowest(search: Search, minimum: Trial, load: float, band_scale: float) -> 
         conditions = Conditions(load, band_position * band_scale)
         if conditions == minimum.conditions and not search.spare:
             return minimum
-        if found := search.cheapest(conditions, minimum):
+        if found := setups.cheapest(search, conditions, minimum):
             return found
     return None
 
@@ -216,10 +220,10 @@ def _slowest(search: Search, minimum: Trial, load: float, band_scale: float) -> 
 def _robust(
     search: Search, setups: Setups, minimum: Trial, load: float, band_scale: float
 ) -> Trial | None:
-    found = _slowest(search, minimum, load, band_scale)
+    found = _slowest(search, setups, minimum, load, band_scale)
     if found and (found.design, found.replicas) != (minimum.design, minimum.replicas):
         search = replace(search, at_least=replace(search, spare=0).expense(minimum))
-        return setups.tuned(search, search.most_headroom(found))
+        return setups.tuned(search, found)
     return found
 
 

@@ -20,6 +20,8 @@ from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial, Workers
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
 LOOKBACK = 3
 FIRST_LOAD, MAX_LOAD, LOAD_PRECISION = 1.25, 64.0, 1.02
+MOST_COPIED = 50_000_000  # hashes; a request takes as much memory as `HASHES_A_REQUEST`
+HASHES_A_REQUEST = 100
 LIGHTER_LOADS = (0.5, 0.25, 0.125, 0.0625)
 EPSILON = 1e-7  # between expenses that differ
 SMALL_BUDGET = 1024  # a small token budget to start from, beside the engine's default
@@ -156,15 +158,24 @@ class Search:
             best, depth = (self.fewest(better), 0) if better else (best, depth + 1)
         return best
 
+    @property
+    def most_load(self) -> float:
+        """That is tried. Sessions are copied, not played faster, so their load takes memory."""
+        trace = self.evaluator.trace
+        if not trace.sessions:
+            return MAX_LOAD
+        size = HASHES_A_REQUEST * len(trace) + (len(trace.prefixes.ids) if trace.prefixes else 0)
+        return float(min(max(MOST_COPIED // size, 4), MAX_LOAD))
+
     def breaking_load(self, fleet: Trial) -> tuple[float, float | None]:
         """Close multiples of the traffic at which a fleet that passes still does, and does not."""
         holds, breaks = 1.0, FIRST_LOAD
         # More sessions are more requests to replay, so a step must not overshoot by far.
-        stride = 2 if self.evaluator.trace.sessions else MAX_LOAD
+        stride, most = 2 if self.evaluator.trace.sessions else MAX_LOAD, self.most_load
         while self.outcome(fleet.loaded(breaks)).met:
-            if breaks >= MAX_LOAD:
+            if breaks >= most:
                 return breaks, None
-            holds, breaks = breaks, min(round(breaks**2, 2), stride * breaks, MAX_LOAD)
+            holds, breaks = breaks, min(round(breaks**2, 2), stride * breaks, most)
         while breaks / holds > LOAD_PRECISION:
             middle = round(math.sqrt(holds * breaks), 2)
             met = self.outcome(fleet.loaded(middle)).met

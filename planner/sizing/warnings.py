@@ -16,7 +16,6 @@ from planner.sizing.trial import Trial
 from planner.trace.trace import Trace
 
 FEWEST_EACH = 5  # requests for each client
-NOTABLE_REUSE = 0.15  # of prompt tokens
 DECISIVE_SAVING = 0.2  # of the minimum's GPUs; less is within the error of step costs
 
 
@@ -72,7 +71,6 @@ def plan_notices(
         *_prices(question, space),
         *_shortened(plan, question),
         *_trace_too_short(plan, trace, recommended),
-        *_missed_prefixes(plan, question),
         *_host_memory(plan, question),
     ]
 
@@ -169,19 +167,4 @@ def _host_memory(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
             "Give what you have with --host-memory GIB, or 0 for none.",
             "assumed",
             f"{gib} of free host memory in each node",
-        )
-
-
-def _missed_prefixes(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
-    fleet, traffic = plan["recommended"], plan["traffic"]
-    hits = fleet["predicted"]["prefix_hit_rate"]
-    reusable = (traffic["reusable_prefix_tokens"] or 0) / traffic["prompt_tokens"]
-    decided = {"router", "enable_prefix_caching"} & {*question.given(), *question.choices()}
-    searched = decided or plan.get("caching")
-    if not searched and fleet["replicas"] > 1 and reusable - hits >= NOTABLE_REUSE:
-        yield Notice(
-            Code.PREFIXES_MISSED,
-            f"{reusable:.0%} of prompt tokens repeat an earlier prefix, and this fleet's caches "
-            f"hit {hits:.0%}.",
-            "--search router may find a smaller one.",
         )

@@ -70,8 +70,9 @@ def headroom(trace: Trace, question: Question, costs: Costs, tick: Callable[[], 
     other_end = replace(trial, conditions=Conditions(band_position=1.0 if met else -1.0))
     steady = search.outcome(other_end).met == met if trial.design.cost.band else None
     sessions = None
-    if isinstance(trace, ActiveSessions) and (most := heaviest(search, trial, trace.active)):
-        sessions = multiplied(trace.active, most.conditions.load)
+    if isinstance(trace, ActiveSessions) and not trial.deployment.concurrency:
+        most = heaviest(search, trial, trace.active)
+        sessions = multiplied(trace.active, most.conditions.load) if most else None
     return {
         "holds_to_load": holds,
         "breaks_at_load": breaks,

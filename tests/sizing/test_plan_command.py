@@ -222,15 +222,6 @@ def test_the_gpu_that_lost_is_shown(plan):
     assert f"${needed * 3 * 730:,} a month" in shown
 
 
-@pytest.mark.parametrize(("prefixes", "hinted"), [(149, True), (1, False)])
-def test_a_router_is_suggested_when_prefixes_go_unused(servecast, tmp_path, prefixes, hinted):
-    hashes = [f"[{n % prefixes}]" for n in range(298)]
-    path = written(steady(298, 0.02, 513, 2, hash_ids=hashes, tokens_per_hash=512), tmp_path)
-    words = ("plan", path, "--step-cost", STEP, *SLO[:2], *FIXED, "--replicas", 2)
-    assert ("--search router" in " ".join(servecast(*words).err.split())) == hinted
-    assert "--search" not in servecast(*words, "--router", "round-robin").err
-
-
 def test_a_failed_search_says_that_the_report_is_not_new(plan, tmp_path):
     (report := tmp_path / "plan.md").write_text("earlier")
     assert "No report" in plan("--slo", "ttft.p99=1ms", "--report", report, status=3).err
