@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from planner.cli import console
+from planner.cli.fetch import fetch
 from planner.cli.groups import with_groups
 from planner.cli.session_options import SessionOptions
 from planner.cli.trace_options import Seed, TraceOptions
@@ -88,7 +89,9 @@ def facts(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if summary["synthetic"]:
         yield "Origin", "synthetic: no real traffic went into it"
     elif summary.get("synthesized"):  # plans that were saved by release 1 lack the newer keys
-        yield "Origin", "synthesized from a record of real traffic"
+        interval = summary.get("interval_s")
+        record = f"counts for every {_duration(interval)}" if interval else "a record"
+        yield "Origin", f"synthesized from {record} of real traffic"
     yield "Requests", f"{summary['requests']:,}"
     if summary.get("sessions"):
         yield "Sessions", f"{summary['sessions']:,}"
@@ -182,22 +185,4 @@ def _write(trace: "Trace", path: Path | None, what: str) -> None:
         console.err.print(f"Wrote {len(trace):,} {what} to {path}.")
 
 
-@app.command()
-def fetch(
-    name: Annotated[str | None, Argument(help="Leave out to list the names.")] = None,
-    out: Annotated[Path | None, Option("--out", "-o", help="File or folder to write.")] = None,
-    mirror: Annotated[
-        str | None, Option(metavar="URL", help="A folder that serves the publisher's files.")
-    ] = None,
-) -> None:
-    """Download a public trace, check its hash and show its licence."""
-    from planner.trace.fetch import PUBLIC, fetch
-
-    if name is None:
-        rows = ((known, trace.licence, trace.credit) for known, trace in PUBLIC.items())
-        console.print_table(("Name", "Licence", "From"), rows, text=3)
-        return
-    with console.progress(name) as advance:
-        path = fetch(name, out, mirror, advance)
-    trace = PUBLIC[name]
-    console.print_facts((("Saved", str(path)), ("Licence", trace.licence), ("From", trace.credit)))
+app.command()(fetch)

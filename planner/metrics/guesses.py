@@ -7,6 +7,7 @@ from planner.cost.profile import Cost
 from planner.deployment import Deployment
 from planner.metrics.notices import Code, Notice, passed_on
 from planner.trace.growth import INFERRED
+from planner.trace.intervals import Intervals
 from planner.trace.reuse import TURN_TOKENS, reusable_share
 from planner.trace.trace import Trace
 
@@ -37,6 +38,22 @@ def synthetic(trace: Trace) -> Iterator[Notice]:
         text = "The traffic is synthetic: its lengths, bursts and shared prefixes are made up."
         remedy = "Buy only on a log of your own requests."
         yield Notice(Code.SYNTHETIC, text, remedy, guess="synthetic traffic")
+    if trace.metered:
+        yield synthesized(trace.metered.intervals, "and can need more GPUs")
+
+
+def synthesized(intervals: Intervals, effect: str) -> Notice:
+    """`effect` says what bursts that are shorter than an interval could do."""
+    every = f"{intervals.blind_s:,.0f} s" if intervals.blind_s >= 1 else "step"
+    lengths = "" if intervals.has_lengths else ", with an assumed spread of lengths"
+    return Notice(
+        Code.SYNTHESIZED,
+        f"The requests were synthesized from counts for every {every}{lengths}, and arrive at "
+        f"random within each. Shorter bursts are unknown, {effect}.",
+        "A request log of the busiest hour would show them.",
+        guess=f"requests synthesized from counts for every {every}{lengths} (shorter bursts are "
+        f"unknown, {effect})",
+    )
 
 
 def of_the_reader(trace: Trace, deployment: Deployment) -> Iterator[Notice]:

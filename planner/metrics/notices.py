@@ -20,6 +20,7 @@ class Code(IntEnum):
     REUSE_INFERRED = auto()
     GPU_UNCHECKED = auto()
     SYNTHETIC = auto()
+    SYNTHESIZED = auto()  # from metrics or usage buckets
     # It has less margin, or covers less, than it seems to.
     LOG_SLOWER = auto()  # than a replay of a fleet that need not be the one that served it
     CLIENTS_SLOWED = auto()

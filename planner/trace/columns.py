@@ -15,7 +15,7 @@ from planner.trace.fields import (
     check_field,
     may_be_in_response,
 )
-from planner.trace.formats import COMMON_SKIPS, FORMATS, Format, detect
+from planner.trace.formats import COMMON_SKIPS, FORMATS, USAGE_BUCKETS, Format, detect
 from planner.trace.table import Table, exact, key
 from planner.trace.usage import bears_on_load, usage_objects
 
@@ -36,7 +36,7 @@ def new_table(origin: str, chosen: Mapping[str, str], alone: bool) -> Table:
         *totals.MARKS,
     ]
     names += [f"{skip.columns} {skip.spared_by}" for skip in COMMON_SKIPS]
-    for known in FORMATS:
+    for known in (*FORMATS, USAGE_BUCKETS):
         names += [known.marks, *known.columns.values(), *(skip.columns for skip in known.skips)]
     mapped = [name for column in chosen.values() for name in (column, *column.split("+"))]
     wanted = {*map(key, [*re.split(r"[ |+]", " ".join(names)), *mapped]), *map(exact, mapped)}
@@ -53,7 +53,8 @@ def is_header(table: Table, chosen: Mapping[str, str], cells: Collection[str]) -
     names = [cell for cell in cells if len(cell) < 200]
     present = {name for cell in names for name in table.keys(cell)}
     found = locate(detect(present, chosen), chosen, present)
-    if all(found[name] for name in LENGTHS):
+    summed = locate(USAGE_BUCKETS, chosen, present)
+    if any(all(each[name] for name in LENGTHS) for each in (found, summed)):
         return True
     return bool(found["arrival"]) and any(map(table.may_nest, names))
 
@@ -106,12 +107,7 @@ def check_columns(table: Table, form: Format, found: Found, chosen: Mapping[str,
     if not len(table.keep) and (not table.names or table.header_found):
         damage = "".join(f" Line {s.first[0]}: {reason}." for reason, s in table.skipped.items())
         raise InputError(f"It holds no requests.{damage} Check the export.")
-    seen = f" Its columns: {table.safe_names()}." if table.safe_names() else " It needs a header."
-    for column in chosen.values():
-        if not _mapped(column, table.columns):
-            for misspelt in re.findall(r",\s*(\w+)\s*=", column):
-                check_field(misspelt)
-            raise InputError(f"It has no column {column!r}, which --columns names.{seen}")
+    check_named(table, chosen)
     if missing and (own := form.columns.get(missing[0], "").split()):
         raise InputError(
             f"This {form.name} log has no token counts: no row has {own[0]}. Have its writer "
@@ -119,6 +115,18 @@ def check_columns(table: Table, form: Format, found: Found, chosen: Mapping[str,
         )
     if missing:
         raise InputError(
-            f"Found no token counts ({' or '.join(missing)}) under a known column name.{seen} "
-            f"Name the columns with {HOW_TO_MAP}."
+            f"Found no token counts ({' or '.join(missing)}) under a known column name."
+            f"{_seen(table)} Name the columns with {HOW_TO_MAP}."
         )
+
+
+def check_named(table: Table, chosen: Mapping[str, str]) -> None:
+    for column in chosen.values():
+        if not _mapped(column, table.columns):
+            for misspelt in re.findall(r",\s*(\w+)\s*=", column):
+                check_field(misspelt)
+            raise InputError(f"It has no column {column!r}, which --columns names.{_seen(table)}")
+
+
+def _seen(table: Table) -> str:
+    return f" Its columns: {table.safe_names()}." if table.safe_names() else " It needs a header."

@@ -53,7 +53,9 @@ COMMON = {
     "tokens_per_hash": "tokens_per_hash",
     "ttft": _with_units("ttft time_to_first_token", "ms s"),
     "e2e": _with_units("e2e e2e_latency latency duration", "ms s"),
-    "period_end": "end_time end ending_at period_end window_end",  # only to recognise totals
+    # These two are of usage buckets. `buckets` finds the count, unless the user names it.
+    "period_end": "end_time end ending_at period_end window_end bucket_end",
+    "requests": "",
 }
 # Other fields that formats name: `sent`, `first_token` and `finish` are instants from which
 # latencies follow; `trace`, `span` and `parent` link spans; `model_group` also names the model.

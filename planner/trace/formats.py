@@ -315,6 +315,19 @@ FORMATS = (
     ),
 )
 ANY_TABLE = Format("table", "")
+USAGE_BUCKETS = Format(  # which `buckets` recognises by its rows
+    "usage buckets",
+    "has_more",
+    _fields(
+        "bucket_start window_start period_start interval_start starting_at time_bucket bucket "
+        "minute hour",
+        "total_input_tokens total_prompt_tokens sum_input_tokens sum_prompt_tokens "
+        "input_tokens_sum prompt_tokens_sum ProcessedPromptTokens",
+        "total_output_tokens total_completion_tokens sum_output_tokens sum_completion_tokens "
+        "output_tokens_sum completion_tokens_sum",
+        tenant="project_id",
+    ),
+)
 
 
 def detect(present: Collection[str], chosen: Mapping[str, str]) -> Format:

@@ -91,13 +91,14 @@ def understand(
     form = detect(table.columns, chosen)
     found = locate(form, chosen, table.columns)
     check_columns(table, form, found, chosen)
-    cells = {name: _cells(table, name, columns) for name, columns in found.items() if columns}
+    cells = {name: cells_of(table, name, columns) for name, columns in found.items() if columns}
     period_end = cells.pop("period_end", None)
+    cells.pop("requests", None)
     totals.skip_totals(table, cells["prompt_tokens"])
     if form.yaml_header:
         table.skip(WARM_UP, np.arange(len(table.keep)) < blis.warm_up(headers))
     for skip in form.skips + COMMON_SKIPS:
-        _apply(table, skip)
+        apply_skip(table, skip)
     shares = Shares(table, form, found)
     table.columns = {}  # so that each column's text is freed once it is parsed
 
@@ -179,7 +180,7 @@ def _date_by_pauses(log: Log, times: Times, undated: Mask) -> None:
         )
 
 
-def _apply(table: Table, skip: Skip) -> None:
+def apply_skip(table: Table, skip: Skip) -> None:
     def present(names: str) -> list[Text]:
         return [table.columns[name] for name in map(key, names.split()) if name in table.columns]
 
@@ -190,7 +191,7 @@ def _apply(table: Table, skip: Skip) -> None:
         table.skip(skip.reason, rows)
 
 
-def _cells(table: Table, field: str, columns: list[Column]) -> Text:
+def cells_of(table: Table, field: str, columns: list[Column]) -> Text:
     """Each row's first non-blank cell. `date+time` joins two columns; `Shares` adds up counts."""
 
     def cells(column: Column) -> Text:

@@ -58,7 +58,7 @@ def _as_text(found: re.Match[str]) -> str:
     return f'"hash_ids":"{ids}"'
 
 
-def _records(table: Table, blocks: Iterator[str]) -> Iterator[tuple[int, Record]]:
+def outermost(table: Table, blocks: Iterator[str]) -> Iterator[tuple[int, Record]]:
     """The outermost objects and their lines. Brackets and commas between them are passed over."""
     text, at, counted, line = "", 0, 0, 1
     while True:
@@ -115,7 +115,7 @@ def _end_of_damage(text: str, at: int, error: json.JSONDecodeError, line: int) -
 def _rows(table: Table, blocks: Iterator[str], run: int | None) -> Iterator[tuple[int, Record]]:
     """Every request. Benchmark runs differ in load, so only one of them is read."""
     runs, found = 0, False
-    for line, record in _records(table, blocks):
+    for line, record in outermost(table, blocks):
         summary = "total_input_tokens" in record and "completed" in record
         if summary or "benchmarks" in record or "input_lens" in record:
             for result in objects_in(record.get("benchmarks")) or [record]:
@@ -145,11 +145,22 @@ def _log_rows(record: Record) -> list[Record]:
         ]
     for wrapper in WRAPPERS:
         if wrapper in record and "usage" not in record and (rows := objects_in(record[wrapper])):
-            return rows
+            page = {"has_more": record["has_more"]} if "has_more" in record else {}
+            return [each for row in rows for each in _in_bucket(row, page)]
+    if record.get("object") == "bucket":
+        return _in_bucket(record, {})
     if "results" in record and not any(re.search("usage|tokens$", name) for name in record):
         return objects_in(record["results"]) or [record]
     events = objects_in(record.get("events"))
     return events if events and "ingestionTime" in events[0] else [record]  # CloudWatch Logs
+
+
+def _in_bucket(row: Record, page: Record) -> list[Record]:
+    """OpenAI's usage API nests a period's rows, one for each model or project, under its times."""
+    if row.get("object") != "bucket":
+        return [row]
+    period = page | {name: value for name, value in row.items() if name != "results"}
+    return [period | result for result in objects_in(row.get("results"))] or [period]
 
 
 def _attributes(span: Record) -> Record:

@@ -32,7 +32,9 @@ def reshape(trace: Trace, shape: Shape) -> Trace:
 
 
 def _shaped(trace: Trace, shape: Shape) -> Trace:
-    tick = coarse_tick(trace.arrival_ns)
+    tick = None if trace.metered else coarse_tick(trace.arrival_ns)
+    if trace.metered:
+        trace = replace(trace, metered=replace(trace.metered, shape=shape))
     if shape.jitter:
         trace = jitter(trace, tick, shape.seed)
     elif tick:
@@ -149,7 +151,7 @@ def _cut(trace: Trace, first: int, last: int) -> Trace:
 def _unmeasured(trace: Trace) -> Trace:
     """Latencies measured under one load say nothing of another, only of the hardware."""
     if trace.ttft_ms is None and trace.e2e_ms is None:
-        return trace
+        return replace(trace, interval=None)
     timed = replace(trace, prefixes=None, sessions=None).take(sample_rows(trace))
     return replace(trace, ttft_ms=None, e2e_ms=None, timed=timed)
 

@@ -15,7 +15,7 @@ from planner.trace.fields import LENGTHS
 from planner.trace.formats import TRUE, Format
 from planner.trace.numbers import floats
 from planner.trace.table import Table, key
-from planner.trace.trace import MAX_TOKENS, Mask
+from planner.trace.trace import Mask
 from planner.trace.usage import (
     BY_NAME,
     CONVENTIONS,
@@ -37,6 +37,7 @@ SOME = rf"[1-9]\d*([., ]\d{{3}})*(\.0)?|{TRUE}"
 SEVERAL = r"([2-9]|[1-9]\d)(\.0)?"
 # When this much of a model's shares exceed their main count, none of its shares is inside it.
 PROOF = 0.1
+MOST_SUMMED = 1e15  # tokens in a cell, which may be of a whole period
 
 
 @dataclass
@@ -94,7 +95,7 @@ class Shares:
         if not self.numeric:
             return None
         values = {
-            name: np.nan_to_num(floats(cells, marks[name])).clip(0, 2 * MAX_TOKENS)
+            name: np.nan_to_num(floats(cells, marks[name])).clip(0, MOST_SUMMED)
             for name, cells in self.numeric.items()
         }
 

@@ -38,6 +38,7 @@ def summarize(trace: Trace) -> dict[str, Any]:
         "prefix_reuse": trace.prefix_reuse,
         "synthetic": trace.synthetic,
         "synthesized": trace.synthesized,
+        "interval_s": trace.metered.intervals.blind_s if trace.metered else None,
         **_sessions(trace),
         "warnings": list(trace.warnings),
     }

@@ -1,4 +1,4 @@
-"""Recognising rows that add up many requests: usage buckets, batch jobs and metrics."""
+"""Refusing rows that add up many requests, and are not usage buckets that can be read."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -42,16 +42,17 @@ UNLIKELY, IMPOSSIBLE = (100_000, 2000), (1_000_000, 32_000)
 class TotalsError(InputError):
     def __init__(self, evidence: str, otherwise: str = "") -> None:
         super().__init__(
-            f"Its rows are totals, not requests: {evidence}. Totals hide the bursts and lengths "
-            "that decide a fleet's size. Give a log with a row for each request, such as a "
-            "gateway's, or make traffic at the peak rate with `servecast trace generate`."
+            f"Its rows are totals, not requests: {evidence}. Totals are read only as periods of "
+            "one length, each with a count of requests (--columns requests=NAME) and sums of "
+            "tokens, or as the JSON of Prometheus range queries (`servecast trace fetch URL`). "
+            "Export one of those, or a log with a row for each request."
             + (f" If each row is one request, {otherwise}." if otherwise else "")
         )
 
 
 def check_head(head: bytes) -> None:
     if re.search(rb"(?m)^# TYPE \S+ (counter|gauge|histogram)|^(vllm|sglang):\w+[{ ]", head):
-        raise TotalsError("it is a page of Prometheus metrics")
+        raise TotalsError("it is one scrape of /metrics, which says nothing of when they came")
 
 
 def check_names(table: Table, times: Sequence[str], counts: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.errors import InputError
+from planner.trace.intervals import Metered
 
 NS = 10**9
 UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": NS}  # in nanoseconds
@@ -162,6 +163,8 @@ class Trace:
     whole_log_rates: tuple[float, float] | None = None
     sessions: Sessions | None = None
     synthesized: bool = False  # whether it was made from a record of real traffic, not logged as is
+    metered: Metered | None = None  # the metrics or usage buckets that it was synthesized from
+    interval: NDArray[np.int32] | None = None  # each request's, while its measured latencies apply
 
     def __len__(self) -> int:
         return len(self.arrival_ns)

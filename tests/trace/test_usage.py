@@ -283,8 +283,6 @@ def minutes(header, row):
 @pytest.mark.parametrize(
     "text",
     [
-        minutes("date,requests,prompt_tokens,completion_tokens", lambda m: f"{m + 1},50,5"),
-        minutes("Timestamp,Invocations,InputTokenCount,OutputTokenCount", lambda m: "9,50,5"),
         minutes("bucket_start,input_tokens,output_tokens", lambda m: "50,5"),
         minutes("start_time,end_time,isl,osl", lambda m: f"2026-09-14 09:0{m + 1}:00,50,5"),
         minutes("timestamp,input_tokens,output_tokens", lambda m: "42350,6160"),
@@ -294,10 +292,8 @@ def minutes(header, row):
         "date,input_tokens,output_tokens\n" + "".join(f"2026-09-1{d},900,90\n" for d in range(3)),
         "date,key,isl,osl\n" + "".join(f"2026-09-1{n // 2},{n % 2},900,90\n" for n in range(6)),
         "Time,isl,osl\n" + "".join(f"{1790000011 + 15 * n},90000,9000\n" for n in range(4)),
-        minutes("ts,AzureOpenAIRequests,ProcessedPromptTokens,GeneratedTokens", lambda m: "9,50,5"),
-        minutes("ts,req_count,isl,osl", lambda m: "9,50,5"),
         '# TYPE vllm:prompt_tokens_total counter\nvllm:prompt_tokens_total{engine="0"} 5\n',
-        lines({"status": "success", "data": {"resultType": "matrix", "result": []}}),
+        "ts,requests,isl,osl\n" + "".join(f"{1790000011 + n * n},9,50,50\n" for n in range(5)),
         lines({"MetricDataResults": [{"Label": "InputTokenCount", "Values": [5]}]}),
         lines({"resourceMetrics": []}),
         lines({"data": [{"starting_at": TIMES[0], "results": [{"uncached_input_tokens": 5}]}]}),
@@ -310,14 +306,6 @@ def minutes(header, row):
 def test_totals_are_refused(read, text):
     with pytest.raises(InputError, match=r"rows are totals.*a row for each request"):
         read(text)
-
-
-@pytest.mark.parametrize("file", ["completions_usage.csv", "completions_usage.json"])
-def test_usage_buckets_are_refused_whatever_the_flags(read, logs, file):
-    mapped = "arrival=start_time,prompt_tokens=input_tokens,output_tokens=output_tokens"
-    for options in ({}, {"rate": 1}, {"columns": mapped}):
-        with pytest.raises(InputError, match="rows are totals"):
-            read(logs / file, **options)
 
 
 def test_a_batch_job_among_requests_is_skipped(read):
