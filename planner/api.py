@@ -24,6 +24,8 @@ from planner.report import document, findings, saved
 from planner.report.escape import as_argument
 from planner.scenario.read import read_key
 from planner.simulator.request import STATUS_NAMES
+from planner.sizing.drift.check import check_plan, planned_costs
+from planner.sizing.drift.results import PlanCheck
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.results import CapacityPlan
@@ -97,6 +99,19 @@ class Plan:
         saved.save_plan(self.data, name, db and os.fspath(db))
         return name
 
+    def check(
+        self, trace: "Source | Sequence[Source]", *, served_by: int | None = None, **options: Any
+    ) -> PlanCheck:
+        """Replay the recommended fleet on newer traffic, as `servecast plans check --json` does."""
+        settings, options = _split(options)
+        for name in (*settings, *options.keys() & {"from_server"}):
+            raise InputError(f"A check replays the plan's own fleet. Leave out {name}.")
+        _require("served_by", served_by, (int, type(None)), "a whole number")
+        priced = planned_costs(self.data, options.get("profile"), options.get("step_cost"))
+        options["profile"], options["step_cost"] = priced
+        origin = _origin(trace, options)
+        return check_plan(self.data, *_load(trace, options, ()), served_by=served_by, origin=origin)
+
     def __repr__(self) -> str:
         fleet = self.data["recommended"]
         return f"<Plan: {findings.size(fleet)}, as {findings.layout(fleet)}>"
@@ -166,11 +181,7 @@ def plan(
         today,
         None if host_memory is None else parse_value("host_memory", float, str(host_memory)),
     )
-    sources = trace if isinstance(trace, list | tuple) else [trace]
-    paths = [as_argument(source) for source in sources if isinstance(source, str | Path)]
-    words = as_flags({name: value for name, value in options.items() if name not in ("db", "seed")})
-    files = [*paths, *filter(None, [options.get("profile")])]
-    origin = Origin([*(paths if len(paths) == len(sources) else ["TRACE"]), *words], files)
+    origin = _origin(trace, options)
     requests, costs = _load(trace, options, (*server.warnings, *doubts))
     return Plan(
         make_plan(requests, question, costs, origin=origin, cluster=cluster, progress=progress)
@@ -214,6 +225,14 @@ def load_plan(name: str, db: str | None = None) -> Plan:
     """Reopen a plan that the command line, the dashboard or `Plan.save` saved."""
     _require("A plan's name", name, str, "text")
     return Plan(saved.load_plan(name, db and os.fspath(db)))
+
+
+def _origin(trace: "Source | Sequence[Source]", options: Mapping[str, Any]) -> Origin:
+    sources = trace if isinstance(trace, list | tuple) else [trace]
+    paths = [as_argument(source) for source in sources if isinstance(source, str | Path)]
+    words = as_flags({name: value for name, value in options.items() if name not in ("db", "seed")})
+    files = [*paths, *filter(None, [options.get("profile")])]
+    return Origin([*(paths if len(paths) == len(sources) else ["TRACE"]), *words], files)
 
 
 def _require(name: str, value: Any, kinds: Any, wanted: str) -> None:

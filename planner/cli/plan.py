@@ -1,6 +1,6 @@
 """`servecast plan`: the fewest GPUs that meet an SLO."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Annotated
 
 from typer import Exit, Option
@@ -8,14 +8,14 @@ from typer import Exit, Option
 from planner.cli import console
 from planner.cli.deployment_options import CostOptions, DeploymentOptions
 from planner.cli.groups import with_groups
+from planner.cli.origin import origin_of
 from planner.cli.outputs import check_outputs
 from planner.cli.plans import ReportOption, show_plan
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
 from planner.engines.current import spelled_out
 from planner.errors import InputError
-from planner.report.escape import as_argument
-from planner.sizing.question import Origin, Question, as_flags
+from planner.sizing.question import Question
 from planner.sizing.results import CapacityPlan
 
 
@@ -97,7 +97,7 @@ def plan(
     display.announce(trace)
     try:
         with console.progress("Searching") as advance:
-            origin = _origin(source, costs)
+            origin = origin_of(source, costs)
             result = make_plan(
                 trace, question, prices, origin=origin, cluster=cluster, progress=advance
             )
@@ -112,19 +112,6 @@ def plan(
     result["name"] = name or default_name(result)
     _save(result, costs.db)
     show_plan(result, report, as_json)
-
-
-def _origin(source: TraceOptions, costs: CostOptions) -> Origin:
-    """Leaves out --db, which may hold a password, and --seed, which the settings repeat."""
-    paths = [as_argument(path) for path in source.paths]
-    options = {
-        item.name: value
-        for group in (source, costs)
-        for item in fields(group)
-        if item.name not in ("paths", "db", "seed")
-        and (value := getattr(group, item.name)) != item.default
-    }
-    return Origin([*paths, *as_flags(options)], [*paths, *filter(None, [costs.profile])])
 
 
 def _save(result: CapacityPlan, url: str | None) -> None:

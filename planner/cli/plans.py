@@ -1,4 +1,4 @@
-"""List, reopen, compare and delete saved plans."""
+"""List, reopen, check, compare and delete saved plans."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from planner.cli import console
+from planner.cli.check import check
 from planner.cli.db import DbOption
 from planner.errors import InputError
 from planner.sizing.results import CapacityPlan
@@ -71,6 +72,9 @@ def show(
     from planner.report.saved import load_plan
 
     show_plan(load_plan(name, db), report, as_json)
+
+
+app.command()(check)
 
 
 @app.command()

@@ -114,8 +114,11 @@ def windowed(trace: Trace, objective: Objective) -> Objective:
 
 
 def figures(result: Replay, buckets: Buckets) -> BucketFigures:
+    return figures_of(buckets, *_samples(result, buckets))
+
+
+def figures_of(buckets: Buckets, values: Array, counts: Array, bucket: Array) -> BucketFigures:
     objective = buckets.objective
-    values, counts, bucket = _samples(result, buckets)
     order = np.argsort(values) if len(buckets) == 1 else np.lexsort((values, bucket))
     pool = Samples(values[order], counts[order])
     sizes = np.bincount(bucket, counts, len(buckets))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from planner.metrics.attribution import LATENCIES
+from planner.metrics.measured import FEWEST, compared, logged_ms
 from planner.metrics.notices import Code, Notice
 from planner.replay import Replay, replay
 from planner.replay.idle import apart, one_replica
@@ -17,14 +18,13 @@ CONTRADICTS = 1.5  # times the prediction, either way; several times its error o
 BEYOND_LOAD = 1.3  # times what the replayed fleet's own load adds to an idle replica's time
 NEVER_IDLE = 1.15  # times an idle replica's TTFT, even for the fastest requests
 QUEUED = 3  # times the replay's spread from fastest to typical, in an overloaded fleet's log
-FEWEST = 20  # measured requests
 FEWEST_FOR_P99 = 500
 FASTEST = 0.5  # the percentile of the requests that met the least traffic
 CALIBRATE = "`servecast calibrate refine LOG`, with that fleet's flags, fits step costs to the log."
 
 
 def contradictions(result: Replay) -> Iterator[Notice]:
-    yield from _differs(result)
+    yield from _metrics_differ(result) if result.trace.metered else _differs(result)
     yield from _out_of_reach(result)
     yield from _slower(result)
 
@@ -32,7 +32,7 @@ def contradictions(result: Replay) -> Iterator[Notice]:
 def _differs(result: Replay) -> Iterator[Notice]:
     """The two distributions, which must agree if the replay is of the fleet that served the log."""
     found = []
-    for metric, logged in _logged_ms(result.trace).items():
+    for metric, logged in logged_ms(result.trace).items():
         predicted = result.latency_ms(metric)
         both = _usable(logged, predicted)
         for percentile, fewest in ((50, FEWEST), (99, FEWEST_FOR_P99)):
@@ -52,6 +52,23 @@ def _differs(result: Replay) -> Iterator[Notice]:
         )
 
 
+def _metrics_differ(result: Replay) -> Iterator[Notice]:
+    found = [
+        f"mean {row['metric'].upper()} was {was:,.1f} ms, not {would:,.1f} ms"
+        for row in compared(result)
+        if max((was := row["measured_ms"]) / (would := row["predicted_ms"]), would / was)
+        >= CONTRADICTS
+    ]
+    if found:
+        yield Notice(
+            Code.LOG_DIFFERS,
+            f"The servers' own measured latencies contradict the prediction: {'; '.join(found)}. "
+            "If this is the fleet that they were measured on, do not trust these figures.",
+            "`servecast calibrate endpoint` measures a server's step costs.",
+            guess="step costs that the metrics' latencies contradict, if they are of this fleet",
+        )
+
+
 def _out_of_reach(result: Replay) -> Iterator[Notice]:
     """What holds for a log from a fleet of any size.
 
@@ -64,7 +81,7 @@ def _out_of_reach(result: Replay) -> Iterator[Notice]:
     timed, rows = timed.take(sample_rows(timed)), sample_rows(result.trace)
     idle, also_idle = (_alone(trace, result) for trace in (timed, result.trace.take(rows)))
     slower, faster, busy = [], [], False
-    for metric, logged in _logged_ms(timed).items():
+    for metric, logged in logged_ms(timed).items():
         was = _ratios(logged, idle.latency_ms(metric))
         would = _ratios(result.latency_ms(metric)[rows], also_idle.latency_ms(metric))
         if min(len(was), len(would)) < FEWEST:
@@ -100,7 +117,7 @@ def _slower(result: Replay) -> Iterator[Notice]:
     """A busier fleet would explain it, but only a replay of that fleet can show that it does."""
     ratios = [
         np.median(each)
-        for metric, logged in _logged_ms(result.trace).items()
+        for metric, logged in logged_ms(result.trace).items()
         if len(each := _ratios(logged, result.latency_ms(metric))) >= FEWEST
     ]
     if min(ratios, default=0) >= CONTRADICTS:
@@ -110,14 +127,6 @@ def _slower(result: Replay) -> Iterator[Notice]:
             "here, or more. Either a busier fleet served it, or step costs are too low.",
             f"Describe that fleet with --current to tell. {CALIBRATE}",
         )
-
-
-def _logged_ms(trace: Trace) -> dict[str, Array]:
-    ttft, e2e = trace.ttft_ms, trace.e2e_ms
-    if ttft is not None and e2e is not None:
-        gaps = np.where(trace.output_tokens > 1, trace.output_tokens - 1, np.nan)
-        return {"ttft": ttft, "tpot": (e2e - ttft) / gaps, "e2e": e2e}
-    return {metric: ms for metric, ms in (("ttft", ttft), ("e2e", e2e)) if ms is not None}
 
 
 def _alone(trace: Trace, like: Replay) -> Replay:

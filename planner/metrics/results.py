@@ -1,6 +1,6 @@
 """The keys of a replay's results, as `--json` prints them. Reading one needs no simulator."""
 
-from typing import Final, NotRequired, TypedDict
+from typing import Final, Literal, NotRequired, TypedDict
 
 from planner.deployment.slo import Objective
 
@@ -26,6 +26,23 @@ class SloRow(TypedDict):
     window_s: NotRequired[float]
     worst_window: NotRequired["SloRow"]
     growth_per_s: NotRequired[float]
+
+
+class MeasuredSlo(TypedDict):
+    """An objective's verdict on measured latencies. It is unclear if its limit is inside a bin."""
+
+    slo: str
+    verdict: Literal["met", "missed", "unclear", "not measured"]
+    range_ms: NotRequired[list[float | None]]  # the edges of its bin; equal for a log, or a mean
+    attained: NotRequired[float]
+    start_s: NotRequired[float]  # of its worst window
+
+
+class MeasuredLatency(TypedDict):
+    metric: str
+    statistic: str
+    measured_ms: float
+    predicted_ms: float
 
 
 class Bottleneck(TypedDict):

@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from planner.cost.profile import Cost
 from planner.deployment import Deployment
 from planner.deployment.slo import Objective
 from planner.engines import engine_of
@@ -53,9 +54,13 @@ def of_inputs(describer: FleetDescriber, recommended: Trial) -> Evidence:
             "command": describer.origin.command("plan", describer.question.words()),
             "files": {str(name): digest for name in named if name and (digest := _file(name))},
             "trace_sha256": _requests(trace),
-            "step_cost_sha256": hashlib.sha256(repr(cost.step).encode()).hexdigest(),
+            "step_cost_sha256": step_cost_digest(cost),
         },
     }
+
+
+def step_cost_digest(cost: Cost) -> str:
+    return hashlib.sha256(repr(cost.step).encode()).hexdigest()
 
 
 def _model(deployment: Deployment) -> ModelUsed | None:

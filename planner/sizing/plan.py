@@ -15,6 +15,7 @@ from planner.metrics.guesses import reuse_could_matter
 from planner.metrics.notices import guesses, sentences
 from planner.replay.clients import has_pauses
 from planner.sizing import FORMAT, clients, evidence, rivals, stress
+from planner.sizing.bursts import burst_notices, unseen_bursts
 from planner.sizing.caching import Setups
 from planner.sizing.current import assess_current
 from planner.sizing.design import Design, design_of
@@ -119,6 +120,8 @@ def make_plan(
         stressed = stress.stress_test(free, recommended, robust, describer)
         drafts = assess_speculation(free, recommended, robust, describer, costs)
         fewer = _one_fewer(search, minimum)
+        bursts = unseen_bursts(search, minimum, recommended)
+        notices += burst_notices(trace, bursts, minimum.gpus)
         replays = len({trial.to_completion() for trial in search.tried})
     created = datetime.now(UTC).isoformat(timespec="seconds")
     plan: CapacityPlan = {
@@ -152,6 +155,7 @@ def make_plan(
         if with_reuse
         else None,
         **evidence.of_inputs(describer, recommended),
+        "unseen_bursts": bursts,
         "guesses": [],
         "warnings": [],
     }

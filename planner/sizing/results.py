@@ -197,6 +197,15 @@ class StressResults(LoadSweep):
     schedule: ScalingSchedule | None
 
 
+class UnseenBursts(TypedDict):
+    """What bursts within the intervals of metrics would do, at the central step cost."""
+
+    interval_s: float
+    burstiness: float  # the CV of the gaps that was tried; the plan's own traffic has 1
+    gpus: int | None  # the minimum then, at the same settings; None if no number meets the SLO
+    recommended_holds: bool
+
+
 class RequestRate(TypedDict):
     mean: float | None
     peak: float | None
@@ -221,6 +230,8 @@ class TrafficSummary(TypedDict):
     reusable_prefix_tokens: int | None
     prefix_reuse: NotRequired[str]  # plans that were saved by release 1 lack these two
     synthetic: NotRequired[bool]
+    synthesized: NotRequired[bool]
+    interval_s: NotRequired[float | None]  # of the metrics that it was synthesized from
     sessions: NotRequired[int]
     session_turns: NotRequired[dict[str, float] | None]
     think_s: NotRequired[dict[str, float] | None]
@@ -291,6 +302,7 @@ class CapacityPlan(PlanHeader, StressResults, Evidence):
     session_capacity: NotRequired[SessionCapacities | None]
     caching: NotRequired[CacheSearch | None]
     gpus_range_reuse: NotRequired[list[int] | None]  # the minimum with most reuse, and with none
+    unseen_bursts: NotRequired[UnseenBursts | None]  # None unless the trace came from metrics
     guesses: NotRequired[list[str]]  # as in a replay's summary
     warnings: list[str]
 

@@ -1,0 +1,1 @@
+"""Whether a saved plan still holds on newer traffic, and if not, what changed."""

@@ -1,0 +1,63 @@
+"""The keys of `plans check --json`. Reading them needs no simulator."""
+
+from typing import Literal, TypedDict
+
+from planner.metrics.results import MeasuredLatency, MeasuredSlo, SloRow
+from planner.sizing.results import PredictedFleet, TrafficSummary, UnseenBursts
+
+Factor = Literal["rate", "prompt length", "output length", "hit rate", "bursts"]
+Action = Literal["keep", "add replicas", "remove replicas", "plan again", "investigate"]
+
+
+class TrafficChange(TypedDict):
+    factor: Factor
+    planned: float | None  # requests a second, tokens, a share, or the peak over the mean rate
+    now: float | None
+    # What it multiplied the fleet's `holds_to_load` by. That of bursts is whatever the others
+    # leave unexplained. None where the fleet holds at no load, or at every load tried.
+    effect: float | None
+
+
+class StepCostCheck(TypedDict):
+    """Measured latencies, against a replay of the replicas that served them."""
+
+    replicas: int
+    latencies: list[MeasuredLatency]
+    fitted_to: str  # the metric that gave `factor`
+    factor: float  # the multiple of every step's cost at which the replay matches it
+    band: float
+    within_band: bool
+
+
+class CorrectedReplay(TypedDict):
+    """The plan's fleet at the step costs that were measured."""
+
+    met: bool
+    slo: list[SloRow]
+    holds_to_load: float | None
+
+
+class NextStep(TypedDict):
+    action: Action
+    replicas: int | None  # that keep the plan's margins; None if no number of them does
+    gpus: int | None
+    sentence: str
+
+
+class PlanCheck(TypedDict):
+    plan: str | None
+    created: str  # when the plan was
+    met: bool
+    missed: list[Literal["measured", "predicted"]]
+    fleet: PredictedFleet  # the recommended one, on the new traffic
+    measured: list[MeasuredSlo]
+    planned_holds_to_load: float
+    holds_to_load: float | None  # None if it misses even under the lightest load tried
+    traffic: TrafficSummary
+    changes: list[TrafficChange]
+    step_costs: StepCostCheck | None  # None without measured latencies
+    corrected: CorrectedReplay | None  # None unless step costs are outside their band
+    unseen_bursts: UnseenBursts | None
+    next_step: NextStep
+    guesses: list[str]
+    warnings: list[str]
