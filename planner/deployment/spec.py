@@ -11,7 +11,8 @@ from planner.deployment.clients import Clients
 from planner.deployment.pool import KV_SIZES, NEEDS_A_MODEL, Pool
 from planner.deployment.setting import MAX_COUNT, MAX_REPLICAS, MAX_SECONDS, flag, setting
 
-RANK_ROUTERS = ("prefix-aware", "session-affinity", "approximate-prefix")  # choose a DP rank too
+PROMPT_ROUTERS = ("approximate-prefix", "weighted-prefix")  # remember the prompts that they sent
+RANK_ROUTERS = ("prefix-aware", "session-affinity", *PROMPT_ROUTERS)  # choose a DP rank too
 ROUTERS = ("round-robin", "least-loaded", "random", "power-of-two", *RANK_ROUTERS)
 _APPROXIMATE = {"router": "approximate-prefix"}
 # The prefill pool may have its own of these, named with `prefill_`.

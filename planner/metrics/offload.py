@@ -44,3 +44,10 @@ def offloading_notices(replay: Replay) -> Iterator[Notice]:
         label = engine_of(pool).label
         text = f"{label}'s host cache is replayed as vLLM's keeps blocks, and is unchecked. {rule}"
         yield Notice(Code.OFFLOADING_STANDS_IN, text)
+    if replay.measured.loaded.any():
+        text = (
+            "Offloading may gain less than this. In the one published run that it is compared "
+            "with, TTFT was up to several times the replay's."
+        )
+        remedy = "Check the hit rate on one real replica before you buy fewer GPUs for it."
+        yield Notice(Code.OFFLOADING_STANDS_IN, text, remedy, "measured")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from planner.deployment.spec import PROMPT_ROUTERS
 from planner.metrics.notices import Code, Notice
 from planner.replay import Replay
 
@@ -13,15 +14,15 @@ def router_notices(replay: Replay) -> Iterator[Notice]:
         return
     if router == "prefix-aware" and trace.prefixes and replay.deployment.enable_prefix_caching:
         text = "prefix-aware routing is an ideal: it sees what every cache holds, with no delay."
-        remedy = "Compare it with --router approximate-prefix or session-affinity."
+        remedy = "Compare it with --router weighted-prefix, approximate-prefix or session-affinity."
         yield Notice(Code.IDEAL_ROUTER, text, remedy)
     elif router == "session-affinity" and not (trace.sessions and trace.sessions.later_turns):
         text = "The trace has no sessions, so session-affinity routing is least-loaded."
         yield Notice(Code.NO_EFFECT, text, "Name them with --columns session_id=COLUMN.", router)
-    elif router == "approximate-prefix" and not trace.prefixes:
-        text = "Without hash_ids, approximate-prefix routing is least-loaded."
+    elif router in PROMPT_ROUTERS and not trace.prefixes:
+        text = f"Without hash_ids, {router} routing goes by load alone."
         yield Notice(Code.NO_EFFECT, text, subject=router)
-    if router in ("session-affinity", "approximate-prefix") and replay.has_ranks:
+    if router in ("session-affinity", *PROMPT_ROUTERS) and replay.has_ranks:
         text = (
             f"{router} routing is replayed as choosing the data-parallel rank. The engine's own "
             "load balancer ignores sessions and prefixes."

@@ -33,6 +33,7 @@ MAX_TENANT_QUEUES = 50_000_000  # tenants times replicas
 NEW_TOKEN_RATIO = 0.7  # SGLang's
 CHARACTERS_PER_TOKEN = 4  # its router's tree holds text
 
+_BY_CHANCE = (codes.RANDOM, codes.POWER_OF_TWO, codes.WEIGHTED_PREFIX)
 _POLICIES = {
     "running-first": codes.RUNNING_FIRST,
     "decode-first": codes.DECODE_FIRST,
@@ -111,8 +112,11 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
         # The recordings of vLLM's pipelines, which --step-cost repeats, leave that wait out.
         waits_for_tokens=pool.pipeline_parallel_size > 1 and cost.profile.source != "step-cost",
     )
-    draws = 2 * len(trace) if settings.router in (codes.RANDOM, codes.POWER_OF_TWO) else 0
+    if settings.router == codes.WEIGHTED_PREFIX:  # its index is sized to the engine's cache
+        settings = settings._replace(tree_tokens=max(kv.blocks, kv.host_blocks) * kv.block_size)
+    draws = 2 * len(trace) if settings.router in _BY_CHANCE else 0
     prefixes = prefix_ids(trace, pool)
+    shared = shared_tokens(trace, prefixes) if pool.enable_prefix_caching else None
     return PoolJob(
         settings,
         kv,
@@ -120,9 +124,7 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
         _pricing(cost, pool),
         step_curve(cost.step, pool),
         _shared_curve(cost.step, pool),
-        rows.requests(
-            trace, pool, settings, room.plan, kv.blocks, tiers, shared_tokens(trace, prefixes)
-        ),
+        rows.requests(trace, pool, settings, room.plan, kv.blocks, tiers, shared),
         tiers,
         prefixes,
         np.random.default_rng(pool.seed).integers(2**31, size=draws, dtype=np.int32),

@@ -5,6 +5,7 @@ from dataclasses import asdict
 import numpy as np
 
 from planner.deployment import Deployment
+from planner.deployment.spec import PROMPT_ROUTERS
 from planner.engines import Capacity
 from planner.engines.host_pool import host_pool
 from planner.replay.requests import UNLIMITED
@@ -34,12 +35,13 @@ def kv_settings(trace: Trace, pool: Deployment, room: Capacity) -> KvSettings:
 def prefix_ids(trace: Trace, pool: Deployment) -> PrefixIds:
     given = (trace.prefixes.offsets, trace.prefixes.ids) if trace.prefixes else ((), ())
     offsets, ids = (np.require(each, np.int64, ("C", "W")) for each in given)
-    owners = np.bincount(ids if pool.enable_prefix_caching else ids[:0])
+    matched = pool.enable_prefix_caching or pool.router in PROMPT_ROUTERS
+    owners = np.bincount(ids if matched else ids[:0])
     return PrefixIds(offsets, ids, owners, np.zeros(len(owners), np.int32))
 
 
 def shared_tokens(trace: Trace, prefixes: PrefixIds) -> Array | None:
-    """How many of each request's leading tokens are in another request too, if any are cached."""
+    """How many of each request's leading tokens are in another request too, if that is known."""
     if not (trace.prefixes and len(prefixes.owners)):
         return None
     # Owners only dwindle along a prompt, so all requests are bisected at once.

@@ -18,7 +18,7 @@ from planner.simulator.replica import Replica, new_replica
 from planner.simulator.request import NEVER
 from planner.simulator.scheduler import new_scheduler
 from planner.simulator.sent_prefixes import SentPrefixes, new_sent_prefixes
-from planner.simulator.settings import APPROXIMATE_PREFIX
+from planner.simulator.settings import REMEMBERS_PROMPTS
 from planner.simulator.texts import PrefixIds
 from planner.simulator.timeline import Timeline
 from planner.simulator.tournament import Tournament, filled
@@ -145,7 +145,7 @@ def new_replica_set(arrays: PoolArrays) -> ReplicaSet:
         replicas.append(new_replica(ranks))
     loads, horizons = filled(settings.replicas, wide(0)), filled(settings.replicas, wide(NEVER))
     live, sent = settings.replicas, []
-    for _ in range(live * settings.ranks if settings.router == APPROXIMATE_PREFIX else 0):
+    for _ in range(live * settings.ranks if settings.router in REMEMBERS_PROMPTS else 0):
         sent.append(new_sent_prefixes(settings, requests, arrays.prefixes))
     return ReplicaSet(
         settings,

@@ -1,5 +1,6 @@
 """Which of a pool's replicas gets a request, and which of that replica's ranks."""
 
+from planner.simulator.endpoint_picker import best_scored
 from planner.simulator.jit import kernel, outlined, wide
 from planner.simulator.replica import Replica
 from planner.simulator.replica_set import ReplicaSet
@@ -11,8 +12,10 @@ from planner.simulator.settings import (
     LEAST_LOADED,
     PREFIX_AWARE,
     RANDOM,
+    REMEMBERS_PROMPTS,
     ROUND_ROBIN,
     SESSION_AFFINITY,
+    WEIGHTED_PREFIX,
 )
 
 # The prefix-aware router passes over a rank with more than this, given the least load.
@@ -31,7 +34,7 @@ def route(pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, 
     It is the `turn`-th that the pool was offered. A `sibling` goes where the one before it went.
     """
     settings, request = pool.settings, pool.requests[index]
-    remembers = settings.router in (SESSION_AFFINITY, APPROXIMATE_PREFIX)
+    remembers = settings.router == SESSION_AFFINITY or settings.router in REMEMBERS_PROMPTS
     while (remembers or settings.router == LEAST_LOADED) and pool.horizons.lowest() <= now:
         if not pool.advance(pool.horizons.least(), now):
             return False
@@ -66,6 +69,12 @@ def _choose(pool: ReplicaSet, index: int, turn: int, samples: int, now: int) -> 
         return divmod(_same_as_session(pool, index), wide(settings.ranks))
     if settings.router == APPROXIMATE_PREFIX:
         return divmod(_longest_sent(pool, index), wide(settings.ranks))
+    if settings.router == WEIGHTED_PREFIX:
+        for number in range(pool.live):
+            if not pool.advance(number, now):
+                return OUT_OF_FUEL, 0
+        draw = wide(pool.arrays.draws[2 * turn])
+        return divmod(best_scored(pool, index, draw), wide(settings.ranks))
     number = _choose_replica(pool, turn, samples, now)
     if number == OUT_OF_FUEL or settings.ranks == 1:
         return number, 0
@@ -137,7 +146,7 @@ def _longest_sent(pool: ReplicaSet, index: int) -> int:
 
 @outlined
 def _remember(pool: ReplicaSet, index: int, rank: int) -> None:
-    if pool.settings.router == APPROXIMATE_PREFIX:
+    if pool.settings.router in REMEMBERS_PROMPTS:
         pool.routed += 1
         pool.sent[rank].add(index, pool.routed)
         return

@@ -46,12 +46,16 @@ class Texts:
         prefixes, shareable = self.prefixes, wide(self.requests[unsigned(index)].shareable)
         if block >= shareable:
             return (-1 - index) << BLOCK_BITS, most
-        first, place = prefixes.offsets[unsigned(index)], self.place(block)
-        end = wide(prefixes.ends[unsigned(prefixes.ids[unsigned(first + place)])])
-        if not end:
-            end = self.measure(index, place)
+        first, end = prefixes.offsets[unsigned(index)], self.stretch_end(index, self.place(block))
         blocks = wide(end * self.settings.tokens_per_hash // self.settings.block_size)
         return prefixes.ids[unsigned(first + end - 1)] << BLOCK_BITS, min(blocks, shareable, most)
+
+    @inlined
+    def stretch_end(self, index: int, place: int) -> int:
+        """The place after the last id of the stretch that has this one."""
+        prefixes = self.prefixes
+        own = prefixes.ids[unsigned(prefixes.offsets[unsigned(index)] + place)]
+        return wide(prefixes.ends[unsigned(own)]) or self.measure(index, place)
 
     @outlined
     def measure(self, index: int, place: int) -> int:

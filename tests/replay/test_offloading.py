@@ -127,6 +127,12 @@ def test_an_unlikely_size_draws_a_warning(settings, words):
     assert [words in each for each in found] == ([True] if words else [])
 
 
+@pytest.mark.parametrize(("requests", "warned"), [([*EVICTED, (3000, *A)], True), (EVICTED, False)])
+def test_a_result_that_rests_on_loads_says_how_little_checks_them(requests, warned):
+    warnings = summarize(run(requests))["warnings"]
+    assert any("Offloading may gain less" in each for each in warnings) == warned
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [

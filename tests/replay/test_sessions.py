@@ -129,7 +129,7 @@ def test_the_interactive_response_time_law_holds(users):
     )
 
 
-@pytest.mark.parametrize("router", ["session-affinity", "approximate-prefix"])
+@pytest.mark.parametrize("router", ["session-affinity", "approximate-prefix", "weighted-prefix"])
 def test_a_session_whose_replica_is_lost_moves_once(serve, router):
     turns = [(0, 64, 9), (1, 64, 1), (1000, 96, 1), (2000, 128, 1)]
     flags = f"--replicas 2 --router {router} --tokens-per-hash 32"

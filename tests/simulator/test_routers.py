@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from planner.engines import deploy
 from planner.replay import replay
+from tests.simulator.reference import Request
 from tests.simulator.workloads import COST, EXPERTS, draw_workload, trace_of, with_sessions
 
 LAYOUTS = {
@@ -93,6 +94,7 @@ def test_a_router_follows_its_rules(layout, router, plain, seed):
         "router_max_tree_size": int(rng.choice([40, 400, 2**26])),
     }
     fleet = {"model": EXPERTS, "kv_cache_tokens": 10**5, "closed_loop": seed % 2 == 0}
+    fleet["enable_prefix_caching"] = seed % 3 > 0  # the router does not know
     deployment = deploy(fleet | LAYOUTS[layout] | rules | {"router": router})
     result = replay(trace, deployment, COST, keep_steps=True)
     ranks, sent = first_ranks(result), result.requests["arrival"]
@@ -103,3 +105,37 @@ def test_a_router_follows_its_rules(layout, router, plain, seed):
         busy = order[:place][left[order[:place]] > sent[index]]
         loads = np.bincount(ranks[busy], minlength=pool.replicas * pool.ranks).tolist()
         assert ranks[index] == reference.choose(index, loads)
+
+
+def weighted(*requests, **settings):
+    """The replicas of requests given as (ms, output, hashes), at 100 tokens to a hash."""
+    rows = [
+        Request(f"r{number}", ms * 10**6, 100 * len(hashes), output, hashes=tuple(hashes))
+        for number, (ms, output, hashes) in enumerate(requests)
+    ]
+    fleet = {"replicas": 2, "router": "weighted-prefix", "kv_cache_tokens": 10**5, "block_size": 4}
+    return first_ranks(replay(trace_of(rows, 100), deploy(fleet | settings), COST, keep_steps=True))
+
+
+@pytest.mark.parametrize(("text", "stays"), [("abcdefgxyz", True), ("abcdefwxyz", False)])
+def test_a_weighted_match_outweighs_a_queue_beyond_two_thirds(text, stays):
+    busy = [(0, 200, "abcdefghij"), (100, 1, "abcdefghij")]
+    first, queued, last = weighted(*busy, (200, 1, text), max_num_seqs=1)
+    assert queued == first
+    assert (last == first) == stays
+
+
+@pytest.mark.parametrize(("text", "stays"), [("abcdwwwxyz", True), ("abcwwwwxyz", False)])
+def test_a_weighted_match_outweighs_half_a_cache_beyond_a_third(text, stays):
+    first, last = weighted((0, 200, "abcdefghij"), (50, 1, text), kv_cache_tokens=2000)
+    assert (last == first) == stays
+
+
+@pytest.mark.parametrize(("host", "remembers"), [(None, False), (1, True)])
+def test_the_weighted_router_remembers_as_much_as_the_larger_cache_holds(host, remembers):
+    """Forty texts of 800 tokens come twice. A GPU holds one, and a GiB holds 8,192 tokens."""
+    texts = [(1000 * turn, 1, [turn % 40] * 8) for turn in range(80)]
+    fleet = {"model": "llama-3.1-8b", "kv_cache_tokens": 1000, "max_model_len": 900}
+    ranks = weighted(*texts, **fleet, replicas=8, kv_offloading_size=host)
+    assert len(set(ranks)) == 8  # equals are drawn
+    assert (np.mean(ranks[:40] == ranks[40:]) > 0.5) == remembers
