@@ -19,10 +19,15 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 ROUNDS = 7
 
 
-def main(data: Path, folder: Path) -> None:
+def unpack_release(folder: Path) -> Path:
     (release := folder / "release").mkdir()
     archive = subprocess.check_output(["git", "archive", RELEASE], cwd=CHECKOUT)
     subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+    return release
+
+
+def main(data: Path, folder: Path) -> None:
+    release = unpack_release(folder)
 
     def using(tree: Path, command: Command) -> Usage:
         cache = folder / f"cache-{tree.name}"
