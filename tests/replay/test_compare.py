@@ -121,3 +121,10 @@ def test_names_and_numbers_are_as_typed(servecast, log, tmp_path):
     (tmp_path / "s.yaml").write_text(text, encoding="utf-16")
     found = servecast("compare", tmp_path / "s.yaml", "--json").json["configurations"]
     assert list(found) == names and "--max-num-seqs 64 " in found["on"]["launch_command"]
+
+
+def test_host_memory_does_more_than_any_router_when_histories_outgrow_the_gpus(example):
+    in_turn, *routed, offloaded = example("agents")
+    assert all(in_turn["prefix_hit_rate"] < each["prefix_hit_rate"] < 0.7 for each in routed)
+    assert offloaded["prefix_hit_rate"] > 0.9
+    assert [each["slo"][0]["met"] for each in (*routed, offloaded)] == [False, False, False, True]
