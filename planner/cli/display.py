@@ -50,7 +50,7 @@ def _hardware(summary: ReplaySummary) -> list[tuple[str, str]]:
     main, prefill = summary["layout"], summary["prefill_layout"]
     pools = {"Prefill layout": prefill, "Decode layout": main} if prefill else {"Layout": main}
     text = f"{wording.count(summary['gpus'], 'GPU')} in {wording.count(summary['nodes'], 'node')}"
-    text += f"; {summary['gpu_hours']:,.2f} GPU-hours"
+    text += " at the peak" if summary["autoscaler"] else f"; {summary['gpu_hours']:,.2f} GPU-hours"
     if weights := summary["weights_gib"]:
         text += f"; {weights:,.1f} GiB of weights per {'decode ' if prefill else ''}GPU"
     return [("Hardware", text), *((name, _layout(pool)) for name, pool in pools.items())]

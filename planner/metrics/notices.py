@@ -32,6 +32,7 @@ class Code(IntEnum):
     NO_SAMPLES = auto()
     NOT_SEARCHED = auto()
     HOST_MEMORY = auto()
+    AUTOSCALING = auto()
     # Something stands in for what is not known.
     EXTRAPOLATED = auto()
     MODEL_APPROXIMATED = auto()

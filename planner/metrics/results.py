@@ -116,6 +116,23 @@ class PoolLayout(TypedDict):
     nodes: int  # if it shared none with the other pool
 
 
+class ReplicaCount(TypedDict):
+    """Of the main pool, as paid for."""
+
+    mean: float
+    peak: int
+
+
+class AutoscalerUse(TypedDict):
+    rule: str  # as `--autoscale` takes it
+    started: int  # replicas
+    removed: int
+    starting_gpu_hours: float  # parts of `gpu_hours`
+    draining_gpu_hours: float
+    longest_drain_s: float
+    time_at_max: float  # a share
+
+
 class ProfileUsed(TypedDict):
     source: str
     name: str
@@ -138,9 +155,11 @@ class ReplaySummary(TypedDict):
     goodput_per_s: float
     preemptions: int
     retries: int
-    gpus: int
-    # Plans that release 1 saved lack these five.
+    gpus: int  # at the peak, as are `nodes` and `layout`
+    # Plans that release 1 saved lack these.
     gpu_hours: NotRequired[float]  # over `duration_s`
+    replica_count: NotRequired[ReplicaCount]
+    autoscaler: NotRequired[AutoscalerUse | None]
     nodes: NotRequired[int]
     layout: NotRequired[PoolLayout]
     prefill_layout: NotRequired[PoolLayout | None]

@@ -10,7 +10,7 @@ from planner.replay import Replay
 def router_notices(replay: Replay) -> Iterator[Notice]:
     trace, router = replay.trace, replay.deployment.router
     pools = [pool.settings for pool in (replay, replay.prefill) if pool]
-    if all(pool.replicas * pool.ranks == 1 for pool in pools):
+    if all(pool.replicas * pool.ranks == 1 for pool in pools) and not replay.lives:
         return
     if router == "prefix-aware" and trace.prefixes and replay.deployment.enable_prefix_caching:
         text = "prefix-aware routing is an ideal: it sees what every cache holds, with no delay."

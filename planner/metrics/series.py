@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from planner.errors import check_range
+from planner.metrics.scaling import mean_counts
 from planner.replay import Replay
 from planner.simulator import timeline
 from planner.simulator.jit import Array
@@ -20,6 +21,7 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
     `time_s` is each stretch's start, from the first arrival. `queue` is the mean number of waiting
     requests in the fleet, `batch_size` that of running ones on a busy rank, and `kv_use` the
     share of blocks in use. Latencies are those of the completed requests that arrived in it.
+    With an autoscaler, `replicas` are those paid for, and `serving` those that take requests.
     """
     if not replay.settings.explain:
         raise ValueError("Time series need replay(..., explain=True).")
@@ -35,7 +37,9 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
         queue = queue + _levels(replay.prefill.measured, origin + edges)[timeline.WAITING]
     stretch = np.minimum((arrival - origin) // width, points - 1).astype(np.int64)
     live = np.full(points, float(deployment.replicas))
-    if deployment.fail_replica_at_s is not None:
+    if lives := replay.lives:
+        live = mean_counts(lives.ready, lives.gone, origin + edges)
+    elif deployment.fail_replica_at_s is not None:
         live -= np.clip((edges[1:] - deployment.fail_replica_at_s * NS) / width, 0, 1)
     blocks = replay.kv.blocks * replay.settings.ranks * live if replay.capacity.blocks else np.nan
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -47,6 +51,9 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
             "batch_size": levels[timeline.RUNNING] / levels[timeline.BUSY],
             "kv_use": np.minimum(levels[timeline.BLOCKS] / width / blocks, 1),
         }
+    if lives:
+        columns["replicas"] = mean_counts(lives.asked, lives.gone, origin + edges)
+        columns["serving"] = mean_counts(lives.ready, lives.removed, origin + edges)
     for metric in ("ttft", "tpot", "e2e"):
         values = replay.latency_ms(metric)
         kept = np.isfinite(values)

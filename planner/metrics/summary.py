@@ -21,6 +21,7 @@ from planner.metrics.results import (
 )
 from planner.metrics.routing import router_notices
 from planner.metrics.samples import samples
+from planner.metrics.scaling import autoscaler_use, mean_running, replica_count, scaling_notices
 from planner.metrics.sessions import loop_notices, session_summary
 from planner.metrics.verdict import judge
 from planner.metrics.warnings import warnings
@@ -40,7 +41,7 @@ def summary_and_notices(
     requests, totals, done = replay.requests, replay.measured.totals, replay.completed
     span_ns = max(1, int(requests["last_token"][done].max(initial=0) - requests["arrival"].min()))
     settings = replay.settings
-    seconds, rank_ns = span_ns / NS, float(span_ns) * settings.replicas * settings.ranks
+    seconds, rank_ns = span_ns / NS, float(span_ns) * mean_running(replay) * settings.ranks
     good = done.copy()
     for objective in objectives:
         good &= on_time(replay, objective)
@@ -50,13 +51,16 @@ def summary_and_notices(
     notices = warnings(replay) + tenant_notes + priority_notes + doubts
     sessions = session_summary(replay)
     notices += [*loop_notices(replay, sessions, objectives), *router_notices(replay)]
+    count, autoscaler = replica_count(replay), autoscaler_use(replay)
+    notices += scaling_notices(replay, autoscaler, count["peak"])
     # Latency is attributed by request.
     of_sessions = {str(objective) for objective in objectives if objective.of_sessions}
     of_requests = [check for check in checks if check["slo"] not in of_sessions]
     itl = samples(replay, "itl").served()
     blocks, slots = max(1, replay.kv.blocks), max(1, int(totals.steps)) * settings.max_num_seqs
     kv_use = KvUse(mean=totals.block_time / rank_ns / blocks, peak=totals.peak_blocks / blocks)
-    deployment, prefill = replay.deployment, replay.deployment.prefill_pool
+    deployment = replace(replay.deployment, replicas=count["peak"])
+    prefill, unused = deployment.prefill_pool, count["peak"] - count["mean"]
     summary: ReplaySummary = {
         "requests": counts(done),
         "ttft_ms": statistics(samples(replay, "ttft").served()),
@@ -74,7 +78,9 @@ def summary_and_notices(
         "preemptions": int(requests["preemptions"].sum()),
         "retries": int(totals.retries),
         "gpus": deployment.gpus,
-        "gpu_hours": deployment.gpus * seconds / 3600,
+        "gpu_hours": (deployment.gpus - unused * deployment.gpus_per_replica) * seconds / 3600,
+        "replica_count": count,
+        "autoscaler": autoscaler,
         "nodes": deployment.nodes,
         "layout": _layout(replace(deployment, prefill_replicas=0) if prefill else deployment),
         "prefill_layout": _layout(prefill) if prefill else None,

@@ -31,4 +31,5 @@ def one_replica(deployment: Deployment) -> Deployment:
         prefill_replicas=min(1, deployment.prefill_replicas),
         router="session-affinity",
         fail_replica_at_s=None,
+        autoscale=None,
     )

@@ -20,6 +20,7 @@ from planner.replay import requests as rows
 from planner.replay.clients import ClosedLoop, await_sending, releases
 from planner.replay.memory import kv_settings, prefix_ids, shared_tokens
 from planner.replay.requests import UNLIMITED
+from planner.replay.scaling import most_replicas, scaling
 from planner.simulator import settings as codes
 from planner.simulator.jit import Array
 from planner.simulator.request import NEVER, NOBODY
@@ -60,8 +61,6 @@ class Recording:
 def simulator_job(
     trace: Trace, deployment: Deployment, cost: Cost, loop: ClosedLoop | None, keep: Recording
 ) -> Job:
-    if deployment.autoscale:
-        raise InputError("--autoscale is not replayed yet. Leave it out.")
     released, pool = releases(trace, deployment, loop), deployment.prefill_pool
     main = _pool_job(trace, deployment, cost, codes.DECODE_POOL if pool else codes.COLOCATED, keep)
     prefill, transfers = None, np.zeros(0, np.int64)
@@ -73,7 +72,8 @@ def simulator_job(
         prefill.requests["status"] = np.maximum(prefill.requests["status"], main.requests["status"])
     if len(released.starters):
         await_sending(prefill or main, deployment)
-    return Job(_fleet_settings(trace, deployment, cost.step), main, prefill, transfers, released)
+    settings = _fleet_settings(trace, deployment, cost.step)
+    return Job(settings, main, prefill, transfers, released, scaling(trace, deployment))
 
 
 def _fleet_settings(trace: Trace, deployment: Deployment, cost: StepCost) -> FleetSettings:
@@ -104,7 +104,7 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
     kv = kv_settings(trace, pool, room)
     tiers = rows.tiers(trace, order)
     tenants = int(tiers.max()) + 1 if order == codes.FAIR_SHARE else 0
-    if tenants * pool.replicas * pool.split.dp > MAX_TENANT_QUEUES:
+    if tenants * most_replicas(pool) * pool.split.dp > MAX_TENANT_QUEUES:
         raise InputError("Too many tenants and replicas for fair-share. Group the tenants.")
     settings = _settings(trace, pool, role, keep)._replace(
         tenants=tenants,
@@ -148,12 +148,13 @@ def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Set
         raise InputError(
             "Static and dynamic batching have no data-parallel ranks. Use --replicas instead."
         )
-    if pool.replicas * pool.split.dp > MAX_REPLICAS:
+    if most_replicas(pool) * pool.split.dp > MAX_REPLICAS:
         raise InputError(
             f"A pool can be replayed with up to {MAX_REPLICAS:,} data-parallel ranks in all. "
             "Lower --replicas, and the traffic with --rate-scale."
         )
     interrupted = pool.timeout_s is not None or pool.fail_replica_at_s is not None
+    interrupted |= pool.autoscale is not None and pool.autoscale.metric == "kv"
     if pool.model and pool.preemption_mode == "swap":
         swap = (
             kv_bytes_per_token(pool.model, pool.tp) / pool.swap_gb_s / pool.pipeline_parallel_size

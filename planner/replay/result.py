@@ -14,6 +14,7 @@ from planner.errors import InputError
 from planner.replay import idle, inputs, sampling
 from planner.replay.clients import ClosedLoop
 from planner.replay.requests import slices
+from planner.replay.scaling import Lives, lives_of
 from planner.simulator import request as state
 from planner.simulator.jit import Array
 from planner.simulator.kv_settings import KvSettings
@@ -52,6 +53,7 @@ class Replay:
     requests: Array  # `planner.simulator.request.REQUEST` rows, in the trace's order
     measured: Measured
     prefill: PrefillPool | None = None
+    lives: Lives | None = None  # of the main pool's replicas, if it is autoscaled
 
     @cached_property
     def completed(self) -> Array:
@@ -138,13 +140,14 @@ def replay(
     measured, before, link_time = run(job, progress, watch if watched else None)
     if (requests["status"] < state.COMPLETED).any():
         raise InputError("The replay would last for centuries. Check the step cost and the trace.")
+    lives = lives_of(measured, requests, job.settings.timeout) if deployment.autoscale else None
     if job.prefill and before:
         prefill = PrefillPool(job.prefill.settings, before, link_time)
-        measured = _joined(before, measured, deployment.replicas)
+        measured = _joined(before, measured, len(measured.lives) or deployment.replicas)
     if samples > 1:
         requests, measured = sampling.gather(requests, measured, samples)
     settings, kv, room = job.main.settings, job.main.kv, capacity(deployment)
-    return Replay(trace, deployment, cost, room, settings, kv, requests, measured, prefill)
+    return Replay(trace, deployment, cost, room, settings, kv, requests, measured, prefill, lives)
 
 
 def _joined(prefill: Measured, decode: Measured, replicas: int) -> Measured:

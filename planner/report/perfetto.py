@@ -64,7 +64,7 @@ def _tracks(batches: list[Array]) -> Iterator[Track]:
 
 
 def _names(replay: Replay, tracks: list[Track]) -> Iterator[Event]:
-    decoders = replay.deployment.replicas
+    decoders = len(replay.measured.lives) or replay.deployment.replicas
     for replica in sorted({track[0] for track in tracks}):
         role = "" if not replay.prefill else " (decode)" if replica < decoders else " (prefill)"
         name = f"replica {replica}{role}"

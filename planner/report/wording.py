@@ -85,6 +85,9 @@ def fleet(deployment: Deployment) -> str:
 
 def _pool(deployment: Deployment) -> str:
     gpu, replicas = deployment.gpu.label if deployment.gpu else "GPU", deployment.replicas
+    if rule := deployment.autoscale:
+        fewest, most = (size * deployment.gpus_per_replica for size in (rule.min, rule.max))
+        return f"{fewest:,} to {most:,} × {gpu}: {rule.min:,} to {count(rule.max, 'replica')}"
     return f"{replicas * deployment.gpus_per_replica:,} × {gpu}: {count(replicas, 'replica')}"
 
 
@@ -99,6 +102,25 @@ def prefix_hits(summary: ReplaySummary) -> str:
     text = f"{summary['prefix_hit_rate']:.1%} of prompt tokens"
     loaded = summary.get("offload_hit_rate")
     return f"{text}, which includes {loaded:.1%} loaded from host memory" if loaded else text
+
+
+def autoscaler_facts(summary: ReplaySummary) -> list[tuple[str, str]]:
+    use, replicas = summary["autoscaler"], summary["replica_count"]
+    assert use
+    return [
+        ("Autoscaler", use["rule"]),
+        (
+            "Replicas",
+            f"{replicas['mean']:,.2f} paid for on average, {replicas['peak']:,} at the peak; "
+            f"{use['started']:,} started, {use['removed']:,} removed",
+        ),
+        (
+            "GPU-hours",
+            f"{summary['gpu_hours']:,.2f}, of which {use['starting_gpu_hours']:,.2f} starting and "
+            f"{use['draining_gpu_hours']:,.2f} draining; the longest drain took "
+            f"{use['longest_drain_s']:,.0f} s",
+        ),
+    ]
 
 
 def facts(summary: ReplaySummary) -> list[tuple[str, str]]:
@@ -123,6 +145,8 @@ def facts(summary: ReplaySummary) -> list[tuple[str, str]]:
     if pool := summary["prefill_pool"]:
         busy = f"{pool['busy_share']:.0%} busy; its KV links {pool['link_use']:.0%} busy"
         occasional.append(("Prefill pool", busy))
+    if summary.get("autoscaler"):
+        occasional += autoscaler_facts(summary)
     if summary["retries"]:
         occasional.append(
             ("Retried", f"{count(summary['retries'], 'request')} of the lost replica")
@@ -162,6 +186,7 @@ def figures(summary: ReplaySummary) -> dict[str, str]:
     use = summary["kv_use"]
     return {
         "GPUs": f"{summary['gpus']:,}",
+        "GPU-hours": f"{summary['gpu_hours']:,.2f}",
         "Completed": f"{summary['requests']['completed']:,}",
         "Rejected": f"{summary['requests']['rejected']:,}",
         **{

@@ -17,15 +17,15 @@ from planner.simulator.jit import (
 from planner.simulator.request import NEVER
 
 # Events at one time are handled in this order.
-ADVANCE_MAIN, ADVANCE_PREFILL, RETRY, TIMEOUT, FAILURE, KV_RELEASED, KV_LANDED = range(7)
-ARRIVAL, NEXT_REQUEST, END = range(7, 10)
+ADVANCE_MAIN, ADVANCE_PREFILL, READY, RETRY, TIMEOUT, FAILURE, SCALE, KV_RELEASED = range(8)
+KV_LANDED, ARRIVAL, NEXT_REQUEST, END = range(8, 12)
 
 
 class Event(NamedTuple):
     time: int
     kind: int
     order: int  # among those of one time and kind
-    subject: int  # a request, or the replica to advance
+    subject: int  # a request, or a replica
 
 
 EVENT = record_type(time=np.int64, kind=np.int64, order=np.int64, subject=np.int64)

@@ -11,6 +11,7 @@ in the decode pool. It stays in that rank's memory until a decode replica admits
 
 import numpy as np
 
+from planner.simulator.autoscaler import Autoscaler, new_autoscaler
 from planner.simulator.clients import Clients, Releases
 from planner.simulator.events import (
     ADVANCE_MAIN,
@@ -21,7 +22,9 @@ from planner.simulator.events import (
     KV_LANDED,
     KV_RELEASED,
     NEXT_REQUEST,
+    READY,
     RETRY,
+    SCALE,
     TIMEOUT,
     Event,
     EventHeap,
@@ -52,6 +55,7 @@ class Fleet:
     retries: Indices
     event: Event  # being handled
     clients: Clients
+    autoscaler: Autoscaler
     arrived: int  # of an open loop's requests
     expired: int  # of those, by their timeout
     landed: int
@@ -109,6 +113,11 @@ class Fleet:
             return True
         if kind == FAILURE:
             return self.fail(now)
+        if kind == SCALE:
+            return self.autoscaler.tick(now, self.ended)
+        if kind == READY:
+            self.autoscaler.ready(index, now)
+            return True
         if kind == KV_RELEASED:
             return self.release_kv(index, now)
         if self.main.requests[index].status >= COMPLETED:
@@ -153,6 +162,8 @@ class Fleet:
         for order in range(self.retries.size):
             self.heap.push(Event(now, RETRY, order, self.retries.items[order]))
         self.retries.clear()
+        if self.settings.interval:
+            self.autoscaler.replace_lost(now)
         return True
 
     def release_kv(self, index: int, now: int) -> bool:
@@ -252,6 +263,7 @@ def new_fleet(
         retries=no_indices(),
         event=Event(0, ADVANCE_MAIN, 0, 0),  # which does nothing
         clients=clients,
+        autoscaler=new_autoscaler(settings, pool, heap),
         arrived=0,
         expired=0,
         landed=0,
@@ -260,15 +272,16 @@ def new_fleet(
 
 
 Kept = tuple[Array, int]  # a pool's step rows, and the width of its timeline's bins
+Scaled = tuple[Array, int]  # the lives of an autoscaler's replicas, and its ticks
 
 
-def run_slice(fleet: Fleet, fuel: int) -> tuple[bool, int, int, int, Kept, Kept]:
+def run_slice(fleet: Fleet, fuel: int) -> tuple[bool, int, int, int, Kept, Kept, Scaled]:
     """Run for about `fuel` request-steps in each pool.
 
     Return: done, the leading requests that may have arrived, how many have ended, the links' busy
-    time, and what each pool kept.
+    time, what each pool kept, and what the autoscaler did.
     """
-    main, entry = fleet.main, fleet.entry
+    main, entry, scaler = fleet.main, fleet.entry, fleet.autoscaler
     main.meter.fuel = entry.meter.fuel = fuel
     return (
         fleet.run(),
@@ -277,4 +290,5 @@ def run_slice(fleet: Fleet, fuel: int) -> tuple[bool, int, int, int, Kept, Kept]
         fleet.link_time,
         (main.meter.rows[: main.meter.rows_used], main.timeline.width),
         (entry.meter.rows[: entry.meter.rows_used], entry.timeline.width),
+        (scaler.lives[: scaler.created], scaler.ticks),
     )

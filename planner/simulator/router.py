@@ -53,7 +53,7 @@ def route(pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, 
         pool.end(index, wide(SHED))
         return True
     if len(pool.arrays.rank_of):
-        pool.arrays.rank_of[index] = number * settings.ranks + place
+        pool.arrays.rank_of[index] = rank.executor.number
     replica.add(rank, index, now)
     pool.take_stock(number)
     return True

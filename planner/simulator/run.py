@@ -1,12 +1,14 @@
 """The simulator's door: build a fleet from arrays, and run it to the end in slices."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from planner.cost.work import Rates
+from planner.errors import InputError
+from planner.simulator.autoscaler import LIFE, MOST_TICKS
 from planner.simulator.clients import Releases
 from planner.simulator.fleet import Fleet, Kept, new_fleet, run_slice
 from planner.simulator.interrupts import compiling, interruptible
@@ -16,7 +18,7 @@ from planner.simulator.ledger import ACCOUNT, PARTS
 from planner.simulator.meter import GAP, GAP_BINS, TOTALS
 from planner.simulator.replica_set import PoolArrays
 from planner.simulator.request import NEVER, NOBODY
-from planner.simulator.settings import FleetSettings, Pricing, Settings
+from planner.simulator.settings import FleetSettings, Pricing, Scaling, Settings
 from planner.simulator.texts import PrefixIds
 from planner.simulator.timeline import no_bins
 
@@ -49,6 +51,7 @@ class Job:
     prefill: PoolJob | None
     transfers: Array  # with a prefill pool, the time that each request's KV takes on its link
     releases: Releases
+    scaling: Scaling
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ class Measured:
     first_parts: Array
     bins: Array  # of the timeline
     bin_edges: Array
+    # Only with an autoscaler.
+    lives: Array = field(default_factory=lambda: np.zeros(0, LIFE))
+    replica_of: Array = None  # each request's number there, or NOBODY
 
     def of_requests(self, rows: Array) -> Self:
         """The same, with what is kept per request taken from these rows."""
@@ -95,7 +101,7 @@ def run(
     closed loop it sees them all, and those that are not yet sent have no tokens.
     """
     # The fleet points into these until the run ends.
-    settings, main = boxed(job.settings), _arrays(job.main, job)
+    settings, main = boxed(job.settings, job.scaling), _arrays(job.main, job)
     first = _arrays(job.prefill, job) if job.prefill else main
 
     def prepare() -> Fleet:
@@ -106,18 +112,25 @@ def run(
     fleet = prepare() if is_loaded(_proceed) else compiling(prepare)
     done, fuel, requests = False, min(FIRST_SLICE_FUEL, SLICE_FUEL), main.requests
     while not done:
-        done, arrived, ended, link_time, kept, kept_first = _proceed(fleet, fuel)
+        done, arrived, ended, link_time, kept, kept_first, (lives, ticks) = _proceed(fleet, fuel)
         fuel = min(fuel + fuel // 2, SLICE_FUEL)
+        if ticks == MOST_TICKS:
+            raise InputError(f"The autoscaler would look {ticks:,} times. Lengthen its interval.")
         if progress:
             progress(ended / len(requests))
         if watch and not done:
             watch(requests[:arrived])
-    return _measured(main, kept), _measured(first, kept_first) if job.prefill else None, link_time
+    measured = _measured(main, kept)
+    if len(lives):
+        measured = replace(
+            measured, lives=lives, replica_of=main.rank_of // job.main.settings.ranks
+        )
+    return measured, _measured(first, kept_first) if job.prefill else None, link_time
 
 
 def _arrays(pool: PoolJob, job: Job) -> PoolArrays:
     count, groups = len(pool.requests), int(pool.requests["group"].max()) + 1
-    tracked = job.settings.timeout or job.prefill
+    tracked = job.settings.timeout or job.prefill or job.scaling.interval
     accounts = np.zeros(count if pool.settings.explain else 0, ACCOUNT)
     accounts["admitted"] = NEVER
     return PoolArrays(

@@ -10,6 +10,7 @@ RUNNING_FIRST, DECODE_FIRST, SGLANG, TGI, WHOLE_BATCH = range(5)  # policy
 FCFS, PRIORITY, SHORTEST_PROMPT, FAIR_SHARE, LONGEST_PREFIX = range(5)  # order of the queue
 CHUNK, PROMPT, LIMIT = range(3)  # allocation: what a request gets blocks for when it is admitted
 COLOCATED, PREFILL_POOL, DECODE_POOL = range(3)  # role
+ALL_REQUESTS, WAITING_REQUESTS, KV_USE = range(3)  # metric: what an autoscaler watches
 
 PERCENT = 100  # acceptance is held in hundredths of a token, so that it is exact
 
@@ -84,3 +85,16 @@ class FleetSettings(NamedTuple):
     frontend_ms: float
     frontend_token_ms: float
     frontend_sequence_ms: float
+
+
+class Scaling(NamedTuple):
+    """The main pool's autoscaling rule. The default is a fixed size."""
+
+    floor: int = 0
+    ceiling: int = 0
+    metric: int = ALL_REQUESTS
+    target: int = 0  # in thousandths
+    origin: int = 0  # when the fleet starts
+    startup: int = 0
+    interval: int = 0
+    cooldown: int = 0

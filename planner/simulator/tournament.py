@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from planner.simulator.jit import Array, allocating, struct, unsigned, zeros
+from planner.simulator.jit import Array, allocating, struct, unsigned, wide, zeros
 from planner.simulator.request import NEVER
 
 
@@ -46,3 +46,12 @@ def filled(size: int, value: int) -> Tournament:
     for node in range(padded - 1, 0, -1):
         tournament.winners[node] = tournament.winners[2 * node]
     return tournament
+
+
+@allocating
+def widened(tournament: Tournament) -> Tournament:
+    """With twice the places."""
+    wider = filled(2 * len(tournament.values), wide(NEVER))
+    for place in range(len(tournament.values)):
+        wider.set(place, wide(tournament.values[place]))
+    return wider
