@@ -29,10 +29,12 @@ from planner.trace.trace import NS, Trace
 FLEET = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1}
 AZURE = Question(FLEET, ["ttft.p99=500ms", "tpot.p99=50ms"])
 MOONCAKE = Question(FLEET, ["ttft.p99=10s", "tpot.p99=100ms"])
+ROUTED = Question(FLEET | {"router": "approximate-prefix"}, MOONCAKE.slo)
 CASES = {
     "Azure": ("azure2023_conv.csv", Shape(), AZURE),
     "Azure × 10": ("azure2023_conv.csv", Shape(rate_scale=10), AZURE),
     "Mooncake": ("mooncake_conversation.jsonl", Shape(), MOONCAKE),
+    "Mooncake, routed by prefix": ("mooncake_conversation.jsonl", Shape(), ROUTED),
 }
 
 

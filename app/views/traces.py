@@ -30,10 +30,10 @@ def page() -> None:
     with st.sidebar:
         controls.control("trace", "choose one")
         st.file_uploader(
-            "Upload a request log",
+            "Upload a request log or metrics",
             key=_uploader(),
             on_change=_take_upload,
-            help="CSV, JSON lines, Parquet or xlsx; plain, gzip or zstd. The format is detected.",
+            help="CSV, JSON, Parquet or xlsx, or Prometheus' replies; plain, gzip or zstd.",
         )
         ui.text("", "An upload is held in memory for this browser tab alone.")
         controls.more(
@@ -52,6 +52,8 @@ def page() -> None:
     else:
         if whole["synthetic"]:
             ui.notice("info", "This trace is synthetic, not real traffic. Upload your own.")
+        elif whole.get("interval_s"):
+            ui.notice("info", "These requests are synthesized from counts. Short bursts are lost.")
         _window(whole["span_s"])
         _show(traffic.describe(), traffic.hit_rates())
         _columns(expanded="columns" in settings)

@@ -78,6 +78,8 @@ def _fetch_metrics(url: str, options: QueryOptions, out: Path) -> None:
             token = decode(file.read_bytes())
         except OSError as error:  # its name is left out: it may be the token, given by mistake
             raise InputError(f"Cannot read the --token-file: {error.strerror}.") from None
+    if str(out) == "-":
+        raise InputError("Give --out a file: nothing is written until the whole range has come.")
     path = out / METRICS_FILE if out.is_dir() else out
     with console.progress("Querying") as advance:
         intervals, notes = fetch_metrics(url, Query(**asked), path, token, advance)

@@ -37,7 +37,7 @@ def inspect(source: TraceOptions, as_json: console.JsonFlag = False) -> None:
     trace = source.load()
     summary = summarize(trace)
     summary["lru_cache"] = cache_hit_rates(trace)
-    console.warn(trace.warnings)
+    console.warn(summary["warnings"])
     if as_json:
         console.print_json(summary)
         return
@@ -140,9 +140,11 @@ def _plot(rates: Sequence[float], end: str) -> Iterator[str]:
 @with_groups
 def convert(source: TraceOptions, out: Out = None) -> None:
     """Write a log in the native format, without its prompts or other columns."""
+    from planner.trace.summary import all_warnings
+
     trace = source.load()
-    console.warn(trace.warnings)
-    _write(trace, out, "requests")
+    console.warn(all_warnings(trace))
+    _write(trace, out, "synthesized requests" if trace.metered else "requests")
 
 
 @app.command()

@@ -21,7 +21,7 @@ def _flag(metavar: str | None, text: str) -> Any:
 @dataclass(frozen=True)
 class TraceOptions:
     paths: Annotated[
-        list[Path], Argument(metavar="TRACE...", help="Request logs, or - for standard input.")
+        list[Path], Argument(metavar="TRACE...", help="Logs or metrics, or - for standard input.")
     ]
     columns: Annotated[
         str | None,

@@ -6,12 +6,14 @@ from planner.cost.evidence import SERVED_GPUS
 from planner.cost.profile import Cost
 from planner.deployment import Deployment
 from planner.metrics.notices import Code, Notice, passed_on
+from planner.replay import Replay
 from planner.trace.growth import INFERRED
-from planner.trace.intervals import Intervals
+from planner.trace.intervals import UNSEEN, Intervals
 from planner.trace.reuse import TURN_TOKENS, reusable_share
 from planner.trace.trace import Trace
 
 DECISIVE_REUSE = 0.4  # of all tokens, in and out
+NOTABLE_HITS = 0.15  # of the tokens that a running request holds
 
 STATE_REUSE = (
     "Log cached tokens or prefix hashes, or give your servers' --prefix-hit-rate (0 for none)."
@@ -39,20 +41,15 @@ def synthetic(trace: Trace) -> Iterator[Notice]:
         remedy = "Buy only on a log of your own requests."
         yield Notice(Code.SYNTHETIC, text, remedy, guess="synthetic traffic")
     if trace.metered:
-        yield synthesized(trace.metered.intervals, "and can need more GPUs")
+        yield synthesized(trace.metered.intervals, UNSEEN)
 
 
 def synthesized(intervals: Intervals, effect: str) -> Notice:
-    """`effect` says what bursts that are shorter than an interval could do."""
-    every = f"{intervals.blind_s:,.0f} s" if intervals.blind_s >= 1 else "step"
-    lengths = "" if intervals.has_lengths else ", with an assumed spread of lengths"
     return Notice(
         Code.SYNTHESIZED,
-        f"The requests were synthesized from counts for every {every}{lengths}, and arrive at "
-        f"random within each. Shorter bursts are unknown, {effect}.",
+        intervals.caveat(effect),
         "A request log of the busiest hour would show them.",
-        guess=f"requests synthesized from counts for every {every}{lengths} (shorter bursts are "
-        f"unknown, {effect})",
+        guess=f"requests {intervals.origin} (shorter bursts are unknown, {effect})",
     )
 
 
@@ -61,6 +58,25 @@ def of_the_reader(trace: Trace, deployment: Deployment) -> Iterator[Notice]:
     yield from passed_on(Code.TRACE, (text for text in trace.warnings if text != INFERRED))
     if INFERRED in trace.warnings and deployment.enable_prefix_caching:
         yield Notice(Code.REUSE_INFERRED, INFERRED, guess="prefixes inferred from session growth")
+
+
+def shared_memory(replay: Replay) -> Iterator[Notice]:
+    """Counted hits are on one text, which running requests share. Conversations' are not."""
+    if not replay.trace.has_counted_hits or replay.capacity.tokens is None:
+        return
+    rows = replay.requests
+    own = 1 - rows["cached"].sum() / (rows["prompt"].sum() + replay.generated.sum() / 2)
+    used = replay.measured.totals.peak_blocks / max(1, replay.kv.blocks)
+    if own < 1 - NOTABLE_HITS and used > own:
+        yield Notice(
+            Code.SYNTHESIZED,
+            "Cache hits are replayed on one common text, which takes KV memory once. If each "
+            "request hits a history of its own, as in chats and agents, the fullest moment needs "
+            f"about {used / own:.0%} of this fleet's KV cache.",
+            "Size on a request log, or compare with --prefix-hit-rate 0.",
+            "memory",
+            "cache hits on one common text, without which KV memory would run out",
+        )
 
 
 def reuse_could_matter(trace: Trace, deployment: Deployment) -> bool:

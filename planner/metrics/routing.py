@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from planner.deployment.spec import PROMPT_ROUTERS
 from planner.metrics.notices import Code, Notice
 from planner.replay import Replay
+from planner.replay.inputs import router_of
 
 
 def router_notices(replay: Replay) -> Iterator[Notice]:
@@ -12,7 +13,13 @@ def router_notices(replay: Replay) -> Iterator[Notice]:
     pools = [pool.settings for pool in (replay, replay.prefill) if pool]
     if all(pool.replicas * pool.ranks == 1 for pool in pools) and not replay.lives:
         return
-    if router == "prefix-aware" and trace.prefixes and replay.deployment.enable_prefix_caching:
+    if router != router_of(trace, replay.deployment):
+        text = (
+            f"Metrics do not say which prompts start alike, so {router} routing is replayed as "
+            "least-loaded, with the hits that were counted. A real one balances load less well."
+        )
+        yield Notice(Code.IDEAL_ROUTER, text)
+    elif router == "prefix-aware" and trace.prefixes and replay.deployment.enable_prefix_caching:
         text = "prefix-aware routing is an ideal: it sees what every cache holds, with no delay."
         remedy = "Compare it with --router weighted-prefix, approximate-prefix or session-affinity."
         yield Notice(Code.IDEAL_ROUTER, text, remedy)

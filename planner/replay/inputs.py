@@ -13,7 +13,7 @@ from planner.cost.work import LARGEST_GRAPH, largest_graph, padded
 from planner.deployment import Deployment
 from planner.deployment.engine_settings import POLICIES
 from planner.deployment.setting import MAX_REPLICAS
-from planner.deployment.spec import ROUTERS
+from planner.deployment.spec import RANK_ROUTERS, ROUTERS
 from planner.engines import capacity, engine_of
 from planner.errors import InputError
 from planner.replay import requests as rows
@@ -132,6 +132,11 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
     )
 
 
+def router_of(trace: Trace, pool: Deployment) -> str:
+    """Counted hits already hold what routing won. Following their text would crowd one replica."""
+    return "least-loaded" if trace.has_counted_hits and pool.router in RANK_ROUTERS else pool.router
+
+
 def _sessions(trace: Trace) -> Array:
     return np.array(trace.sessions.id if trace.sessions else np.full(len(trace), NOBODY), np.int32)
 
@@ -165,7 +170,7 @@ def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Set
         role=role,
         replicas=pool.replicas,
         ranks=pool.split.dp,
-        router=ROUTERS.index(pool.router),
+        router=ROUTERS.index(router_of(trace, pool)),
         cache_threshold=pool.router_cache_threshold,
         balance_abs_threshold=pool.router_balance_abs_threshold,
         balance_rel_threshold=pool.router_balance_rel_threshold,

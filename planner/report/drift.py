@@ -15,7 +15,7 @@ FIGURES = {
     "prompt length": ("Mean prompt", "{:,.0f} tokens"),
     "output length": ("Mean output", "{:,.0f} tokens"),
     "hit rate": ("Cache hit rate", "{:.0%}"),
-    "bursts": ("Bursts and the rest", "peak {:.2f}× the mean"),
+    "bursts": ("Bursts and the rest", "peak {:.2f}×"),
 }
 
 

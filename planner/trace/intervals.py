@@ -13,6 +13,7 @@ from planner.trace.options import Shape
 Floats = NDArray[np.float64]
 
 LONGEST_INTERVAL_S = 3600
+UNSEEN = "and can need more GPUs"
 MAX_INTERVALS = 1_000_000
 
 
@@ -70,6 +71,19 @@ class Intervals:
     def blind_s(self) -> float:
         """Bursts that are shorter than this do not show."""
         return max(self.step_s, self.resolution_s)
+
+    @property
+    def origin(self) -> str:
+        every = f"{self.blind_s:,.0f}" if self.blind_s >= 1 else f"{self.blind_s:g}"
+        lengths = "" if self.has_lengths else ", with an assumed spread of lengths"
+        return f"synthesized from counts for every {every} s{lengths}"
+
+    def caveat(self, effect: str = UNSEEN) -> str:
+        """`effect` says what bursts that are shorter than an interval could do."""
+        return (
+            f"The requests were {self.origin}, and arrive at random within each interval. Shorter "
+            f"bursts are unknown, {effect}."
+        )
 
     @property
     def has_lengths(self) -> bool:

@@ -58,7 +58,7 @@ def read_trace(
     if not logs or any(summed):
         _check_options(options, of_metrics=not logs)
     if not logs:
-        return _from_metrics([s for file in files if isinstance(file, list) for s in file], options)
+        return _from_metrics([file for file in files if not isinstance(file, Log)], options)
     del files
     skip_repeats(logs)
     skip_empty(logs)
@@ -88,16 +88,18 @@ def _check_options(options: ReadOptions, of_metrics: bool) -> None:
             raise InputError(f"{flag(option)} does not apply to {kind}. Leave it out.")
 
 
-def _from_metrics(series: list[replies.Series], options: ReadOptions) -> Trace:
-    if not series:
+def _from_metrics(files: list[replies.Replies], options: ReadOptions) -> Trace:
+    if not (series := [each for file in files for each in file.series]):
         raise InputError(f"The replies hold no counter of vLLM or SGLang. {replies.RAW}")
     intervals, notes = fleet.intervals_of(series, options.only_model)
+    if empty := sum(file.empty for file in files):
+        notes.append(f"{empty:,} replies are empty. If they are of other times, those are missing.")
     return synthesize(intervals, options.seed).warn(*notes)
 
 
 def _read(
     source: Source, name: str, options: ReadOptions, headers: list[Path], alone: bool
-) -> Log | list[replies.Series]:
+) -> Log | replies.Replies:
     chosen = parse_columns(options.columns)
     origin = name
     if isinstance(source, str | Path):
@@ -114,7 +116,7 @@ def _read(
             elif stream.head.startswith(b"PK\x03\x04"):
                 tabular.read_workbook(table, stream.seekable_copy(), is_header)
             elif records.looks_like_json(stream.head) and replies.is_reply(stream.head):
-                return replies.read_series(table, stream.blocks(records.BLOCK, MAX_DOCUMENT))
+                return replies.read_replies(table, stream.blocks(records.BLOCK, MAX_DOCUMENT))
             elif records.looks_like_json(stream.head):
                 records.read_json(table, stream.blocks(records.BLOCK, MAX_DOCUMENT), options.run)
             else:

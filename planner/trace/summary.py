@@ -40,8 +40,13 @@ def summarize(trace: Trace) -> dict[str, Any]:
         "synthesized": trace.synthesized,
         "interval_s": trace.metered.intervals.blind_s if trace.metered else None,
         **_sessions(trace),
-        "warnings": list(trace.warnings),
+        "warnings": all_warnings(trace),
     }
+
+
+def all_warnings(trace: Trace) -> list[str]:
+    """With the one that a replay words for itself."""
+    return [*([trace.metered.intervals.caveat()] if trace.metered else []), *trace.warnings]
 
 
 def _sessions(trace: Trace) -> dict[str, Any]:

@@ -178,6 +178,11 @@ class Trace:
         stated = self.prefixes or self.prefix_source == "assumed"  # which may be to have none
         return self.prefix_source if stated else "unknown"
 
+    @property
+    def has_counted_hits(self) -> bool:
+        """Whether its prefixes are one common text, which stands for the hits in some metrics."""
+        return self.synthesized and self.prefix_reuse == "logged hits" and not self.sessions
+
     def ids(self) -> NDArray[Any]:
         return np.arange(len(self)) if self.request_id is None else self.request_id
 

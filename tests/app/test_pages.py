@@ -1,5 +1,10 @@
 """Size, Traces, Calibration and Saved plans."""
 
+import json
+
+import numpy as np
+
+from benchmarks import exporter
 from planner.report.wording import ms
 from tests.app import samples
 
@@ -64,6 +69,19 @@ def test_an_upload_is_mapped_cut_and_described_as_inspect_does(visit, log, serve
     visitor.set("trace", "odd.csv")
     visitor.go("what_if")
     assert f"odd.csv: {kept} requests" in visitor.text
+
+
+def test_uploaded_metrics_are_said_to_be_synthesized(visit, log):
+    seconds, scrapes = np.arange(0.5, 60, 0.5), np.arange(0.0, 75, 15)
+    served = exporter.Served(seconds, seconds, seconds, seconds + 99.5, seconds * 2, seconds * 0)
+    series = list(exporter.vllm(served, scrapes))
+    (path := log.with_name("metrics.json")).write_text(json.dumps(exporter.reply(series, scrapes)))
+    visitor = visit("traces")
+    visitor.upload(path)
+    assert "synthesized from counts for every 15 s" in visitor.text
+    assert "Requests | 119 |" in visitor.text
+    visitor.go("what_if")
+    assert "requests synthesized from counts" in visitor.text
 
 
 def rows(log):

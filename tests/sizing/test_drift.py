@@ -186,3 +186,27 @@ def test_every_result_says_that_requests_were_synthesized(plan, servecast, tmp_p
     replayed = servecast("replay", path, "--step-cost", cost(0.2), "--replicas", 9).out
     assert "requests synthesized" in replayed and "latencies contradict" in replayed
     assert plan.data["unseen_bursts"] is None
+
+
+def test_counted_hits_do_not_crowd_one_replica_and_their_memory_is_named():
+    minutes = "".join(f"{1790000040 + 60 * m},600,1200000,960000,60000\n" for m in range(2))
+    usage = f"start_time,requests,input_tokens,cached_tokens,output_tokens\n{minutes}".encode()
+    fleet = {"step_cost": cost(), "replicas": 3, "enable_prefix_caching": True}
+    routed, plain = (
+        planner.predict(usage, router=router, kv_cache_tokens=tokens, **fleet).data
+        for router, tokens in (("approximate-prefix", 30_000), ("least-loaded", 10**6))
+    )
+    assert routed["ttft_ms"]["p50"] == pytest.approx(plain["ttft_ms"]["p50"], rel=0.1)
+    assert plain["prefix_hit_rate"] == pytest.approx(0.8, abs=0.02)
+    assert ["KV memory" in str(each["guesses"]) for each in (routed, plain)] == [True, False]
+
+
+def test_what_the_new_trace_cannot_show_is_named():
+    tenants = log(rate=5).assign(tenant="a")
+    grown = planner.plan(tenants, f"{SLO[0]}@tenant=a", step_cost=cost(), rate_scale=6, **LIMITS)
+    found = grown.check(log(rate=5))
+    assert [row["slo"] for row in found["measured"]] == SLO[:1]
+    assert "over all requests" in found["guesses"][0] and "--rate-scale 6" in str(found["warnings"])
+    assert found["next_step"]["action"] == "keep" and found["next_step"]["replicas"] < replicas(
+        grown
+    )

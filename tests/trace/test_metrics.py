@@ -179,6 +179,14 @@ def test_queries_that_were_made_seconds_apart(read):
     assert totals(read(*files)) == pytest.approx(true_totals(), rel=0.005)
 
 
+def test_a_query_from_a_later_time_does_not_bring_an_old_servers_past(read):
+    aborted = {"finished_reason": "abort"}
+    week = [*restarted(at=40), (named("success")[0][0] | aborted, SCRAPES * 0 + 900)]
+    later = [(labels, values[2:]) for labels, values in named("success", series=week)]
+    trace = read(saved(named("tokens_total", series=week)), saved(later, SCRAPES[2:]), saved([]))
+    assert len(trace) == (SERVED.end > 30).sum() and "1 replies are empty" in said(trace)
+
+
 def restarted(at=20):
     """The second pod counts on top of a week's traffic, and restarts just after a scrape."""
     week = [(labels, values + 700 * values[-1]) for labels, values in SERIES]

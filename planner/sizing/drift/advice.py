@@ -6,9 +6,12 @@ from planner.sizing.trial import Trial
 SPARE_ENOUGH = 0.8  # a fleet is worth shrinking if this share of it would do
 
 
-def next_step(found: PlanCheck, needed: Trial | None) -> NextStep:
-    """`needed` keeps the plan's margins, at the measured step costs."""
-    action, sentence = _action(found, needed)
+def next_step(found: PlanCheck, needed: Trial | None, may_shrink: bool) -> NextStep:
+    """`needed` keeps the plan's margins, at the measured step costs.
+
+    A fleet that was planned for growth is not told to shrink.
+    """
+    action, sentence = _action(found, needed, may_shrink)
     if (costs := found["step_costs"]) and not costs["within_band"]:
         sentence += (
             " Step costs are outside their error band: check that the servers run the plan's "
@@ -22,7 +25,7 @@ def next_step(found: PlanCheck, needed: Trial | None) -> NextStep:
     }
 
 
-def _action(found: PlanCheck, needed: Trial | None) -> tuple[Action, str]:
+def _action(found: PlanCheck, needed: Trial | None, may_shrink: bool) -> tuple[Action, str]:
     planned, costs, bursts = found["fleet"]["replicas"], found["step_costs"], found["unseen_bursts"]
     if not needed:
         return "plan again", (
@@ -47,7 +50,7 @@ def _action(found: PlanCheck, needed: Trial | None) -> tuple[Action, str]:
     if found["missed"]:  # a router can deal some traffic better to fewer replicas
         return "plan again", "The fleet misses, though fewer replicas do not. Add --search router."
     safe = not bursts or (bursts["gpus"] is not None and bursts["gpus"] <= needed.gpus)
-    if needed.replicas <= SPARE_ENOUGH * planned and safe:
+    if may_shrink and safe and needed.replicas <= SPARE_ENOUGH * planned:
         return "remove replicas", (
             f"If this trace holds your peak, replicas can go from {planned:,} to {size} and keep "
             "the plan's margins."

@@ -10,7 +10,7 @@ from planner.errors import InputError, check_range
 from planner.metrics.buckets import check_scope
 from planner.metrics.measured import judge_measured
 from planner.metrics.notices import Code, Notice, guesses, sentences
-from planner.metrics.results import BACKLOG
+from planner.metrics.results import BACKLOG, objective_of
 from planner.sizing import evidence
 from planner.sizing.bursts import burst_notices, unseen_bursts
 from planner.sizing.design import design_of
@@ -27,6 +27,7 @@ from planner.trace.trace import Trace
 
 # What a replay says of measured latencies, where a check says more.
 SUPERSEDED = {Code.LOG_DIFFERS, Code.LOG_OUT_OF_REACH, Code.LOG_SLOWER}
+SCALING = ("--rate-scale", "--copies", "--prompt-scale", "--output-scale", "--active-sessions")
 SHORTEST_SHARE = 0.5  # of the plan's span
 
 
@@ -56,7 +57,7 @@ def check_plan(
 ) -> PlanCheck:
     """`served_by` is how many replicas the latencies were measured on. `tick` follows replays."""
     check_range("--served-by", served_by, 1, 100_000)
-    question = _question(plan)
+    question, notices = _question(plan, trace)
     objectives, design = question.objectives(), design_of(question.given(), question, costs)
     for objective in objectives:
         check_scope(trace, objective)
@@ -82,7 +83,7 @@ def check_plan(
     least = search.fewest(actual) if trace.metered else None
     bursts = unseen_bursts(search, least, actual) if least else None
 
-    notices = burst_notices(trace, bursts, least.gpus if least else 0)
+    notices += burst_notices(trace, bursts, least.gpus if least else 0)
     notices += [notice for notice in describer.notices(fleet) if notice.code not in SUPERSEDED]
     notices += _unlike(plan, trace, fleet)
     if step_costs:
@@ -110,20 +111,42 @@ def check_plan(
         "guesses": guesses(notices),
         "warnings": sentences(notices),
     }
-    found["next_step"] = next_step(found, needed)
+    found["next_step"] = next_step(found, needed, may_shrink=not _grown_by(plan))
     return found
 
 
-def _question(plan: CapacityPlan) -> Question:
+def _question(plan: CapacityPlan, trace: Trace) -> tuple[Question, list[Notice]]:
+    """The plan's, less what the trace cannot show: metrics have no sessions or tenants."""
     fleet = plan["recommended"]
     rows = [row for row in fleet["predicted"]["slo"] if row["slo"] != BACKLOG]
     window_s, price = rows[0].get("window_s"), fleet["price_per_gpu_hour"]
-    return Question(
+    slo, notices = [], []
+    for objective in map(objective_of, rows):
+        absent = {"tenant": trace.tenant is None, "priority": trace.priority is None}
+        if objective.of_sessions and not trace.sessions:
+            text = f"{objective} was not checked: the trace has no sessions."
+        elif objective.scope and absent[objective.scope]:
+            text = (
+                f"{objective} was checked over all requests: the trace names no {objective.scope}."
+            )
+            slo.append(str(replace(objective, scope=None, member=None)))
+        else:
+            slo.append(str(objective))
+            continue
+        notices.append(
+            Notice(Code.NO_SAMPLES, text, "A request log can show it.", str(objective), text[:-1])
+        )
+    if not slo:
+        raise InputError(
+            "The plan's objectives are of sessions, and the trace has none. Give a log."
+        )
+    question = Question(
         fleet["settings"],
-        [row["slo"] for row in rows],
+        slo,
         f"{window_s:.12g}s" if window_s else None,
         price=[str(price)] if price and not fleet["price_is_example"] else [],
     )
+    return question, notices
 
 
 def _slower(fleet: Trial, factor: float) -> Trial:
@@ -136,6 +159,11 @@ def _corrected(search: Search, actual: Trial) -> CorrectedReplay:
     judged = judged_fleet(actual, search.outcome(actual.to_completion()))
     holds = search.load_limits(actual)[0]
     return {"met": judged["met"], "slo": judged["slo"], "holds_to_load": holds}
+
+
+def _grown_by(plan: CapacityPlan) -> str:
+    """The flags that made the plan's traffic other than it was logged."""
+    return " ".join(f"{flag} {value}" for flag in SCALING if (value := planned_flag(plan, flag)))
 
 
 def _unlike(plan: CapacityPlan, trace: Trace, fleet: Trial) -> Iterator[Notice]:
@@ -151,6 +179,11 @@ def _unlike(plan: CapacityPlan, trace: Trace, fleet: Trial) -> Iterator[Notice]:
         text = "The plan counted on cache hits, and this trace does not say whether it had any."
         remedy = "Log cached tokens, or give --prefix-hit-rate."
         yield Notice(Code.REUSE_UNKNOWN, text, remedy, "plan", "no cache hits, unlike the plan")
+    if flags := _grown_by(plan):
+        text = (
+            f"The plan's figures are of its log after {flags}, which a check does not add itself."
+        )
+        yield Notice(Code.TRACE, text, "Give that here too, to keep the same room.", "scaled")
     if trace.span_s < SHORTEST_SHARE * then["span_s"]:
         text = "The trace is under half as long as the plan's, and may not hold the peak."
         yield Notice(Code.TRACE, text, "Check a stretch that does.", "span")

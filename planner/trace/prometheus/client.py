@@ -142,7 +142,7 @@ def fetch_metrics(
         gzip.open(draft, "wt", 1) if path.suffix == ".gz" else draft.open("w") as file,
     ):
         prometheus = Prometheus(client, timeout_s, token)
-        step = math.ceil(max(step, _scrape_s(prometheus, query, end)))
+        asked, step = step, math.ceil(max(step, _scrape_s(prometheus, query, end)))
         check_steps(step, (end - start) / step, "Give a --step")
         # Prometheus would repeat a sample for five minutes, and an outage would end in a burst.
         fresh = f"last_over_time({selector}[{math.ceil(FRESH * step)}s])"
@@ -156,7 +156,10 @@ def fetch_metrics(
             file.write(json.dumps(reply, separators=(",", ":")) + "\n")
             on_progress((last - start) / (end - start))
         _check_covered(series, start, end, step)
-        return intervals_of(series, None)
+        intervals, notes = intervals_of(series, None)
+    if query.step and step != asked:
+        notes.append(f"--step was raised to {step} s: whole seconds, and no less than a scrape.")
+    return intervals, notes
 
 
 def _root(url: str, token: str) -> httpx.URL:

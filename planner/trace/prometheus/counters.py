@@ -67,7 +67,7 @@ class Server:
         self.most = MOST_AT_START * rises[~np.isin(self.times[1:], self.restarts)].max(initial=0)
         self._check_restarts()
         self.late = self.first > grid[0] + 0.999 * self.step_s
-        self.from_before = self.late and self.counted[0] > self.most + FEW
+        self.young = self.counted[0] <= self.most + FEW
         self.repeats, self.scrape_s = self._repeats()
 
     def _requests(self) -> tuple[Floats, Floats]:
@@ -127,15 +127,17 @@ class Server:
         times, values = series.times[fresh], series.values[fresh]
         restarted = np.diff(np.searchsorted(self.restarts, times, "right")) > 0
         total = np.append(0, np.cumsum(np.where(restarted, values[1:], np.diff(values))))
-        # A new pod counts from zero, and so does a series that SGLang creates on first use.
-        lazy = times[0] > self.first + 0.999 * self.step_s
-        if (self.late and not self.from_before) or (lazy and self._is_new(series)):
+        if self._starts_from_zero(series):
             times, total = np.append(times[0] - self.step_s, times), np.append(0, total + values[0])
         return np.asarray(np.diff(np.interp(self.grid, times, total)))
 
-    def _is_new(self, series: Series) -> bool:
-        best = np.diff(series.values).max(initial=0)
-        return bool(not best or series.values[0] <= MOST_AT_START * best + FEW)
+    def _starts_from_zero(self, series: Series) -> bool:
+        """A new pod's series do, and those that SGLang creates on first use.
+
+        A whole metric that starts late on an old server was only queried from a later time.
+        """
+        start = series.times[0] - 0.999 * self.step_s
+        return bool(start > self.span(series.name)[0] or (self.young and start > self.grid[0]))
 
     def counter(self, *choices: str, **labels: str) -> Floats | None:
         """The rise of the first of these that it has, over all series with those labels."""

@@ -208,7 +208,7 @@ def _events(servers: Sequence[Server], requests: float) -> Iterator[str]:
             f"Counters were reset {restarts:,} times, as by a restart. What a server did between "
             "its last scrape and each reset is not counted."
         )
-    if old := [server for server in servers if server.from_before]:
+    if old := [server for server in servers if server.late and not server.young]:
         yield (
             f"{len(old):,} servers appear late with counts from before, first {old[0].name} at "
             f"{date(old[0].first)}. What they served until then is missing."

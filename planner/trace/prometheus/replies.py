@@ -41,16 +41,24 @@ class Series:
     summed: bool  # whether a query added it up from others
 
 
+@dataclass(frozen=True)
+class Replies:
+    series: list[Series]
+    empty: int  # how many had none
+
+
 def is_reply(head: bytes) -> bool:
     return bool(MARKS.search(head.replace(b"\0", b"")))
 
 
-def read_series(table: Table, blocks: Iterator[str]) -> list[Series]:
-    """Those that are of use. A file is read whole or not at all: a lost page would lose traffic."""
+def read_replies(table: Table, blocks: Iterator[str]) -> Replies:
+    """The series that are of use. A damaged page fails the file, or traffic would be lost."""
     found: list[Series] = []
     others: dict[str, None] = {}
-    samples = 0
+    samples = empty = 0
     for _, record in outermost(table, blocks):
+        replies = (record, *objects_in(list(record.values())))
+        empty += sum(object_in(reply.get("data")).get("result") == [] for reply in replies)
         for series in series_in(record, PurePath(table.origin).stem, others):
             found.append(series)
             check_samples(samples := samples + len(series.times))
@@ -71,7 +79,7 @@ def read_series(table: Table, blocks: Iterator[str]) -> list[Series]:
             if others
             else "The reply is empty: no series matched in that range. Check the query and times."
         )
-    return found
+    return Replies(found, empty)
 
 
 def series_in(
