@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 SERVECAST_REFERENCE_DATA ?= ../shared/data
 
-.PHONY: demo test lint profiles accuracy launch-lines schedulers
+.PHONY: demo test lint profiles accuracy launch-lines schedulers manifests
 
 demo: .venv/.base
 	$(BIN)/servecast plan traces/synthetic_chat.csv --model llama-3.1-8b --gpu h100 \
@@ -41,6 +41,12 @@ schedulers: .venv/.dev
 	$(ENGINES_PYTHON) tests/cases/record/record_vllm.py .demo/cases/random/vllm_*
 	$(ENGINES_PYTHON) tests/cases/record/record_sglang.py .demo/cases/random/sglang_*
 	SERVECAST_CASES=$(CURDIR)/.demo/cases $(BIN)/pytest tests/simulator/test_recorded.py
+
+# Starts the real routers on loopback, and needs `haproxy` on PATH. About 3 minutes.
+manifests: .venv/.dev
+	$(PIP) --upgrade --target .demo/upstream vllm-router==0.1.17 sglang-router==0.3.2 \
+		cloudcoil-models-keda cloudcoil-models-prometheus-operator
+	PYTHONPATH=.demo/upstream $(BIN)/pytest tests/manifests/upstream.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,8 @@ from typing import Any
 import streamlit as st
 
 from app import offered, session, ui
+from planner.manifests.contents import NOT_RUN, contents
+from planner.manifests.render import manifests_of
 from planner.metrics.results import BACKLOG
 from planner.report import document, outline
 from planner.report.outline import Block
@@ -31,6 +33,15 @@ def show(plan: CapacityPlan) -> None:
                 mime,
                 on_click="ignore",
                 type="primary" if suffix == ".html" else "secondary",
+            )
+        if contents(plan):
+            st.download_button(
+                "Manifests",
+                lambda: manifests_of(plan).zipped(),
+                offered.file_name(plan["name"]) + "-manifests.zip",
+                "application/zip",
+                help=NOT_RUN,
+                on_click="ignore",
             )
     sections = {section.id: section for section in outline.outline(plan)}
     for block in sections.pop("decision").blocks:

@@ -17,6 +17,8 @@ from planner.engines.current import spelled_out
 from planner.engines.servers import read_server
 from planner.engines.settings import ACCEPTED, canonical
 from planner.errors import InputError, unknown
+from planner.manifests.folder import write_folder
+from planner.manifests.render import manifests_of
 from planner.metrics.results import ReplaySummary, latencies
 from planner.metrics.summary import summarize
 from planner.replay import explains_quickly, replay
@@ -91,6 +93,14 @@ class Plan:
         """Write .html, .md or .json."""
         _require("A report's name", path, (str, os.PathLike), "a path")
         document.write_report(self.data, Path(path))
+
+    def manifests(self, folder: str | os.PathLike[str] | None = None) -> dict[str, str]:
+        """Kubernetes YAML, a Compose file and alerts, by name. A `folder` gets them as files."""
+        _require("The manifests' folder", folder, (str, os.PathLike, type(None)), "a path")
+        files = manifests_of(self.data).files
+        if folder is not None:
+            write_folder(files, Path(folder))
+        return files
 
     def save(self, name: str | None = None, db: str | None = None) -> str:
         """Keep it where `servecast plans` looks. Returns its name."""

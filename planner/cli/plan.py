@@ -10,7 +10,7 @@ from planner.cli.deployment_options import CostOptions, DeploymentOptions
 from planner.cli.groups import with_groups
 from planner.cli.origin import origin_of
 from planner.cli.outputs import check_outputs
-from planner.cli.plans import ReportOption, show_plan
+from planner.cli.plans import ManifestsOption, ReportOption, show_plan
 from planner.cli.slo_options import SLO_MISSED, SloOptions
 from planner.cli.trace_options import TraceOptions
 from planner.engines.current import spelled_out
@@ -64,6 +64,7 @@ def plan(
     settings: DeploymentOptions,
     costs: CostOptions,
     report: ReportOption = None,
+    manifests: ManifestsOption = None,
     name: Annotated[str | None, Option(help="Save the plan under this name.")] = None,
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Search on this Dask scheduler's workers.")
@@ -83,6 +84,8 @@ def plan(
     question = Question(vars(settings) | {"seed": source.seed or None}, **asked)
 
     from planner.cli import display
+    from planner.manifests.contents import check_engine
+    from planner.manifests.folder import check_folder
     from planner.report.document import check_path
     from planner.report.saved import check_name
     from planner.sizing.plan import default_name, make_plan
@@ -91,6 +94,9 @@ def plan(
     check_outputs(report or (), (*source.paths, costs.profile, settings.model, settings.gpu))
     for path in report or ():
         check_path(path)
+    if manifests:
+        check_engine(settings.scheduler)
+        check_folder(manifests)
     if name is not None:
         check_name(name)
     prices, trace = costs.load(), source.load().warn(*settings.warnings, *notes)
@@ -106,12 +112,14 @@ def plan(
         console.err.print(str(error), style="red")
         if report:
             console.warn(["No report was written. An earlier one is left as it was."])
+        if manifests:
+            console.warn(["No manifests were written. Earlier ones are left as they were."])
         if as_json:
             console.print_json(error.details)
         raise Exit(SLO_MISSED) from None
     result["name"] = name or default_name(result)
     _save(result, costs.db)
-    show_plan(result, report, as_json)
+    show_plan(result, report, as_json, manifests)
 
 
 def _save(result: CapacityPlan, url: str | None) -> None:

@@ -18,16 +18,37 @@ ReportOption = Annotated[
     list[Path] | None,
     typer.Option(metavar="FILE", help="Write a report: .html, .md or .json. Repeat it for more."),
 ]
+ManifestsOption = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Write Kubernetes YAML, a Compose file and alerts there."),
+]
 
 
-def show_plan(plan: CapacityPlan, reports: list[Path] | None, as_json: bool) -> None:
+def show_plan(
+    plan: CapacityPlan, reports: list[Path] | None, as_json: bool, manifests: Path | None = None
+) -> None:
     from planner.cli.plan_display import print_plan
 
     console.warn_of_first(plan["warnings"])
     try:
         (console.print_json if as_json else print_plan)(plan)  # first, in case a report fails
     finally:  # a closed pipe, as with `| head`, must not cost the report
-        _write_reports(plan, reports or [])
+        try:
+            _write_reports(plan, reports or [])
+        finally:
+            if manifests:
+                _write_manifests(plan, manifests)
+
+
+def _write_manifests(plan: CapacityPlan, folder: Path) -> None:
+    from planner.manifests.folder import write_folder
+    from planner.manifests.render import manifests_of
+
+    manifests = manifests_of(plan)
+    stale = write_folder(manifests.files, folder)
+    removed = f" Removed an earlier plan's {', '.join(stale)}." if stale else ""
+    console.err.print(f"Wrote {', '.join(manifests.files)} in {folder}.{removed}", style="dim")
+    console.warn(manifests.notes)
 
 
 def _write_reports(plan: CapacityPlan, paths: list[Path]) -> None:
@@ -66,12 +87,16 @@ def list_(db: DbOption = None, as_json: console.JsonFlag = False) -> None:
 
 @app.command()
 def show(
-    name: Name, report: ReportOption = None, db: DbOption = None, as_json: console.JsonFlag = False
+    name: Name,
+    report: ReportOption = None,
+    manifests: ManifestsOption = None,
+    db: DbOption = None,
+    as_json: console.JsonFlag = False,
 ) -> None:
-    """Show a saved plan, or write its report. Nothing is replayed."""
+    """Show a saved plan, or write its report or manifests. Nothing is replayed."""
     from planner.report.saved import load_plan
 
-    show_plan(load_plan(name, db), report, as_json)
+    show_plan(load_plan(name, db), report, as_json, manifests)
 
 
 app.command()(check)

@@ -24,6 +24,8 @@ def spelled_out(listed: str, model: str | None) -> tuple[str, tuple[str, ...]]:
         elif is_source(part) and not part.isdecimal():
             config = read_server(",".join(parts[index:]), given)
             settings = {"scheduler": "vllm"} | config.settings  # whatever engine is planned
+            if "autoscale" in settings:  # whose own commas would end it
+                settings["autoscale"] = settings["autoscale"].replace(",", ";")
             pairs = (f"{name}={value}" for name, value in settings.items())
             others = (p for p in parts[:index] if canonical(p.partition("=")[0]) not in settings)
             return ",".join([*pairs, *others]), config.warnings

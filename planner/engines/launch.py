@@ -2,8 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Iterator
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from planner.deployment import Deployment, EngineSettings, ParallelLayout, flag
@@ -27,14 +27,33 @@ _CHECKPOINT = "EAGLE_CHECKPOINT"
 _PORTS = {"prefill": 8100, "decode": 8200}  # which leaves 8000 to the proxy before them
 
 
+@dataclass(frozen=True)
+class Start:
+    """How one replica of a pool is started."""
+
+    pool: Deployment
+    nodes: list[list[str]]  # the words of each node's command; one, if it starts them all
+    notes: list[str]  # what they cannot say
+
+
 def launch_command(deployment: Deployment) -> str:
     """A line for each node of each pool's replica. A closing comment says what the line cannot."""
-    engine = engine_of(deployment)
-    if not isinstance(launch := engine.launch, Launch):
+    if not isinstance(launch := engine_of(deployment).launch, Launch):
         return launch(deployment)
+    return "\n".join(line for start in starts(deployment, _head) for line in _lines(launch, start))
+
+
+def starts(deployment: Deployment, head: Callable[[Deployment], str]) -> list[Start]:
+    """One for each pool, the prefill pool first. `head` gives the address of its first node."""
+    engine = engine_of(deployment)
+    assert isinstance(engine.launch, Launch)
     deployment = replace(deployment, max_model_len=length_that_starts(engine, deployment))
     pools = filter(None, (deployment.prefill_pool, deployment))
-    return "\n".join(line for pool in pools for line in _lines(engine, launch, pool))
+    return [_start(engine, engine.launch, pool, head(pool)) for pool in pools]
+
+
+def _head(pool: Deployment) -> str:
+    return f"{pool.role.upper()}_HEAD_NODE" if pool.role else "HEAD_NODE"
 
 
 def length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
@@ -52,7 +71,7 @@ def length_that_starts(engine: Engine, deployment: Deployment) -> int | None:
     return min(lengths, default=None)
 
 
-def _lines(engine: Engine, launch: Launch, pool: Deployment) -> Iterator[str]:
+def _start(engine: Engine, launch: Launch, pool: Deployment, head: str) -> Start:
     room = capacity(pool)
     if room.most_seqs and room.most_seqs < pool.max_num_seqs:
         # Each sequence takes two blocks or more, so this limit never binds.
@@ -60,18 +79,23 @@ def _lines(engine: Engine, launch: Launch, pool: Deployment) -> Iterator[str]:
     elif room.most_running and room.most_running < pool.max_num_seqs:
         pool = replace(pool, max_num_seqs=room.most_running)
     stated, count = _stated(engine, launch, pool), pool.nodes_per_replica
-    head = f"{pool.role.upper()}_HEAD_NODE" if pool.role else "HEAD_NODE"
     nodes = list(launch.nodes(pool, head)) if launch.nodes and count > 1 else [{}]
-    for node, own in enumerate(nodes):
-        words, unsaid = _words(engine, launch, pool, {**stated, **own})
+    said = [_words(engine, launch, pool, {**stated, **own}) for own in nodes]
+    return Start(pool, [words for words, _ in said], [*_notes(engine, launch, pool, said[0][1])])
+
+
+def _lines(launch: Launch, start: Start) -> Iterator[str]:
+    pool, several = start.pool, len(start.nodes) > 1
+    for node, words in enumerate(start.nodes):
         notes = [f"{pool.role} pool"] if pool.role else []
-        if count > 1:
-            notes.append(f"node {node + 1} of {count}" if own else f"on {count} nodes")
+        if (count := pool.nodes_per_replica) > 1:
+            notes.append(f"node {node + 1} of {count}" if several else f"on {count} nodes")
+        if node == 0 and several:
+            notes.append(f"put this node's address for {_head(pool)}")
         if pool.role and launch.proxy:
-            words += ["--port", str(_PORTS[pool.role])]
-        if node == 0:
-            notes += [f"put this node's address for {head}"] if own else []
-            notes += _notes(engine, launch, pool, unsaid)
+            words = [*words, "--port", str(_PORTS[pool.role])]
+            notes += [f"clients reach it through {launch.proxy}"] if node == 0 else []
+        notes += start.notes if node == 0 else []
         comment = f"  # {' '.join('; '.join(notes).split())}" if notes else ""
         yield launch.write(pool, words) + comment
 
@@ -96,8 +120,6 @@ def _words(
 
 def _notes(engine: Engine, launch: Launch, pool: Deployment, unsaid: list[str]) -> Iterator[str]:
     room = capacity(pool)
-    if pool.role and launch.proxy:
-        yield f"clients reach it through {launch.proxy}"
     if unsaid:
         yield f"{engine.label} has no flag for {shlex.join(unsaid)}"
     if pool.draft_method == "eagle" and not pool.speculative_model:

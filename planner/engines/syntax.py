@@ -44,6 +44,7 @@ class Syntax:
     roles: Mapping[str, str]
     before_pools: Callable[[Flags], None] = lambda flags: None  # takes what else those flags say
     ranks_share_mlps: bool = False  # even a dense model's, under DP attention
+    config_prevails: bool = False  # its --config file, over its arguments
 
     @cached_property
     def spellings(self) -> dict[str, tuple[str, bool]]:

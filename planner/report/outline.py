@@ -1,10 +1,12 @@
 """What a report says, in order. HTML and Markdown are both drawn from this."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from planner.manifests.contents import NOT_RUN, contents
 from planner.metrics.results import BACKLOG
 from planner.report import agents, cache_charts, charts, findings, rivals, speculation
 from planner.report.findings import Fact, duration, money
@@ -58,6 +60,7 @@ def outline(plan: CapacityPlan) -> list[Section]:
         ),
         Section("latency", "Latency over time", [*_latency(plan)]),
         Section("tail", "Where the tail comes from", [*_tail(plan)]),
+        Section("manifests", "Deploy it", [*_manifests(plan)]),
         Section("assumptions", "Assumptions", [*_assumptions(plan)]),
         Section("step_costs", "Where the step costs come from", [*_step_costs(plan)]),
         Section("reproduce", "Reproduce it", [*_reproduce(plan)]),
@@ -92,6 +95,14 @@ def _decision(plan: CapacityPlan) -> Iterator[Block]:
     yield Block("code", fleet["launch_command"])
     if why := [*agents.facts(plan), *rivals.why_this_layout(plan), *speculation.facts(plan)]:
         yield Block("facts", why)
+
+
+def _manifests(plan: CapacityPlan) -> Iterator[Block]:
+    if files := contents(plan):
+        name = shlex.quote(plan.get("name") or "NAME")
+        yield Block("text", f"This writes the files below, each with its caveats. {NOT_RUN}")
+        yield Block("code", f"servecast plans show --manifests deploy -- {name}")
+        yield Block("table", list(files.items()), ("File", "Holds"))
 
 
 def _warnings(plan: CapacityPlan) -> Iterator[Block]:

@@ -17,7 +17,9 @@ from tests.engines.parsers import LLAMA, arguments, lines
 
 PARSED = json.loads(Path(__file__).with_name("parsed.json").read_text())
 each_engine = pytest.mark.parametrize("engine", PARSED)
-each_syntax = pytest.mark.parametrize("syntax", SYNTAXES, ids=lambda each: each.engine)
+each_syntax = pytest.mark.parametrize(
+    "syntax", [each for each in SYNTAXES if each.engine in PARSED], ids=lambda each: each.engine
+)
 
 
 def flags_of(engine, kind):

@@ -55,7 +55,7 @@ x-base: &base
 services:
   a: {{<<: *base, deploy: {{replicas: 2}}}}
   b: *base
-  router: {{image: vllm/vllm-router, command: --model x --max-num-seqs 1}}
+  router: {{image: vllm/vllm-router, command: --policy round_robin --model x --max-num-seqs 1}}
   bench: {{{IMAGE}, entrypoint: [vllm, bench, serve], command: --model x}}
 """,
     "compose with a shell": """\
@@ -198,6 +198,7 @@ def test_ways_to_write_one_fleet(name, read):
         "conf/a.yaml": "model: Qwen/Qwen3-8B\ntensor_parallel_size: 2\nmax-num-seqs: 48",
     }
     config = read(SOURCES[name], beside=beside)
+    assert config.settings.pop("router", "round-robin") == "round-robin"
     assert (config.settings, config.warnings) == (FLEET, ())
 
 

@@ -7,16 +7,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from planner.deployment import release_of
+from planner.engines.gateways import gateway_of
 from planner.engines.servers.shell import BREAK, MOST_DEPTH, PASSED_ON, Variables, commands
 from planner.engines.sglang.config import SYNTAX as SGLANG
 from planner.engines.syntax import Syntax
+from planner.engines.trtllm.config import SYNTAX as TRTLLM
 from planner.engines.vllm.config import SYNTAX as VLLM
 from planner.errors import InputError
 
-SYNTAXES = (SGLANG, VLLM)  # SGLang first: it has some of vLLM's flags beside its own
+SYNTAXES = (SGLANG, VLLM, TRTLLM)  # SGLang first: it has some of vLLM's flags beside its own
 Files = Callable[[str], str | None]  # the text of a file that a source names, if it is at hand
 
-_PUBLISHED = r"(^|/)(vllm/vllm-openai|lmsysorg/sglang)[\w-]*(?=[:@]|$)"  # tagged by version
+_PUBLISHED = (  # tagged by version
+    r"(^|/)(vllm/vllm-openai|lmsysorg/sglang|nvidia/tensorrt-llm/release)[\w-]*(?=[:@]|$)"
+)
 _NO_SERVER = r"router|bench|operator|gateway|proxy|exporter|dashboard|controller"
 _ONLY_MENTION = ("echo", "printf", "log", "logger", "pkill", "pgrep", "grep", "cat", "which")
 _SHELLS = ("sh", "bash", "zsh", "dash")
@@ -124,10 +128,12 @@ def in_command(
         return
     assigned: dict[str, str] = {}  # before the command, or by `env` or `docker run -e`
     image, after_image = "", len(words)
+    if gateway_of(words):
+        return
     names = [re.split("[/=]", word)[-1] for word in words]
     for place, word in enumerate(words):
         for syntax in SYNTAXES:
-            for end in (place + 1, place + 2):
+            for end in (place + 2, place + 1):
                 if re.fullmatch(syntax.command, " ".join(names[place:end])):
                     yield Server(syntax, words[end:], {**variables, **assigned}, image, files=files)
                     return

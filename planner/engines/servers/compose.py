@@ -24,7 +24,7 @@ from planner.engines.servers.containers import (
 from planner.errors import InputError
 
 
-def in_services(services: Document, beside: Files) -> Iterator[Server]:
+def in_services(compose: Document, beside: Files) -> Iterator[Server]:
     outer = _dotenv(beside(".env"))
 
     def filled(value: Any) -> Any:
@@ -34,7 +34,7 @@ def in_services(services: Document, beside: Files) -> Iterator[Server]:
             return list(map(filled, value))
         return shell.substitute(value, outer) if isinstance(value, str) else value
 
-    for name, service in services.items():
+    for name, service in compose["services"].items():
         service = filled(as_map(service))
         environment: dict[str, str] = {}
         for path in as_list(service.get("env_file")):
@@ -42,7 +42,11 @@ def in_services(services: Document, beside: Files) -> Iterator[Server]:
         own = environment_of(service.get("environment"), {}, {})
         for key, value in own.items():  # one without a value is passed through
             environment[key] = outer.get(key, value) if value == shell.unset(key) else value
-        files = _through(as_list(service.get("volumes")), beside)
+        inline = {
+            str(at(used, "target")): at(compose, "configs", str(at(used, "source")), "content")
+            for used in as_list(service.get("configs"))
+        }
+        files = _through(as_list(service.get("volumes")), filled(inline), beside)
         devices = as_list(at(service, "deploy", "resources", "reservations", "devices"))
         counts = (at(d, "count") or str(len(as_list(at(d, "device_ids"))) or "") for d in devices)
         gpus, group = next(counts, None), " ".join(map(str, as_list(service.get("profiles"))))
@@ -66,10 +70,12 @@ def _dotenv(text: str | None) -> shell.Variables:
     return variables
 
 
-def _through(volumes: Sequence[Any], beside: Files) -> Files:
-    """Finds a container's file where a volume takes it from."""
+def _through(volumes: Sequence[Any], inline: Document, beside: Files) -> Files:
+    """Finds a container's file among the `configs`, or where a volume takes it from."""
 
     def text(path: str) -> str | None:
+        if isinstance(content := inline.get(path), str):
+            return content
         for volume in volumes:
             long = at(volume, "source"), at(volume, "target")
             host, target, *_ = long if all(long) else [*str(volume).split(":"), ""]

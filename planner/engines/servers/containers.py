@@ -53,13 +53,15 @@ def environment_of(
 
 
 def with_variables(word: str, variables: shell.Variables) -> str:
-    """Kubernetes writes a variable as `$(NAME)`."""
+    """Kubernetes writes a variable as `$(NAME)`, and a dollar sign as `$$`."""
 
     def value(match: re.Match[str]) -> str:
+        if not match[1]:
+            return "$"
         unknown = shell.unset(match[1]) if match[1].isupper() else match[0]  # or a shell's command
         return variables.spend(str(variables.get(match[1], unknown)))
 
-    return re.sub(r"\$\((\w+)\)", value, word)
+    return re.sub(r"\$\$|\$\((\w+)\)", value, word)
 
 
 def copies_of(node: Document, outer: int) -> int:

@@ -35,7 +35,6 @@ _OF_A_CONTAINER = {"image", "repository", "entrypoint", "command", *_ARGUMENTS, 
 _SKIPPED = r"init\w*|extraInit|\w*Probe|lifecycle|metadata|status|routerSpec|cacheserverSpec"
 _POOLS = ("prefill", "decode")
 _NO_SERVERS = ("ConfigMap", "Secret", "Job", "CronJob")
-_AUTOSCALERS = ("HorizontalPodAutoscaler", "ScaledObject")
 # Charts and operators that write the command line themselves take flags as keys.
 _ALL_FLAGS = ("vllmConfig", "sglangConfig", "engineArgs", "vllmArgs")
 _SOME_FLAGS = (
@@ -76,20 +75,16 @@ class _Context:
     warnings: tuple[str, ...] = ()
 
 
-def in_documents(documents: Sequence[Any], beside: Files) -> list[Server]:
-    items = (item for each in documents for item in as_list(at(each, "items")) or [each])
-    objects = [each for each in items if isinstance(each, dict)]
+def in_documents(objects: Sequence[Document], beside: Files) -> list[Server]:
     kinds = [str(each.get("kind")) for each in objects]
     maps = {_name(o): as_map(o.get("data")) for o in objects if o.get("kind") == "ConfigMap"}
     mounted = {name: str(text) for data in maps.values() for name, text in data.items()}
     context = _Context(lambda path: mounted.get(PurePosixPath(path).name) or beside(path), maps)
-    if set(kinds) & set(_AUTOSCALERS):
-        context = replace(context, warnings=(_autoscaled("An autoscaler"),))
     runtimes = {_name(o): o for o in objects if str(o.get("kind")).endswith("ServingRuntime")}
     found: list[Server] = []
     for kind, document in zip(kinds, objects, strict=True):
         if isinstance(document.get("services"), dict):
-            found += in_services(document["services"], beside)
+            found += in_services(document, beside)
         elif kind not in _NO_SERVERS and not ("InferenceService" in kinds and "Runtime" in kind):
             spanning = kind == "LeaderWorkerSet" or kind.endswith("InferenceService")
             own = replace(context, name=_name(document), spans_nodes=spanning)
@@ -200,7 +195,9 @@ def _keyed(node: Document) -> tuple[list[str], list[str]]:
         keys["kv_transfer_config"] = "lmcache"
     scalers = (at(node, name, "enabled") for name in ("keda", "autoscaling"))
     if "true" in scalers or node.get("maxReplicas") not in (None, node.get("minReplicas", "1")):
-        warnings.append(_autoscaled("Autoscaling"))
+        warnings.append(
+            "Autoscaling is in the file, but its rule is not read. Give it with --autoscale."
+        )
     return as_words(keys), warnings
 
 
@@ -246,7 +243,7 @@ def _container(node: Document, context: _Context) -> list[Server]:
             group=context.group,
             copies=context.copies,
             spans_nodes=context.spans_nodes,
-            gpus=limits.get("nvidia.com/gpu", node.get("requestGPU")),
+            gpus=limits.get("nvidia.com/gpu") or limits.get("amd.com/gpu", node.get("requestGPU")),
             warnings=(*warnings, *server.warnings),
         )
         for server in found
@@ -260,10 +257,6 @@ def _after_keys(keyed: Sequence[str], words: Sequence[str]) -> list[str]:
     if own and not own[0].startswith("-"):
         own[0] = f"--model={own[0]}"
     return [*keyed, *own, *(models if any(_MOUNTED_MODEL in word for word in own) else ())]
-
-
-def _autoscaled(what: str) -> str:
-    return f"{what} is in the file, but a fixed number of replicas is replayed. --replicas sets it."
 
 
 def _name(document: Document) -> str:

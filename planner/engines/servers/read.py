@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
-from os.path import isfile  # unlike Path's method, it never raises
+from os.path import isdir, isfile  # unlike Path's methods, these never raise
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from planner.deployment.documents import read_text, read_yaml
 from planner.engines.aliases import translate
 from planner.engines.servers import logs
 from planner.engines.servers.commands import Files, Server, in_script, mentions_server
-from planner.engines.servers.containers import as_words
+from planner.engines.servers.containers import Document, as_list, as_words, at
+from planner.engines.servers.fleet import KUBERNETES_FILE, around
 from planner.engines.servers.manifests import in_documents
 from planner.engines.servers.settings import listed, settings_of
 from planner.engines.servers.shell import MOST_CHARACTERS, PASSED_ON
@@ -47,7 +48,12 @@ class ServerConfig:
 
 
 def is_source(text: str) -> bool:
-    return mentions_server(text) or isfile(text) or isfile(text.rpartition("#")[0])  # noqa: PTH113
+    return mentions_server(text) or any(isfile(_file(t)) for t in (text, text.rpartition("#")[0]))  # noqa: PTH113
+
+
+def _file(path: str) -> str:
+    """The folder that `plan --manifests` wrote stands for the file that has the whole fleet."""
+    return str(Path(path, KUBERNETES_FILE)) if path and isdir(path) else path  # noqa: PTH112
 
 
 def read_server(
@@ -66,9 +72,9 @@ def read_server(
     if source is None:
         return ServerConfig(given, ())
     given = translate(given)
-    path, name = str(folder / source), ""
-    if not isfile(path) and isfile(path.rpartition("#")[0]):  # noqa: PTH113
-        path, _, name = path.rpartition("#")
+    path, name = _file(str(folder / source)), ""
+    if not isfile(path) and isfile(whole := _file(path.rpartition("#")[0])):  # noqa: PTH113
+        path, name = whole, path.rpartition("#")[2]
     if not isfile(path) and mentions_server(str(source)):  # noqa: PTH113
         if len(text := _plain(str(source))) > MOST_CHARACTERS:
             raise InputError(f"The command line is over the limit of {_LIMIT}. Shorten it.")
@@ -79,11 +85,13 @@ def read_server(
         if start:
             reading = settings_of(*start, given)
             return _config(start[0], reading.settings, reading.warnings, given)
-        servers = _servers(head, Path(path))
+        servers, objects = _servers(head, Path(path))
         if name and name not in (names := [each.name for each in servers]):
             raise unknown("server", name, names)
-        servers = [each for each in servers if name in ("", each.name)]
-        return _of_servers(servers, head, given, counts_copies)
+        chosen = [each for each in servers if name in ("", each.name)]
+        config = _of_servers(chosen, head, given, counts_copies)
+        fleet, doubts = around(objects, chosen, servers, config.settings, given, counts_copies)
+        return ServerConfig(config.settings | fleet, (*config.warnings, *doubts))
 
 
 @contextmanager
@@ -121,7 +129,8 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\S\n\t]", " ", lines).translate({0: None, 1: None})
 
 
-def _servers(text: str, path: Path) -> list[Server]:
+def _servers(text: str, path: Path) -> tuple[list[Server], list[Document]]:
+    """With all of the file's objects, if it is YAML."""
     if len(text) > MOST_CHARACTERS:
         raise InputError(
             f"It holds no start-up lines, and is over {_LIMIT}, the limit for a script or "
@@ -129,10 +138,12 @@ def _servers(text: str, path: Path) -> list[Server]:
         )
     is_script = text.startswith("#!") or path.suffix == ".sh"
     if path.suffix not in (".yaml", ".yml") and (is_script or not _IS_YAML.search(text)):
-        return in_script(text, {}, _beside(path.parent))
+        return in_script(text, {}, _beside(path.parent)), []
     if re.search(r"\{\{-? *(\.[A-Z]|include |if |range )", text) and ".Values" in text:
         raise InputError("It is a Helm template. Give its values, or what `helm template` prints.")
-    return in_documents(read_yaml(text), _beside(path.parent))
+    items = (item for each in read_yaml(text) for item in as_list(at(each, "items")) or [each])
+    objects = [each for each in items if isinstance(each, dict)]
+    return in_documents(objects, _beside(path.parent)), objects
 
 
 def _beside(folder: Path) -> Files:
@@ -230,10 +241,12 @@ def _flags(server: Server, text: str) -> tuple[Flags, list[str]]:
         warnings.append("The script passes on its own arguments ($@), which are taken to be none.")
     flags = server.syntax.read([word for word in server.words if word not in PASSED_ON])
     if (path := flags.pop("config", None)) is not None:
-        if (config := server.files(path)) is not None:
+        supplied = re.fullmatch(r"<\(echo +(.*)\)", path, re.S)
+        if (config := supplied[1] if supplied else server.files(path)) is not None:
             with _at("its --config file"):
                 keys = [each for each in read_yaml(config) if isinstance(each, dict)]
-                flags = server.syntax.read(as_words(keys[0] if keys else {})) | flags
+                filed = server.syntax.read(as_words(keys[0] if keys else {}))
+            flags = flags | filed if server.syntax.config_prevails else filed | flags
         elif UNSET in path:
             raise unresolved(path, "--config")
         else:

@@ -46,7 +46,7 @@ def settings_of(syntax: Syntax, stated: Flags, given: Mapping[str, Any]) -> Read
     warnings += _precision_and_graphs(label, flags)
     ours = {*syntax.used.values(), "engine_version", "kv_cache_tokens", "replicas"}
     ours |= {"enable_chunked_prefill", "num_speculative_tokens", "speculative_method"}
-    ours |= {"data_parallel_size", "kv_offloading_size"}
+    ours |= {"data_parallel_size", "kv_offloading_size", "enable_expert_parallel"}
     found = {
         name: read_setting(name, text)
         for name in list(flags)

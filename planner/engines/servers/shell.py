@@ -18,6 +18,7 @@ _QUOTED = rf"""'[^']*+'|"(?:\\.|{_EXPANSION}|[^"\\])*+"|\\."""
 _TOKEN = re.compile(
     rf"""(?P<space>[^\S\n]+|[\\^`][^\S\n]*+\n|\#[^\n]*)
     |<<-?\s*['"\\]?(?P<heredoc>\w+)['"]?
+    |(?P<supplied><\(echo[ ]++'[^']*+'\))
     |(?P<redirect>[\d&]?[<>]+&?)
     |(?P<end>&&|\|\||;;|[\n;&|()])
     |(?P<array>\w++\+?=\()
@@ -118,7 +119,7 @@ def _split(script: str) -> Iterator[tuple[str, list[str], bool]]:
     place, operator, heredoc, redirected = 0, "", "", False
     while token := _TOKEN.match(script, place):
         place, kind, text = token.end(), token.lastgroup, token[0]
-        if kind == "word" and not redirected:
+        if kind in ("word", "supplied") and not redirected:
             (words if array is None else array).append(text)
         elif kind == "array":
             array = [text[:-1]]

@@ -109,8 +109,8 @@ def _amend(pool: Deployment, stated: Settings) -> Settings:
     return amended
 
 
-def _write(pool: Deployment, words: list[str]) -> str:
-    """The file is YAML, of which JSON is a form. On one node the shell supplies it."""
+def with_options(words: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """A command's own words, and what belongs in its file of options."""
     options: dict[str, Any] = {}
     while _SET in words[2:]:
         place = words.index(_SET, 2)
@@ -118,6 +118,12 @@ def _write(pool: Deployment, words: list[str]) -> str:
         section, _, key = path.rpartition(".")
         (options.setdefault(section, {}) if section else options)[key] = value
         words = words[:place] + words[place + 2 :]
+    return words, options
+
+
+def _write(pool: Deployment, words: list[str]) -> str:
+    """The file is YAML, of which JSON is a form. On one node the shell supplies it."""
+    words, options = with_options(words)
     echo, nodes = f"echo {shlex.quote(as_json(options))}", pool.nodes_per_replica
     if nodes == 1:
         return shlex.join(words) + (f" --extra_llm_api_options <({echo})" if options else "")

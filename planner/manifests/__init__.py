@@ -1,0 +1,1 @@
+"""The files that start a plan's fleet: Kubernetes manifests, Compose and Prometheus alerts."""
