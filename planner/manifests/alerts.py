@@ -66,6 +66,8 @@ def _planned_rates(plan: CapacityPlan) -> Iterator[tuple[str, float, float]]:
     """What is counted, a window, and its rate in the trace's busiest window of that length."""
     traffic = plan["traffic"]
     rate, span = traffic["requests_per_s"], traffic["span_s"]
+    if plan["recommended"]["settings"].get("concurrency"):  # which ignores the arrival times
+        return
     if rate["peak"] and _SHORTEST_S <= rate["peak_window_s"] < span:
         yield "requests", rate["peak_window_s"], rate["peak"]
     if 0 < span <= _LONGEST_S:
@@ -161,6 +163,11 @@ def alert_notes(fleet: Fleet, plan: CapacityPlan) -> Iterator[str]:
     if unwatched := [str(each) for each in _objectives(plan) if not _is_watched(fleet, each)]:
         yield f"The engine's metrics cannot show {', '.join(unwatched)}, so no alert watches that."
     if not any(_planned_rates(plan)):
-        yield "The trace has no rate of arrivals, so there is no alert on load."
+        yield "The plan has no rate of arrivals to compare with, so there is no alert on load."
+    elif fleet.deployment.autoscale:
+        size = plan["recommended"]["replicas"]
+        yield f"The alerts on load are for a fixed fleet of {size} replicas, not for the rule."
+    elif fleet.deployment.closed_loop:
+        yield "The alerts on load take the log's own pace, which sessions that wait may not keep."
     if fleet.deployment.prefill_replicas:
         yield "The alerts take TTFT from the prefill pool, which leaves out the proxy and transfer."

@@ -56,7 +56,7 @@ def compose_file(whole: Fleet) -> dict[str, Any]:
 def _on_one_node(fleet: Fleet) -> Fleet:
     main = fleet.deployment
     fitting = min(main.replicas, main.gpus_per_node // main.gpus_per_replica)
-    return replace(fleet, deployment=replace(main, replicas=fitting, autoscale=None))
+    return replace(fleet, deployment=replace(main, replicas=fitting))
 
 
 def _service(container: Container, name: str) -> Service:
@@ -123,8 +123,6 @@ def compose_notes(fleet: Fleet) -> Iterator[str]:
             f"compose.yaml starts {here} of the {main.replicas} replicas, which fill one node. "
             "Start the rest on other nodes, and give one router all their addresses."
         )
-    if main.autoscale:
-        yield "Compose cannot scale. Its replicas are a fixed fleet, for the busiest traffic."
     if main.prefill_replicas:
         yield (
             "Under Compose each container sees only its own GPUs, so KV may cross between the "

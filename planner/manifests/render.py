@@ -50,22 +50,10 @@ class Manifests:
 
 
 def manifests_of(plan: CapacityPlan) -> Manifests:
-    recommended = plan["recommended"]
-    check_engine(recommended["scheduler"])
-    settings = dict(recommended["settings"])
-    if scaling := cast(Any, plan).get("autoscaling"):
-        settings["autoscale"] = scaling["rule"]
-    name = plan.get("name") or ""
-    # A default name ends in a digest of the question, and the next plan should replace this one.
-    if name in ("", default_name(plan)):
-        name = recommended["model"] or "llm"
-    return render(fleet_of(name, deploy(settings)), plan)
-
-
-def render(fleet: Fleet, plan: CapacityPlan) -> Manifests:
+    fixed, fleet, doubts = _fleets(plan)
     main = fleet.deployment
     shared = [*container_notes(fleet), *router_notes(fleet)]
-    of_cluster, of_alerts = [*kubernetes_notes(fleet)], [*alert_notes(fleet, plan)]
+    of_cluster, of_alerts = [*doubts, *kubernetes_notes(fleet)], [*alert_notes(fleet, plan)]
     gpus = " and ".join(dict.fromkeys(p.gpu.label for p in fleet.pools if p.gpu)) or "the planned"
     cluster = (
         f"Start it with `kubectl apply -f {KUBERNETES_FILE}`. Clients use the Service "
@@ -89,10 +77,28 @@ def render(fleet: Fleet, plan: CapacityPlan) -> Manifests:
     }
     of_compose = ["There is no Compose file, since a replica or the two pools span nodes."]
     if COMPOSE_FILE in contents(plan):
-        of_compose = [*compose_notes(fleet)]
+        of_compose = [*compose_notes(fixed)]
+        of_compose += ["Compose cannot scale, so it has the fixed fleet."] if main.autoscale else []
         usage = f"Start it with `docker compose up`. It listens on 127.0.0.1:{PORT}, with no key."
-        files[COMPOSE_FILE] = _text([compose_file(fleet)], [usage, _IMAGES, *shared, *of_compose])
+        files[COMPOSE_FILE] = _text([compose_file(fixed)], [usage, _IMAGES, *shared, *of_compose])
     return Manifests(files, [NOT_RUN, *shared, *of_cluster, *of_alerts, *of_compose])
+
+
+def _fleets(plan: CapacityPlan) -> tuple[Fleet, Fleet, list[str]]:
+    """The recommended fleet, the same under any scaling rule that holds, and notes."""
+    recommended = plan["recommended"]
+    check_engine(recommended["scheduler"])
+    # A default name ends in a digest of the question, and the next plan should replace this one.
+    if (name := plan.get("name") or "") in ("", default_name(plan)):
+        name = recommended["model"] or "llm"
+    fixed = fleet_of(name, deploy(recommended["settings"]))
+    if not (scaling := cast(Any, plan).get("autoscaling")):
+        return fixed, fixed, []
+    if not scaling["met"]:
+        return fixed, fixed, ["The scaling rule misses the SLO, so this is the fixed fleet."]
+    start = scaling["predicted"]["layout"]["replicas"]
+    scaled = {**recommended["settings"], "autoscale": scaling["rule"], "replicas": start}
+    return fixed, fleet_of(name, deploy(scaled)), []
 
 
 class _Dumper(yaml.SafeDumper):

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import socket
+import zipfile
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -109,6 +110,9 @@ def test_from_an_upload_to_a_report(browser, url, servecast, tmp_path, monkeypat
         path.read_text() for path in (download.value.path(), tmp_path / "expected.html")
     )
     assert words(report) == words(expected)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Manifests").click()
+    assert "kubernetes.yaml" in zipfile.ZipFile(download.value.path()).namelist()
 
     assert not faults
     assert {urlsplit(u).netloc for u in asked if u.startswith("http")} == {urlsplit(url).netloc}

@@ -79,7 +79,7 @@ def test_the_files_are_the_planned_fleet(tmp_path_factory, layout, others):
     assert capacity(read).tokens == pytest.approx(capacity(planned).tokens, rel=1e-3)
     assert (read.kv_offloading_size or 0) == pytest.approx(planned.kv_offloading_size or 0, rel=0.2)
     assert not [text for text in config.warnings if "not modelled" in text or "asks for" in text]
-    if "compose.yaml" in files and not planned.autoscale:
+    if "compose.yaml" in files:
         assert facts(deploy(read_server(folder / "compose.yaml").settings)) == facts(planned)
 
 

@@ -52,6 +52,12 @@ def test_the_report_and_the_zip_have_each_file():
     assert "kubernetes.yaml" not in as_markdown(plan_for(SMALL | {"scheduler": "tgi"}))
 
 
+def test_a_rule_that_misses_the_slo_is_not_deployed():
+    manifests = manifests_of(plan_for(SMALL, autoscaling={"rule": "max=2,target=9", "met": False}))
+    assert "ScaledObject" not in manifests.files["kubernetes.yaml"]
+    assert "misses the SLO" in " ".join(manifests.notes)
+
+
 def test_an_earlier_plans_files_go_and_others_stay(tmp_path):
     (tmp_path / "ingress.yaml").write_text("mine")
     write_folder(files_for(SMALL), tmp_path)
