@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from planner.deployment import Deployment
+from planner.deployment.spec import PROMPT_ROUTERS, RANK_ROUTERS
 
 # Those of the cache-aware policy, which `--router approximate-prefix` has with `router_` before.
 THRESHOLDS = ("cache_threshold", "balance_abs_threshold", "balance_rel_threshold", "max_tree_size")
@@ -38,6 +39,7 @@ class Gateway:
 
 
 _CACHE_AWARE = Policy("cache_aware")
+_EAGER = (("cache_threshold", 0.0), ("balance_abs_threshold", 4), ("balance_rel_threshold", 1.5))
 _SHARED = {
     "round-robin": Policy("round_robin"),
     "random": Policy("random"),
@@ -53,9 +55,15 @@ _SHARED = {
     ),
     "prefix-aware": Policy(
         "cache_aware",
-        (("cache_threshold", 0.0), ("balance_abs_threshold", 4), ("balance_rel_threshold", 1.5)),
+        _EAGER,
         "it guesses a replica's cache from the prompts that it sent there, where the replay sees "
         "the cache itself",
+    ),
+    "weighted-prefix": Policy(
+        "cache_aware",
+        _EAGER,
+        "it follows the longest match until loads part, and weighs neither queues nor free KV. "
+        "The replay's is the endpoint picker of Kubernetes' Gateway API, which is installed apart",
     ),
 }
 _ROUTERS = {
@@ -110,7 +118,7 @@ TRTLLM_PROXY = Gateway(
         "random": Policy("round_robin", differs="it takes replicas in turn"),
         "least-loaded": _BY_LOAD,
         "power-of-two": Policy(_BY_LOAD.name, differs="it takes the least loaded of all replicas"),
-        **dict.fromkeys(("prefix-aware", "approximate-prefix", "session-affinity"), _BY_CACHE),
+        **dict.fromkeys(RANK_ROUTERS, _BY_CACHE),
     },
     {
         "round_robin": "round-robin",
@@ -134,8 +142,7 @@ HAPROXY = Gateway(
         "power-of-two": Policy("random(2)"),
         "least-loaded": Policy("leastconn"),
         "session-affinity": Policy(STICKY, differs="clients must send an X-Session-ID header"),
-        "prefix-aware": _BLIND,
-        "approximate-prefix": _BLIND,
+        **dict.fromkeys(("prefix-aware", *PROMPT_ROUTERS), _BLIND),
     },
     {
         "roundrobin": "round-robin",

@@ -64,7 +64,7 @@ def test_objects_are_valid_and_refer_to_each_other(settings, validate):
         assert ("serviceAccountName" in spec) == ("--service-discovery" in own.get("args", ()))
         defined = {each["name"] for each in own["env"]} | {"LWS_LEADER_ADDRESS"}
         assert set(re.findall(r"(?<!\$)\$\((\w+)\)", str(own))) <= defined
-        for path in (word for word in own.get("args", ()) if word.startswith("/etc/")):
+        for path in (word for word in own["command"] + own.get("args", []) if word[:5] == "/etc/"):
             assert Path(path).name in objects["ConfigMap", ""]["data"]
 
     def selected(labels):
@@ -74,7 +74,7 @@ def test_objects_are_valid_and_refer_to_each_other(settings, validate):
     has_router = ("Deployment", "router") in objects
     front = selected(objects["Service", ""]["spec"]["selector"])
     assert front == ["router" if has_router else "server"]
-    words = " ".join(container(templates[-1])["args"]) if has_router else ""
+    words = " ".join(container(templates[-1]).get("args", ()))
     for pool, pairs in re.findall(r"--(\w*)-?selector((?: \S+=\S+)+)", words):
         assert selected(dict(pair.split("=") for pair in pairs.split())) == [pool or "server"]
 

@@ -2,12 +2,13 @@
 
 import pytest
 import yaml
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from planner.deployment.spec import ROUTERS
 from planner.engines import capacity, deploy, launch_command
 from planner.engines.current import spelled_out
+from planner.engines.gateways import GATEWAYS
 from planner.engines.servers import read_server
 from planner.errors import InputError
 from planner.manifests.folder import write_folder
@@ -64,7 +65,7 @@ def facts(fleet):
     }
 
 
-@settings(max_examples=40)
+@settings(max_examples=40, phases=[Phase.generate])
 @given(st.sampled_from(LAYOUTS), FLEETS)
 def test_the_files_are_the_planned_fleet(tmp_path_factory, layout, others):
     try:
@@ -81,6 +82,10 @@ def test_the_files_are_the_planned_fleet(tmp_path_factory, layout, others):
     assert not [text for text in config.warnings if "not modelled" in text or "asks for" in text]
     if "compose.yaml" in files:
         assert facts(deploy(read_server(folder / "compose.yaml").settings)) == facts(planned)
+
+
+def test_every_gateway_has_a_policy_for_every_router():
+    assert all(gateway.policies.keys() == set(ROUTERS) for gateway in GATEWAYS)
 
 
 def test_a_changed_router_is_read_as_it_now_is(tmp_path):

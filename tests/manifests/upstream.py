@@ -160,10 +160,10 @@ def test_requests_go_where_the_plan_sends_them(engine, router):
             header = "X-SMG-Routing-Key" if engine == "sglang" else "X-Session-ID"
             homes = [send(f"slow {n}", **{header: str(n % 3)}) for n in range(9)]
             assert len(set(homes)) == 3 and homes[:3] == homes[3:6] == homes[6:]
-        elif "prefix" in router:  # the first of these gives way at a lead of five requests
+        elif "prefix" in router:  # two of these give way at a lead of five requests
             held = [send(f"slow and shared {n}") for n in range(6)]
             assert len(set(held[:5])) == 1
-            assert (held[5] != held[0]) == (router == "prefix-aware")
+            assert (held[5] != held[0]) == (router != "approximate-prefix")
         else:
             assert len({send("a") for _ in range(30)}) > 1
 
