@@ -16,7 +16,7 @@ def print_plan(plan: CapacityPlan) -> None:
     out.print(f"Recommended: {headline}{findings.short_margin(plan)}", style="bold")
     if guesses := plan.get("guesses"):
         out.print(wording.rests_on(guesses), style="yellow")
-    out.print(f"{findings.margins(plan)}\nStart each replica, behind a {fleet['router']} router:")
+    out.print(f"{findings.margins(plan)}\nStart each replica, behind {findings.router(fleet)}:")
     out.print(f"\n{textwrap.indent(fleet['launch_command'], '  ')}\n")
     others = [*rivals.why_this_layout(plan), *rivals.runners_up(plan)]
     print_facts([*findings.decision(plan), *agents.facts(plan), *others])

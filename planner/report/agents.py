@@ -68,7 +68,11 @@ def _cache(caching: CacheSearch, hit_rate: float) -> str:
         simpler.insert(0, next(o for o in caching["options"] if o["router"] == chosen["router"]))
     for other in (other for other in simpler if other is not chosen):
         gpus = other["gpus"]
-        needs = f"takes {count(gpus, 'GPU')}" if gpus else "misses the SLO at every size"
+        needs = (
+            f"takes {count(gpus, 'GPU')}"
+            if gpus
+            else f"misses even on {caching['most_gpus']:,} GPUs"
+        )
         text += f" Under {_setup(other)}, the same design {needs}."
     return text
 
@@ -92,7 +96,7 @@ def _reuse(low: int, high: int) -> str:
 
 def cache_rows(caching: CacheSearch) -> list[Row]:
     def gpus(option: CacheOption) -> str:
-        text = f"{option['gpus']:,}" if option["gpus"] else "misses at every size"
+        text = f"{option['gpus']:,}" if option["gpus"] else f"misses on {caching['most_gpus']:,}"
         return Marked(f"{text}, recommended", "met") if option["recommended"] else text
 
     return [

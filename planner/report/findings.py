@@ -96,6 +96,10 @@ def predicted(check: SloRow) -> str:
     return f"{figure} ({objective.scope} {worst!r})"
 
 
+def router(fleet: FleetSpec) -> str:
+    return f"{'an' if fleet['router'][0] in 'aeiou' else 'a'} {fleet['router']} router"
+
+
 def figure_of(check: SloRow) -> float | None:
     """In its objective's own unit."""
     return check.get("attained", check.get("slowdown", check["value_ms"]))

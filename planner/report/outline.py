@@ -75,7 +75,7 @@ def _decision(plan: CapacityPlan) -> Iterator[Block]:
         yield Block("caution", f"{rests_on(guesses)} The warnings below say what to do.")
     yield Block(
         "text",
-        f"Run {findings.layout(fleet)} behind a {fleet['router']} router. {findings.margins(plan)} "
+        f"Run {findings.layout(fleet)} behind {findings.router(fleet)}. {findings.margins(plan)} "
         "Every latency here is predicted by replaying the trace in a simulator.",
     )
     doubt = findings.range_basis(plan) if band else findings.UNKNOWN_ERROR

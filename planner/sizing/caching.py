@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from planner.deployment import MAX_REPLICAS
 from planner.engines import capacity
 from planner.engines.host_pool import host_pool
 from planner.errors import InputError
 from planner.sizing.design import Design
-from planner.sizing.promises import each_and_all, with_spares
+from planner.sizing.promises import broken_promise, each_and_all, with_spares
 from planner.sizing.question import Question
 from planner.sizing.results import CacheOption, CacheSearch
 from planner.sizing.search import EPSILON, Search
@@ -26,6 +27,7 @@ HOST_SHARES = (0.125, 0.25, 0.5, 1.0)
 SHARED = 0.15  # of prompt tokens; fewer hits than that are not worth routing for
 MORE_HITS = 0.02  # of prompt tokens, that a larger cache must be able to add
 CLEARLY = 1.2  # times the traffic, for which a fleet of the same size is given more
+FARTHEST = 10  # times the recommended replicas, beyond which a setup is not sized
 GROWN = 2  # times the traffic that is planned for, which a cache is judged by
 
 
@@ -174,18 +176,17 @@ class Setups:
         return next((trial for trial in trials if search.outcome(trial).met), fleet)
 
     def tuned(self, search: Search, fleet: Trial) -> Trial:
-        """The limits with most headroom, and then a fuller setup if that clearly adds more."""
-        best = self.least(search, self.like(search, fleet).most_headroom(fleet))
-        designs = list(self.of_design(best.design).values())
-        for design in designs[designs.index(best.design) + 1 :]:
-            # One replica needs no router until it gets a spare, or traffic grows.
-            routes = design.deployment.router != best.design.deployment.router
-            judged = replace(best, replicas=max(best.replicas, 2)) if routes else best
-            holds = search.load_limits(judged)[0] or 0
-            more = replace(judged, design=design).loaded(max(round(CLEARLY * holds, 2), 1))
-            if search.outcome(more).met and search.outcome(replace(best, design=design)).met:
-                best = replace(best, design=design)
-        return best
+        """The limits with most headroom, under the simplest setup that keeps the plan's promises.
+
+        A fuller one takes its place if it clearly carries more traffic.
+        """
+        least = self.least(search, self.like(search, fleet).most_headroom(fleet))
+        trials = [replace(least, design=each) for each in self.of_design(least.design).values()]
+        best = None
+        for trial in trials if len(trials) > 1 else ():
+            if (not best or _carries_more(search, trial, best)) and _keeps_promises(search, trial):
+                best = trial
+        return best or least
 
     def compared(self, search: Search, robust: Trial, spare: int) -> CacheSearch | None:
         """What the recommended design would take under each setup, at the same margins."""
@@ -193,13 +194,15 @@ class Setups:
         if len(self.all()) == 1:
             return None
         options: list[CacheOption] = []
+        most = min(FARTHEST * robust.replicas, MAX_REPLICAS // robust.deployment.split.dp)
+        promised = each_and_all(robust.conditions)
         guesses: dict[int, int] = {}  # the last size found with each router
         for setup, design in reversed(designs.items()):
-            guess = guesses.get(setup.router, robust.replicas)
-            chosen = design is robust.design
-            found = search.fewest(robust if chosen else Trial(design, guess, robust.conditions))
-            guesses[setup.router] = found.replicas if found else guess
-            promised = each_and_all(robust.conditions) if chosen else [robust.conditions]
+            chosen, guess = design is robust.design, guesses.get(setup.router, robust.replicas)
+            start = robust if chosen else Trial(design, guess, robust.conditions)
+            possible = any(search.outcome(t).met for t in (start, replace(start, replicas=most)))
+            found = search.fewest(start) if possible else None
+            guesses[setup.router] = found.replicas if found else most
             bought = with_spares(search, found, spare, promised) if found else None
             pool, size = design.pools[-1], design.deployment.kv_offloading_size or 0.0
             option: CacheOption = {
@@ -212,4 +215,23 @@ class Setups:
             }
             options.insert(0, option)
         limit = self.host_gib_per_node(robust.design) if self.curve else None
-        return {"host_gib_per_node": limit, "options": options}
+        return {
+            "host_gib_per_node": limit,
+            "most_gpus": robust.design.gpus(most),
+            "options": options,
+        }
+
+
+def _keeps_promises(search: Search, fleet: Trial) -> bool:
+    if not search.outcome(fleet).met:
+        return False
+    bought = replace(fleet, replicas=fleet.replicas + search.spare)
+    return not broken_promise(search, bought, search.spare, each_and_all(fleet.conditions))
+
+
+def _carries_more(search: Search, fleet: Trial, other: Trial) -> bool:
+    """One replica needs no router until traffic grows, so routers are compared on two."""
+    if fleet.design.deployment.router != other.design.deployment.router:
+        fleet, other = (replace(each, replicas=max(each.replicas, 2)) for each in (fleet, other))
+    holds = search.load_limits(other)[0] or 0
+    return search.outcome(fleet.loaded(max(round(CLEARLY * holds, 2), 1))).met

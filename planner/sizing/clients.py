@@ -77,7 +77,7 @@ def unguarded(question: Question, clients: WaitingClients | None) -> Iterator[No
 
 
 def session_capacity(
-    search: Search, fleet: Trial, describer: FleetDescriber
+    search: Search, fleet: Trial, describer: FleetDescriber, slow_end: float = 1.0
 ) -> SessionCapacity | None:
     """The most sessions that can be kept active, where the plan is about sessions."""
     drawn = describer.trace
@@ -88,17 +88,17 @@ def session_capacity(
             return None
         drawn, evaluator = guess, Evaluator(guess, search.evaluator.objectives)
         search = Search(evaluator, [fleet.design], lambda trials: map(evaluator.run, trials))
-    central = slow = heaviest(search, Trial(fleet.design, fleet.replicas), drawn.active)
-    if central:
-        slower = replace(central, conditions=Conditions(central.conditions.load, 1.0))
-        slow = slower if search.outcome(slower).met else heaviest(search, slower, drawn.active)
+    central, slow = (
+        heaviest(search, Trial(fleet.design, fleet.replicas, Conditions(1.0, at)), drawn.active)
+        for at in (0.0, slow_end)
+    )
     most, at_slow_end = (
         multiplied(drawn.active, found.conditions.load) if found else 0 for found in (central, slow)
     )
     origin = describer.origin.with_flag("--active-sessions", str(max(most, 1)))
     return {
         "active_sessions": most,
-        "at_slow_end": at_slow_end,
+        "at_slow_end": min(at_slow_end, most),
         "limit_found": not central or central.conditions.load < search.most_load,
         "replay_command": replace(describer, origin=origin).replay_command(fleet),
     }

@@ -116,7 +116,7 @@ def make_plan(
         candidates = rivals.candidates(search, minimum, recommended)
         current_fleet = assess_current(free, current, describer, costs, setups) if current else None
         caching = setups.compared(free, robust, question.spare)
-        capacities = _session_capacities(free, recommended, current, describer)
+        capacities = _session_capacities(free, recommended, current, describer, band_scale)
         stressed = stress.stress_test(free, recommended, robust, describer)
         drafts = assess_speculation(free, recommended, robust, describer, costs)
         fewer = _one_fewer(search, minimum)
@@ -232,9 +232,13 @@ def _robust(
 
 
 def _session_capacities(
-    search: Search, recommended: Trial, current: Design | None, describer: FleetDescriber
+    search: Search,
+    recommended: Trial,
+    current: Design | None,
+    describer: FleetDescriber,
+    band_scale: float,
 ) -> SessionCapacities | None:
-    if not (carried := clients.session_capacity(search, recommended, describer)):
+    if not (carried := clients.session_capacity(search, recommended, describer, band_scale)):
         return None
     today = Trial(current, current.deployment.replicas) if current else None
     return {

@@ -179,7 +179,7 @@ class CacheOption(TypedDict):
     router: str
     kv_offloading_size: float
     host_gib_per_node: float  # in a node whose GPUs are all used
-    gpus: int | None  # None if no fleet meets the SLO
+    gpus: int | None  # None if it misses on `most_gpus`
     prefix_hit_rate: float | None
     recommended: bool
 
@@ -188,6 +188,7 @@ class CacheSearch(TypedDict):
     """The recommended design and margins, with each router and size of host memory."""
 
     host_gib_per_node: float | None  # the most that was allowed; None if it was not searched
+    most_gpus: int  # that were tried
     options: list[CacheOption]
 
 
