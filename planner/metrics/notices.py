@@ -27,11 +27,12 @@ class Code(IntEnum):
     BAND_NOT_COVERED = auto()
     TRUNCATED = auto()
     MODEL_LEN_SHORTENED = auto()
+    HOST_MEMORY = auto()
+    OFFLOADING_STANDS_IN = auto()
     LOOP = auto()  # whether clients wait for their answers
     TRACE = auto()  # from the reader of the log
     NO_SAMPLES = auto()
     NOT_SEARCHED = auto()
-    HOST_MEMORY = auto()
     AUTOSCALING = auto()
     # Something stands in for what is not known.
     EXTRAPOLATED = auto()
@@ -39,7 +40,6 @@ class Code(IntEnum):
     STEP_COST = auto()  # from the profile
     OUTPUT_LIMIT_UNKNOWN = auto()
     HYBRID_CACHE_STANDS_IN = auto()
-    OFFLOADING_STANDS_IN = auto()
     IDEAL_ROUTER = auto()
     ROUTER_CHOOSES_RANKS = auto()
     UNRECORDED = auto()

@@ -32,7 +32,7 @@ def _gpus(caching: CacheSearch, title: str, x: Any, joined: bool) -> Any:
     top = 1.15 * max(option["gpus"] or 0 for option in rows)
     axis, scale = alt.Axis(format="d", tickMinStep=1), alt.Scale(domain=[0, top], nice=False)
     base = panel(rows, title).encode(x, alt.Y("gpus:Q", title="GPUs", axis=axis, scale=scale))
-    legend = alt.Legend(orient="bottom", columns=2, title=None)
+    legend = alt.Legend(orient="bottom", columns=2, columnPadding=24, title=None)
     points = base.mark_point(size=70, strokeWidth=2, opacity=1).encode(
         alt.Color("router:N", scale=routers, legend=legend),
         alt.Shape("router:N", scale=routers, legend=legend),

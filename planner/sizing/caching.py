@@ -1,6 +1,6 @@
 """The router and the host memory that a fleet needs, where prompts share prefixes.
 
-They would multiply the designs by a dozen, so they are searched apart. A few likely designs choose
+They would multiply the designs by up to 25, so they are searched apart. A few likely designs choose
 the setup under which all are tried, and each fleet that is found is then tried under every setup.
 """
 
@@ -56,7 +56,7 @@ class Setups:
             return cls(question)
         decided = {*question.given(), *question.choices()}
         sticky = ["session-affinity"] if trace.sessions and trace.sessions.later_turns else []
-        routers = [None, "least-loaded", *sticky, "approximate-prefix"]
+        routers = [None, "least-loaded", *sticky, "approximate-prefix", "weighted-prefix"]
         return cls(
             question,
             [None] if "router" in decided else routers,
@@ -150,7 +150,7 @@ class Setups:
         most = self.all()[-1].host_share
         fullest = [setup for setup in self.all() if setup.host_share == most]
         caching = [s for s in fullest if self.routers[s.router] not in (None, "least-loaded")]
-        setups = [*reversed(caching or fullest), Setup()]
+        setups = [*(caching or fullest), Setup()]
         chosen = setups[0]
         best = search.fewest(replace(hint, conditions=conditions)) if hint else None
         for setup in setups:

@@ -156,3 +156,11 @@ def test_a_layout_and_drafts_go_from_a_link_through_a_plan_to_what_if(visit, log
     assert "1 node: 1 replica at DP 4 + EP 4 (2 speculative tokens" in visitor.text
     assert {"--data-parallel-size", "--enable-expert-parallel"} <= set(visitor.command("replay"))
     assert "data-parallel-size" in visitor.app.query_params
+
+
+def test_the_bundled_agents_are_offered_and_kept_active(visit, servecast):
+    query = {"closed-loop": "true", "active-sessions": "8", "duration": "1m", "replicas": "1"}
+    visitor = visit(trace="synthetic_agent.csv", slo="session.p90=1.5x", **query)
+    sessions = servecast(*visitor.command("replay"), "--json").json["sessions"]
+    assert f"Throughput given up | {sessions['throughput_given_up']:.1%}" in visitor.text
+    assert "from 8 active sessions" in visitor.text

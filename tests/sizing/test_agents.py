@@ -17,7 +17,13 @@ SLO = ["ttft.p90=5s", "session.p90=1.5x"]
 ENGINE = {"model": "llama-3.1-8b", "gpu": "l40s", "max_num_seqs": 64, "tp": 1}
 # The cache holds two or three of the sessions.
 FLEET = ENGINE | {"max_num_batched_tokens": 4096, "kv_cache_tokens": 100_000, "closed_loop": True}
-ROUTERS = ("round-robin", "least-loaded", "session-affinity", "approximate-prefix")
+ROUTERS = (
+    "round-robin",
+    "least-loaded",
+    "session-affinity",
+    "approximate-prefix",
+    "weighted-prefix",
+)
 SIZES = (0, 16, 32, 64)  # a quarter, half and all of a GPU's share of 512 GiB
 
 
@@ -73,6 +79,7 @@ def test_host_memory_makes_up_for_a_router_that_is_held(tmp_path):
     assert data["minimum"]["gpus"] == fewest(agents, ROUTERS[:1], (0, 16, 32, 64, 128))
     assert f"--kv-offloading-size {fleet['kv_offloading_size']:g}" in fleet["launch_command"]
     assert any("free host memory" in guess for guess in data["guesses"])
+    assert any("Offloading may gain less" in text for text in data["warnings"][:5])
 
     without = planner.plan(agents, SLO, **FLEET, router="round-robin", host_memory=0)
     assert without.caching.empty
@@ -101,7 +108,8 @@ def test_a_fleet_too_small_for_its_sessions_says_how_many_it_carries(agents, ser
     with pytest.raises(planner.Unattainable) as refusal:
         planner.plan(agents, SLO, **fixed, active_sessions=40)
     carried = refusal.value.details["session_capacity"]
-    assert 0 < (most := carried["active_sessions"]) < 40
+    most = carried["active_sessions"]
+    assert 0 < most < 40
     assert f"with {most} active session" in str(refusal.value)
     run(servecast, carried["replay_command"])
     run(servecast, carried["replay_command"], "--active-sessions", most + 1, status=3)
