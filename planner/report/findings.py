@@ -184,7 +184,8 @@ def price(fleet: PredictedFleet) -> str:
 
 def minimum(plan: CapacityPlan) -> Fact:
     least = plan["minimum"]
-    text = f"{size_in_nodes(least)}: {layout(least)}, {limits(least)}."
+    settings = filter(None, (layout(least), limits(least), changes(least, plan["recommended"])))
+    text = f"{size_in_nodes(least)}: {', '.join(settings)}."
     if fewer := plan["one_fewer"]:
         outcome = "also meets it" if fewer["met"] else f"misses ({misses(fewer['slo'])})"
         text += f" One replica fewer {outcome}."

@@ -9,6 +9,7 @@ import pytest
 
 import planner
 from planner.cli.main import main
+from planner.report import findings
 from planner.sizing.search import MAX_LOAD, Search
 from planner.sizing.trial import Evaluator
 from tests.sizing.workloads import STEP, steady, trace_of, written
@@ -94,6 +95,13 @@ def test_the_printed_commands_give_the_printed_figures(plan, servecast):
     run(servecast, carried["replay_command"])
     run(servecast, carried["replay_command"], "--active-sessions", most + 1, status=3)
     assert 0 < carried["at_slow_end"] <= most == plan.session_capacity.active_sessions.iloc[0]
+
+
+def test_a_minimum_names_the_setup_that_it_alone_needs(plan):
+    fleet = plan.data["recommended"]
+    other = fleet | {"settings": fleet["settings"] | {"router": "random"}}
+    named = f"router {plan.data['minimum']['router']}"
+    assert named in findings.minimum(plan.data | {"recommended": other})[1]
 
 
 def test_the_report_charts_gpus_against_hits_and_host_memory(plan, tmp_path):
