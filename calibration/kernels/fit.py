@@ -62,7 +62,7 @@ def fit_tables(timed: Sequence[Table]) -> Profile:
         gpu=gpu,
         engine=runs["gemm"].engine,
         scheduler=scheduler,
-        band=serving().bands["dense"],
+        band=serving().bands["vllm"],
         coverage=coverage,
         held_out_error=errors,
         provenance=tuple(_provenance(timed)),

@@ -36,9 +36,9 @@ def score(runs: Iterable[ReferenceRun], terms: Mapping[str, Terms]) -> list[Scor
 def misses(held_out: Iterable[Scored]) -> Iterator[Miss]:
     """Guesses count, since a plan knows its own settings."""
     for one in held_out:
-        model = deploy(one.run.recorded.settings).model
-        assert model
-        yield Miss(one.run.kind, model.name.lower(), one.guessed.miss)
+        deployment = deploy(one.run.recorded.settings)
+        assert deployment.model
+        yield Miss.of(deployment, deployment.model.name, one.guessed.miss)
 
 
 def held_out_errors(
@@ -51,7 +51,7 @@ def held_out_errors(
     found = {}
     for (table, group), runs in groups.items():
         figures = {metric: e["error"] for metric, e in errors(r.recorded for r in runs).items()}
-        figures["inside_band"] = fmean(one.recorded.miss <= band[one.run.kind] for one in runs)
+        figures["inside_band"] = fmean(one.recorded.miss <= band["vllm"] for one in runs)
         rounded = {name: round(figure, 3) for name, figure in figures.items()}
         found[f"{table}/{group}/all"] = rounded | {"runs": len(runs)}
     return found

@@ -1,6 +1,7 @@
 """The tables of docs/accuracy.md that are computed."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 
 import pandas as pd
 
@@ -16,10 +17,14 @@ from planner.cost.bundled import ENGINES
 
 TPOT, TTFT = "tpot_mean_ms", "ttft_mean_ms"
 _KINDS = {
-    "dense": "Dense, 16-bit",
-    "quantized": "Dense, quantized",
-    "experts": "Experts",
-    "fleet": "Data-parallel ranks, or two pools",
+    "dense": "dense, 16-bit",
+    "quantized": "dense, quantized",
+    "experts": "experts",
+    "fleet": "data-parallel ranks, or two pools",
+}
+_BANDS = {
+    "vllm": "vLLM",
+    "other": "Other engines",
     "nvidia": "An NVIDIA GPU, from its datasheet",
     "amd": "An AMD GPU, from its datasheet",
 }
@@ -66,15 +71,14 @@ def error_table(scored: Sequence[Scored]) -> str:
 
 def band_table(misses: Sequence[Miss], of_datasheets: Mapping[str, Sequence[Miss]]) -> str:
     rows = []
-    for kind, band in bands(misses).items():
-        own = [miss for miss in misses if miss.kind == kind]
-        models = len({miss.model for miss in own})
-        rows.append(
-            (_KINDS[kind], len(own), models, f"±{band:.1%}", f"{coverage(misses, kind):.0%}")
-        )
+    for (name, band), kind in product(bands(misses).items(), _KINDS):
+        if own := [miss for miss in misses if (miss.band, miss.kind) == (name, kind)]:
+            counts = len(own), len({miss.model for miss in own})
+            figures = f"±{band:.1%}", f"{coverage(own, misses):.0%}"
+            rows.append((f"{_BANDS[name]}: {_KINDS[kind]}", *counts, *figures))
     for kind, runs in of_datasheets.items():
         models = len({miss.model for miss in runs})
-        rows.append((_KINDS[kind], len(runs), models, f"±{width(runs):.1%}", "–"))
+        rows.append((_BANDS[kind], len(runs), models, f"±{width(runs):.1%}", "–"))
     return table(("Deployment", "Runs", "Models", "Band", "Inside, held out"), rows, 1)
 
 

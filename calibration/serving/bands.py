@@ -2,19 +2,34 @@
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from planner.cost.evidence import KINDS
+from planner.cost.evidence import band_name
+from planner.deployment import Deployment
 
 QUANTILE = 0.9
 
 
 class Miss(NamedTuple):
+    band: str
     kind: str  # of deployment
     model: str
     size: float
+
+    @classmethod
+    def of(cls, deployment: Deployment, model: str, size: float) -> Self:
+        return cls(band_name(deployment), kind_of(deployment), model.lower(), size)
+
+
+def kind_of(deployment: Deployment) -> str:
+    assert deployment.model
+    if deployment.prefill_replicas or deployment.data_parallel_size > 1:
+        return "fleet"
+    if deployment.model.experts:
+        return "experts"
+    return "dense" if deployment.model.quantization == "none" else "quantized"
 
 
 def width(misses: Iterable[Miss]) -> float:
@@ -22,13 +37,13 @@ def width(misses: Iterable[Miss]) -> float:
 
 
 def bands(misses: Sequence[Miss]) -> dict[str, float]:
-    """A kind's band rests on its own runs, and is never narrower than a simpler kind's."""
-    widths = [width(miss for miss in misses if miss.kind == kind) for kind in KINDS]
-    return dict(zip(KINDS, np.maximum.accumulate(widths).tolist(), strict=True))
+    """Each rests on its own runs, and the other engines' is never narrower than vLLM's."""
+    vllm, other = (width(m for m in misses if m.band == name) for name in ("vllm", "other"))
+    return {"vllm": vllm, "other": max(vllm, other)}
 
 
-def coverage(misses: Sequence[Miss], kind: str) -> float:
-    """The share of a kind's runs that are inside the band which the other models set."""
-    models = {miss.model for miss in misses}
-    without = {model: bands([m for m in misses if m.model != model])[kind] for model in models}
-    return fmean(miss.size <= without[miss.model] for miss in misses if miss.kind == kind)
+def coverage(scored: Sequence[Miss], misses: Sequence[Miss]) -> float:
+    """The share of the scored that are inside the band which the other models' misses set."""
+    models = {miss.model for miss in scored}
+    without = {model: bands([m for m in misses if m.model != model]) for model in models}
+    return fmean(miss.size <= without[miss.model][miss.band] for miss in scored)

@@ -10,7 +10,6 @@ from calibration.serving.fleet import FleetRun, Terms
 from calibration.serving.markdown import table
 from calibration.serving.terms import pricing
 from calibration.serving.validation import Compared, compare_or_pass
-from planner.cost.evidence import kind_of
 from planner.engines import deploy
 
 TPOT, TTFT = "tpot_mean_ms", "ttft_mean_ms"
@@ -48,7 +47,7 @@ def from_datasheets(runs: Iterable[FleetRun]) -> Iterator[FleetRun]:
 def misses(scores: Iterable[FleetScore]) -> Iterator[Miss]:
     for one in scores:
         if one.ours:
-            yield Miss(kind_of(deploy(one.run.run.settings)), one.run.model.lower(), one.ours.miss)
+            yield Miss.of(deploy(one.run.run.settings), one.run.model, one.ours.miss)
 
 
 def mean_error(compared: Iterable[Compared | None], metric: str) -> float | None:
@@ -63,7 +62,7 @@ def held_out_errors(
     for name, two_pools in (("one pool", False), ("two pools", True)):
         runs = [s for s in scores if s.ours and s.run.nvidia and s.run.two_pools == two_pools]
         figures = {m: mean_error((one.ours for one in runs), m) or 0 for m in (TTFT, TPOT)}
-        figures["inside_band"] = fmean(miss.size <= band[miss.kind] for miss in misses(runs))
+        figures["inside_band"] = fmean(miss.size <= band[miss.band] for miss in misses(runs))
         rounded = {metric: round(figure, 3) for metric, figure in figures.items()}
         found[f"fleet/{name}/all"] = rounded | {"runs": len(runs)}
     return found

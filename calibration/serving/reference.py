@@ -4,9 +4,9 @@ import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from calibration.serving.bands import kind_of
 from calibration.serving.runs import BenchmarkRun
 from calibration.serving.table import read_runs
-from planner.cost.evidence import kind_of
 from planner.engines import deploy
 from planner.files import decode
 

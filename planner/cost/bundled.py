@@ -39,7 +39,7 @@ class Serving:
     """The terms that were fitted to served runs, and the error bands of composed step costs."""
 
     engines: dict[str, Overheads]
-    bands: dict[str, float]  # by kind of deployment
+    bands: dict[str, float]  # by `evidence.band_name`, and by vendor for a datasheet
     held_out_error: dict[str, dict[str, float]]  # of runs as recorded, with their fold's terms
     provenance: tuple[str, ...]
 
@@ -57,7 +57,7 @@ def bundled_profile(gpu: Gpu, scheduler: str = ENGINES[0]) -> Profile:
     path = FOLDER / f"{profile_name(gpu.name, scheduler if scheduler in ENGINES else '')}.json"
     built_in = GPUS.get(gpu.name) == gpu  # a datasheet file may bear a built-in's name
     if built_in and path.exists():
-        return replace(Profile.load(path), band=serving().bands["dense"])
+        return replace(Profile.load(path), band=serving().bands["vllm"])
     return replace(datasheet_profile(gpu), band=serving().bands[gpu.vendor])
 
 

@@ -36,7 +36,7 @@ def composed_cost(
         sampler, deployment.num_speculative_tokens, compiled
     )
     cost = Cost(step, profile, evidence.composed_band(profile, deployment), profile.caveats)
-    if deployment.scheduler == "vllm" and evidence.kind_of(deployment) == "fleet":
+    if deployment.scheduler == "vllm" and evidence.band_name(deployment) != "vllm":
         cost = replace(cost, caveats=(*cost.caveats, evidence.VLLM_FLEET))
     if thin := "; ".join(evidence.thin_evidence(rank, tables.estimated)):
         cost = evidence.doubted(cost, f"Step costs are less sure than usual: {thin}.")

@@ -57,7 +57,7 @@ class Composer:
         for moe, layers in self.rank.ops(MoeOp):
             sending, together = self.exchange(moe)
             own += layers * sending
-            shared += layers * (together + self.experts(moe))
+            shared += layers * (together + self.experts(moe, compiled))
         alone = self.rank.split.dp == 1
         cost = StepCost(
             tuple(map(int, self.tokens)),
@@ -94,16 +94,18 @@ class Composer:
     def gemm(self, gemm: Gemm, tokens: Floats) -> Floats:
         table = self.tables.first(*self.kernels_for("gemm", gemm.precision))
         times = table.ms(tokens, kernels.gemm(gemm.n, gemm.k))
-        if gemm.precision != Precision("fp8"):
+        if gemm.precision != Precision("fp8") or not self.rank.gpu.fp4_tflops:
             return times
-        # These tables launch a kernel that quantizes the input, which a server fuses with the norm.
+        # These tables launch a kernel that quantizes the input. Blackwell is served with NVIDIA's
+        # checkpoints, whose static scales let a server fuse it with the norm.
         launches = (each.terms["fixed"] for each in (table, self.tables["gemm/bfloat16"]))
         quantized, plain = (float(np.median(fixed[:_FIRST_KNOTS])) for fixed in launches)
         return np.maximum(times - max(0, quantized - plain), plain)
 
-    def experts(self, moe: MoeOp) -> Floats:
-        """Each engine can call the others' expert kernels, and a server is set up with the best."""
+    def experts(self, moe: MoeOp, compiled: bool) -> Floats:
+        """SGLang and TensorRT-LLM are set up with the best of any engine's; vLLM picks its own."""
         tables = self.tables.every(*self.kernels_for("moe", moe.precision))
+        tables = tables[:1] if compiled else tables
         sorts_all = self.rank.gpu.name in SORTS_ALL and not self.dispatches()
         routing = self.overheads.routing_variety, sorts_all
         times: Floats = np.min([experts_ms(each, moe, self.tokens, *routing) for each in tables], 0)

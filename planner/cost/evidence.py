@@ -10,8 +10,6 @@ from planner.cost.profile import Cost, Profile
 from planner.cost.roofline import Rank
 from planner.deployment import Deployment
 
-# From most evidence to least. A fleet has data-parallel ranks, or two pools.
-KINDS = ("dense", "quantized", "experts", "fleet")
 SERVED_GPUS = ("h100", "h200", "b200", "b300", "gb200", "gb300")  # those of the scored runs
 UNSERVED_BAND = 0.1  # for any other: about the held-out error of its kernel fits
 # Step costs that rest on a table from the datasheet, or on no measurement of their kind.
@@ -31,25 +29,22 @@ SPECULATION = (
 )
 
 
-def kind_of(deployment: Deployment) -> str:
-    """The kinds of deployment whose served runs differ most in error."""
-    assert deployment.model
-    if deployment.prefill_replicas or deployment.data_parallel_size > 1:
-        return "fleet"
-    if deployment.model.experts:
-        return "experts"
-    return "dense" if deployment.model.quantization == "none" else "quantized"
+def band_name(deployment: Deployment) -> str:
+    """Served runs differ in error by engine more than by model. vLLM's have one pool and rank."""
+    plain = not deployment.prefill_replicas and deployment.data_parallel_size == 1
+    return "vllm" if plain and deployment.scheduler == "vllm" else "other"
 
 
 def composed_band(profile: Profile, deployment: Deployment) -> float:
-    # A profile's own band is that of the simplest kind of deployment. A stored one may be outdated.
+    # A profile's own band is the narrower of the two, vLLM's. A stored one may be outdated.
     bands = serving().bands
+    least, band = bands["vllm"], bands[band_name(deployment)]
     if profile.source == "datasheet" and deployment.gpu:
-        return max(bands[deployment.gpu.vendor], bands[kind_of(deployment)])
-    own = max(profile.band, bands[KINDS[0]])
+        return max(bands[deployment.gpu.vendor], band)
+    own = max(profile.band, least)
     if profile.source == "composed" and profile.gpu not in SERVED_GPUS:
-        own = max(own, math.hypot(bands[KINDS[0]], UNSERVED_BAND))
-    return math.sqrt(own**2 + bands[kind_of(deployment)] ** 2 - bands[KINDS[0]] ** 2)
+        own = max(own, math.hypot(least, UNSERVED_BAND))
+    return math.sqrt(own**2 + band**2 - least**2)
 
 
 def thin_evidence(rank: Rank, estimated: set[str]) -> Iterator[str]:

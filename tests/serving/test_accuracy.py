@@ -122,6 +122,7 @@ def test_tails_and_whole_steps_are_as_documented(reference_data):
 
 
 def test_a_band_keeps_large_errors_and_is_checked_on_other_models():
-    misses = [Miss("dense", "a", 0.1), *[Miss("experts", "b", 0.05), Miss("experts", "c", 0.9)] * 5]
-    assert bands.bands(misses) == {"dense": 0.1, "quantized": 0.1, "experts": 0.9, "fleet": 0.9}
-    assert bands.coverage(misses, "experts") == 0.5
+    others = [Miss("other", "experts", "b", 0.05), Miss("other", "experts", "c", 0.9)] * 5
+    misses = [Miss("vllm", "dense", "a", 0.1), *others]
+    assert bands.bands(misses) == {"vllm": 0.1, "other": 0.9}
+    assert bands.coverage(others, misses) == 0.5
