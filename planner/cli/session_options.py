@@ -10,6 +10,7 @@ from planner.errors import InputError, check_range
 from planner.trace.options import MAX_PAUSE_S, parse_duration
 
 if TYPE_CHECKING:
+    from planner.trace.curve import LoadCurve
     from planner.trace.draw import SessionPool
     from planner.trace.trace import Trace
 
@@ -43,9 +44,16 @@ class SessionOptions:
         return any(getattr(self, field.name) is not None for field in fields(self))
 
     def generate(
-        self, preset: str | None, rate: float | None, duration_s: float, seed: int
+        self,
+        preset: str | None,
+        rate: float | None,
+        duration_s: float,
+        seed: int,
+        curve: "LoadCurve | None",
     ) -> "Trace":
         """`rate` is in requests per second."""
+        if curve and (self.active_sessions is not None or self.sessions is not None):
+            raise InputError("A --load-curve sets a rate. Give --session-rate or --rate instead.")
         amounts = [self.active_sessions, self.session_rate, self.sessions, rate]
         if len(amounts) - amounts.count(None) != 1:
             raise InputError(
@@ -61,7 +69,7 @@ class SessionOptions:
         if self.sessions is not None:
             return pool.whole(self.sessions, duration_s)
         per_s = rate * len(pool) / len(pool.trace) if rate else self.session_rate
-        return pool.at_rate(per_s or 0, duration_s, ramp_s)
+        return pool.at_rate(per_s or 0, duration_s, ramp_s, curve)
 
     def _pool(self, preset: str | None, seed: int) -> "SessionPool":
         from planner.trace.draw import SessionPool

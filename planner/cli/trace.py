@@ -9,6 +9,7 @@ import typer
 from typer import Option
 
 from planner.cli import console
+from planner.cli.curve_options import CurveOptions
 from planner.cli.fetch import fetch
 from planner.cli.groups import with_groups
 from planner.cli.session_options import SessionOptions
@@ -151,6 +152,7 @@ def convert(source: TraceOptions, out: Out = None) -> None:
 @with_groups
 def generate(
     sessions: SessionOptions,
+    shape: CurveOptions,
     preset: Annotated[
         str | None, Option(metavar="NAME", help="chat, code, rag or agent.", show_default="chat")
     ] = None,
@@ -158,18 +160,27 @@ def generate(
     rate: Annotated[
         float | None, Option(metavar="PER_S", help="Mean requests per second.", show_default="10")
     ] = None,
-    duration: Annotated[str, Option(metavar="TIME", help="Such as 90s, 10m or 1d.")] = "10m",
+    duration: Annotated[
+        str | None, Option(metavar="TIME", help="Such as 90s or 1d. Default: 10m, or the curve's.")
+    ] = None,
     seed: Seed = 0,
     out: Out = None,
 ) -> None:
     """Make a synthetic workload, or draw one from recorded sessions."""
     from planner.trace.generate import generate
 
-    duration_s = parse_duration(duration, "--duration")
+    duration_s = parse_duration("10m" if duration is None else duration, "--duration")
+    if curve := shape.load(None if duration is None else duration_s):
+        if arrivals == "daily":
+            raise InputError("--arrivals daily is a load curve too. Give only one.")
+        console.warn(curve.warnings)
+        duration_s = curve.duration_s
+        rate = curve.mean_rate if rate is None and sessions.session_rate is None else rate
     if not sessions.given:
-        trace = generate(preset or "chat", arrivals, 10 if rate is None else rate, duration_s, seed)
+        rate = 10 if rate is None else rate
+        trace = generate(preset or "chat", arrivals, rate, duration_s, seed, curve)
     elif arrivals == "poisson":
-        trace = sessions.generate(preset, rate, duration_s, seed)
+        trace = sessions.generate(preset, rate, duration_s, seed, curve)
     else:
         raise InputError("Sessions start at random, at a steady rate. Leave out --arrivals.")
     console.warn(trace.warnings)

@@ -7,6 +7,7 @@ from numpy.random import RandomState
 
 from planner.errors import InputError, check_range
 from planner.trace.copies import common_blocks, copied, session_of
+from planner.trace.curve import LoadCurve
 from planner.trace.formats import NO_STARTS
 from planner.trace.options import MAX_PAUSE_S
 from planner.trace.trace import NS, Ints, Prefixes, Trace, offsets_of, ranges
@@ -86,17 +87,28 @@ class SessionPool:
         note = f"{count:,} sessions are kept active: one starts when another ends as recorded"
         return self._play(session, start, joins[client], end, note)
 
-    def at_rate(self, per_s: float, duration_s: float, ramp_s: float = 0) -> Trace:
-        """Sessions that start at random, as they have since long before the trace."""
+    def at_rate(
+        self, per_s: float, duration_s: float, ramp_s: float = 0, curve: LoadCurve | None = None
+    ) -> Trace:
+        """Sessions that start at random, as they have since long before the trace.
+
+        With a `curve` of that duration, their rate follows its shape.
+        """
         check_range("--session-rate", per_s, 1e-6, 10**6)
         _check(per_s * (duration_s + self.mean_duration_s), duration_s, ramp_s)
         random, end = RandomState([self.seed, 2]), round(duration_s * NS)
-        position = random.randint(0, self.starts[-1], round(per_s * self.mean_duration_s), np.int64)
+        first_rate = per_s * (curve.rates[0] / curve.mean_rate if curve else 1)
+        _check(under_way := round(first_rate * self.mean_duration_s), duration_s, ramp_s)
+        position = random.randint(0, self.starts[-1], under_way, np.int64)
         running, new = self._played(position), round(per_s * duration_s)
         session = np.append(running, np.arange(new) % len(self))
-        start = np.append(self.starts[running] - position, random.randint(0, end, new, np.int64))
+        later = random.randint(0, end, new, np.int64)
+        later = (curve.times_at(later / end) * NS).astype(np.int64) if curve else later
+        start = np.append(self.starts[running] - position, later)
         joins = (random.random_sample(len(start)) * ramp_s * NS).astype(np.int64)
         note = f"Sessions start at random, {per_s:g} a second, so about {len(running):,} are active"
+        if curve:
+            note = f"Sessions start as the load curve has it, {per_s:g} a second on average"
         return self._play(session, start, np.where(start < 0, joins, 0), end, note)
 
     def whole(self, count: int, over_s: float) -> Trace:

@@ -8,6 +8,7 @@ from numpy.random import RandomState  # unlike Generator, its streams never chan
 from numpy.typing import NDArray
 
 from planner.errors import InputError, check_range, unknown
+from planner.trace.curve import LoadCurve
 from planner.trace.trace import (
     NS,
     Ints,
@@ -59,7 +60,9 @@ def generate(
     rate: float = 10,
     duration_s: float = 600,
     seed: int = 0,
+    curve: LoadCurve | None = None,
 ) -> Trace:
+    """With a `curve` of that duration, the rate follows its shape."""
     if preset not in PRESETS:
         raise unknown("preset", preset, PRESETS)
     check_range("--rate", rate, 1e-6, 10**9)
@@ -71,7 +74,10 @@ def generate(
             f"That makes {count:,} requests. Set --rate and --duration for 1 to {MAX_GENERATED:,}."
         )
     random = RandomState(seed)
-    micros = np.rint(_arrivals(random, arrivals, count, duration_s) * 1e6).astype(np.int64)
+    times = _arrivals(random, arrivals, count, duration_s)
+    micros = np.rint((curve.times_at(times / duration_s) if curve else times) * 1e6).astype(
+        np.int64
+    )
     prompt, output, prefixes = _conversations(random, PRESETS[preset], count, rate)
     return Trace(micros * (NS // 10**6), prompt, output, prefixes=prefixes, synthetic=True)
 
