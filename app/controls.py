@@ -16,6 +16,7 @@ SEARCHED = ("replicas", "tp", "max_num_seqs", "max_num_batched_tokens")
 FIRST = ("trace", "model", "gpu", "rate_scale", "scheduler", "router", *SEARCHED)
 LAYOUT = ("data_parallel_size", "pipeline_parallel_size", "enable_expert_parallel")
 GROUPS = {  # folded away until one of their settings is set
+    "Autoscaling": ("autoscale",),
     "Sessions and cache": ("closed_loop", "active_sessions", "concurrency", "kv_offloading_size"),
     "Layout": LAYOUT,
     "Prefill pool": tuple(f"prefill_{name}" for name in ("replicas", "tp", *LAYOUT)),

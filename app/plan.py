@@ -48,9 +48,9 @@ def show(plan: CapacityPlan) -> None:
         _draw(block)
     sections.pop("warnings", None)
     ui.warnings(plan["warnings"])
-    if caching := sections.pop("caching", None):
-        ui.heading(caching.heading)
-        for block in caching.blocks:
+    for section in filter(None, (sections.pop(name, None) for name in ("autoscaling", "caching"))):
+        ui.heading(section.heading)
+        for block in section.blocks:
             _draw(block, 320)
     frontier = sections.pop("frontier")
     ui.heading(frontier.heading)

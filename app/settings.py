@@ -117,6 +117,7 @@ _WORDING: dict[str, dict[str, Any]] = {
     "num_speculative_tokens": {"label": "Drafts"},
     "acceptance_length": {"label": "Acceptance length"},
     "speculative_method": {"label": "Drafter"},
+    "autoscale": {"label": "Scaling rule"},
     "scheduler": {"label": "Scheduler"},
     "router": {"label": "Router"},
     "max_num_seqs": {"label": "Max sequences"},

@@ -15,15 +15,15 @@ from planner.sizing.results import CapacityPlan
 
 MAX_CPU_S = 15
 RUNS = 3
+SERVECAST = [sys.executable, "-c", "from planner.cli.main import main; main()"]
 QUESTION = (
     "--model llama-3.1-8b --gpu h100 --rate-scale 10 --slo ttft.p99=500ms --slo tpot.p99=50ms"
 )
 
 
-def timed(trace: str, database: Path) -> tuple[float, float, CapacityPlan]:
+def timed(trace: str, question: str, database: Path) -> tuple[float, float, CapacityPlan]:
     """CPU and wall seconds of the whole command, from start-up to the saved plan."""
-    command = [sys.executable, "-c", "from planner.cli.main import main; main()", "plan", trace]
-    command += [*QUESTION.split(), "--db", str(database), "--json"]
+    command = [*SERVECAST, "plan", trace, *question.split(), "--db", str(database), "--json"]
     before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     done = subprocess.run(command, capture_output=True, text=True)
     after, wall_s = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter() - start
@@ -36,7 +36,7 @@ def timed(trace: str, database: Path) -> tuple[float, float, CapacityPlan]:
 def main(trace: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         # The first run may have to compile the simulator, so the median counts.
-        runs = [timed(trace, Path(folder, "plans.db")) for _ in range(RUNS)]
+        runs = [timed(trace, QUESTION, Path(folder, "plans.db")) for _ in range(RUNS)]
     cpu_s, wall_s, plan = sorted(runs, key=lambda run: run[0])[RUNS // 2]
     search, gpus = plan["search"], plan["minimum"]["gpus"]
     print(f"{gpus} GPUs, from {search['designs']} designs in {search['replays']} replays")

@@ -71,6 +71,12 @@ class Plan:
         return pd.DataFrame(periods, columns=["start_s", "end_s", "requests_per_s", "replicas"])
 
     @property
+    def autoscaling(self) -> pd.DataFrame:
+        """Replicas and load over time under the planned rule. Empty if the plan has none."""
+        found = self.data.get("autoscaling")
+        return pd.DataFrame(found["series"] if found else {})
+
+    @property
     def speculation(self) -> pd.DataFrame:
         """The recommended fleet by load, with drafts and without. Empty if the plan has none."""
         found = self.data.get("speculation")
@@ -159,6 +165,7 @@ def plan(
     slo_window: str | None = None,
     search: str | Sequence[str] | Mapping[str, Sequence[Any]] = (),
     price: float | Mapping[str, float] | None = None,
+    reserved_price: float | Mapping[str, float] | None = None,
     minimize: str | None = None,
     headroom: float | str = 0,
     spare: int = 0,
@@ -190,6 +197,7 @@ def plan(
         int(spare),
         today,
         None if host_memory is None else parse_value("host_memory", float, str(host_memory)),
+        _pairs(reserved_price),
     )
     origin = _origin(trace, options)
     requests, costs = _load(trace, options, (*server.warnings, *doubts))

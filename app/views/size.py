@@ -17,6 +17,7 @@ from planner.sizing.unattainable import Unattainable
 ALSO = {
     "router": "Every router",
     "scheduler": "Schedulers",
+    "autoscale": "An autoscaling rule",
     "split": "A separate prefill pool",
     "kv-cache-dtype=auto,fp8": "fp8 KV cache",
     "spec-tokens=0": "No speculation",
@@ -116,6 +117,13 @@ def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
         placeholder=f"{HOST_GIB_PER_GPU} for each GPU",
         **KEPT,
     )
+    reserved = right.text_input(
+        "Reserved price per GPU-hour",
+        key="reserved",
+        help="In dollars. With autoscaling, says what to reserve. `--price` is then on demand.",
+        **KEPT,
+    )
+    asked["reserved_price"] = [reserved] if reserved else []
     today = pick(settings, controls.SEARCHED)
     fixed = right.multiselect(
         "Hold as in What-if",

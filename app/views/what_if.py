@@ -9,8 +9,8 @@ from app.scenario import WhatIf
 from app.settings import changes, pick
 from planner.deployment.slo import METRICS
 from planner.errors import InputError
-from planner.metrics.results import LabelledAttribution, ReplaySummary
-from planner.report import agents, charts, findings, replay_charts, wording
+from planner.metrics.results import AutoscalerUse, LabelledAttribution, ReplaySummary
+from planner.report import agents, autoscaling, charts, findings, replay_charts, wording
 from planner.simulator.run import is_compiled
 from planner.sizing.results import ExaminedFleet, Headroom, SlowestRequest
 
@@ -44,11 +44,13 @@ def page() -> None:
 def _evidence(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
     _latency(what_if, fleet, before)
     ui.heading("Load over time")
+    if what_if.deployment.autoscale:
+        ui.chart(autoscaling.chart(fleet["series"], {}), 280)
     levels = [n for n in replay_charts.LEVELS if n != "kv_use" or fleet["predicted"]["kv_use"]]
     ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 190)
     if fleet["attribution"] and fleet["slowest"]:
         _tail(fleet["attribution"])
-        _steps(what_if, fleet["slowest"])
+        _steps(what_if, fleet["slowest"], fleet["predicted"].get("autoscaler"))
     _details(fleet["predicted"])
     ui.command(fleet["replay_command"])
     ui.text("", "Start each replica with:")
@@ -136,7 +138,7 @@ def _tail(causes: LabelledAttribution) -> None:
 
 
 @st.fragment
-def _steps(what_if: WhatIf, slowest: SlowestRequest) -> None:
+def _steps(what_if: WhatIf, slowest: SlowestRequest, scaled: AutoscalerUse | None) -> None:
     fleet = what_if.deployment
     note = "Each bar is a step, as wide as it lasted."
     if fleet.pipeline_parallel_size > 1:
@@ -166,7 +168,7 @@ def _steps(what_if: WhatIf, slowest: SlowestRequest) -> None:
     replica = third.number_input(
         "Replica",
         0,
-        fleet.replicas + fleet.prefill_replicas - 1,
+        fleet.replicas + (scaled["started"] if scaled else 0) + fleet.prefill_replicas - 1,
         None,
         help="Counted from 0. A prefill pool's come last.",
         placeholder="that of the slowest first token",

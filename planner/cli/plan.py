@@ -25,13 +25,20 @@ class SizingOptions:
         list[str] | None,
         Option(
             metavar="SETTING[=A,B]",
-            help="Also search a setting, such as router, scheduler, split, gpu=h100,h200 "
-            "or spec-tokens=0,3:2.5 (drafts:acceptance length).",
+            help="Also search a setting, such as router, scheduler, split, autoscale, "
+            "gpu=h100,h200 or spec-tokens=0,3:2.5 (drafts:acceptance length).",
         ),
     ] = None
     price: Annotated[
         list[str] | None,
         Option(metavar="[GPU=]DOLLARS", help="What you pay per GPU-hour. Defaults are examples."),
+    ] = None
+    reserved_price: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[GPU=]DOLLARS",
+            help="With autoscaling: a reserved GPU-hour's price. --price is then on demand.",
+        ),
     ] = None
     minimize: Annotated[
         str | None, Option(metavar="gpus|cost", help="Default: cost if priced GPU types differ.")

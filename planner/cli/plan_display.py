@@ -3,7 +3,7 @@
 import textwrap
 
 from planner.cli.console import out, print_facts, print_table
-from planner.report import agents, findings, rivals, speculation, wording
+from planner.report import agents, autoscaling, findings, rivals, speculation, wording
 from planner.sizing.results import CapacityPlan
 
 
@@ -19,7 +19,9 @@ def print_plan(plan: CapacityPlan) -> None:
     out.print(f"{findings.margins(plan)}\nStart each replica, behind {findings.router(fleet)}:")
     out.print(f"\n{textwrap.indent(fleet['launch_command'], '  ')}\n")
     others = [*rivals.why_this_layout(plan), *rivals.runners_up(plan)]
-    print_facts([*findings.decision(plan), *agents.facts(plan), *others])
+    print_facts([*findings.decision(plan), *autoscaling.facts(plan), *agents.facts(plan), *others])
+    if rule := autoscaling.rule_to_run(plan):
+        out.print(f"\n  --autoscale {rule}")
     out.print()
     print_table(findings.SLO_HEADER, findings.slo_rows(predicted["slo"]), text=4)
     out.print()

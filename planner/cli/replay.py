@@ -26,6 +26,9 @@ def replay(
     series_out: Annotated[
         Path | None, Option(help="Write queue, batch size, KV use and latency over time as CSV.")
     ] = None,
+    chart_out: Annotated[
+        Path | None, Option(help="Draw autoscaled replicas and load as .svg, .png or .html.")
+    ] = None,
     perfetto_out: Annotated[
         Path | None, Option(help="Write a window of steps for ui.perfetto.dev.")
     ] = None,
@@ -43,17 +46,21 @@ def replay(
         raise InputError("--perfetto-window needs --perfetto-out FILE.json.")
     if series_out and explain is False:
         raise InputError("--series-out needs what --no-explain leaves out. Give only one.")
+    if chart_out and not settings.autoscale:
+        raise InputError("--chart-out draws what an autoscaler did. Give --autoscale.")
     inputs = (*source.paths, costs.profile, settings.model, settings.gpu)
-    check_outputs((requests_out, steps_out, series_out, perfetto_out), inputs)
+    check_outputs((requests_out, steps_out, series_out, chart_out, perfetto_out), inputs)
     deployment = deploy(vars(settings) | {"seed": source.seed})
     cost = costs.load().of(deployment)
     trace = source.load().warn(*settings.warnings)
 
     from planner.cli import display
+    from planner.metrics.scaling import size_over_time
     from planner.metrics.summary import summarize
     from planner.replay import explains_quickly
     from planner.replay import replay as run_replay
-    from planner.report import perfetto, tables
+    from planner.report import autoscaling, perfetto, tables
+    from planner.report.theme import save_chart
 
     window = perfetto.parse_window(perfetto_window or "0:10s", trace)
     steps = True if steps_out else window if perfetto_out else False
@@ -70,6 +77,8 @@ def replay(
         tables.write_steps(result, steps_out)
     if series_out:
         tables.write_series(result, series_out)
+    if chart_out:
+        save_chart(autoscaling.chart(size_over_time(result), {}), chart_out)
     if perfetto_out:
         perfetto.write_perfetto(result, window, perfetto_out)
     summary = summarize(result, objectives)

@@ -13,6 +13,7 @@ class Code(IntEnum):
     WOULD_NOT_START = auto()
     REJECTED = auto()
     BACKLOG_GROWS = auto()
+    NO_SCALING_RULE = auto()
     # The answer rests on a guess.
     LOG_DIFFERS = auto()  # from a replay of the fleet that served it
     LOG_OUT_OF_REACH = auto()  # whatever the size of that fleet

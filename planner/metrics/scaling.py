@@ -24,12 +24,12 @@ def seconds_by_count(starts: Array, ends: Array, span: tuple[int, int]) -> Array
 
 
 def mean_counts(starts: Array, ends: Array, edges: Array) -> Array:
-    """The mean number of these stretches under way between each edge and the next."""
+    """The mean number of these stretches under way between edges that start at 0."""
 
     def elapsed(times: Array) -> Array:
-        times = np.sort(np.minimum(times, edges[-1]) - edges[0])
-        passed = np.searchsorted(times, edges - edges[0])
-        return passed * (edges - edges[0]) - np.append(0, np.cumsum(times))[passed]
+        times = np.sort(np.minimum(times, edges[-1]))
+        passed = np.searchsorted(times, edges)
+        return passed * edges - np.append(0, np.cumsum(times))[passed]
 
     return np.diff(elapsed(starts) - elapsed(ends)) / np.diff(edges)
 
@@ -46,6 +46,22 @@ def paid_seconds(replay: Replay) -> Array:
     """For each n, how long exactly n replicas of an autoscaled pool were paid for."""
     assert replay.lives
     return seconds_by_count(replay.lives.asked, replay.lives.gone, span_of(replay))
+
+
+def size_over_time(replay: Replay, points: int = 288) -> dict[str, list[float]]:
+    """Means over equal stretches. `replicas` are paid for, and `serving` take requests."""
+    assert replay.lives
+    arrival, lives = replay.requests["arrival"], replay.lives
+    origin = int(arrival.min())
+    end = max(int(arrival.max()), int(replay.requests["last_token"].max()), origin + 1)
+    edges = np.linspace(0, end - origin, points + 1)
+    columns = {
+        "time_s": edges[:-1] / NS,
+        "arrivals_per_s": np.histogram(arrival - origin, edges)[0] / np.diff(edges) * NS,
+        "replicas": mean_counts(lives.asked - origin, lives.gone - origin, edges),
+        "serving": mean_counts(lives.ready - origin, lives.removed - origin, edges),
+    }
+    return {name: column.round(6).tolist() for name, column in columns.items()}
 
 
 def replica_count(replay: Replay) -> ReplicaCount:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from planner.errors import check_range
-from planner.metrics.scaling import mean_counts
+from planner.metrics.scaling import mean_counts, size_over_time
 from planner.replay import Replay
 from planner.simulator import timeline
 from planner.simulator.jit import Array
@@ -21,7 +21,7 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
     `time_s` is each stretch's start, from the first arrival. `queue` is the mean number of waiting
     requests in the fleet, `batch_size` that of running ones on a busy rank, and `kv_use` the
     share of blocks in use. Latencies are those of the completed requests that arrived in it.
-    With an autoscaler, `replicas` are those paid for, and `serving` those that take requests.
+    An autoscaler adds the columns of `size_over_time`.
     """
     if not replay.settings.explain:
         raise ValueError("Time series need replay(..., explain=True).")
@@ -38,7 +38,7 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
     stretch = np.minimum((arrival - origin) // width, points - 1).astype(np.int64)
     live = np.full(points, float(deployment.replicas))
     if lives := replay.lives:
-        live = mean_counts(lives.ready, lives.gone, origin + edges)
+        live = mean_counts(lives.ready - origin, lives.gone - origin, edges)
     elif deployment.fail_replica_at_s is not None:
         live -= np.clip((edges[1:] - deployment.fail_replica_at_s * NS) / width, 0, 1)
     blocks = replay.kv.blocks * replay.settings.ranks * live if replay.capacity.blocks else np.nan
@@ -51,18 +51,17 @@ def series(replay: Replay, points: int = 200) -> dict[str, list[Any]]:
             "batch_size": levels[timeline.RUNNING] / levels[timeline.BUSY],
             "kv_use": np.minimum(levels[timeline.BLOCKS] / width / blocks, 1),
         }
-    if lives:
-        columns["replicas"] = mean_counts(lives.asked, lives.gone, origin + edges)
-        columns["serving"] = mean_counts(lives.ready, lives.removed, origin + edges)
     for metric in ("ttft", "tpot", "e2e"):
         values = replay.latency_ms(metric)
         kept = np.isfinite(values)
         pair = _percentiles(values[kept], stretch[kept], points)
         columns[f"{metric}_p50_ms"], columns[f"{metric}_p99_ms"] = pair
-    return {
+    found = {
         name: np.where(np.isfinite(column), column, np.array(None)).tolist()
         for name, column in columns.items()
     }
+    sizes = size_over_time(replay, points) if lives else {}
+    return found | {name: column for name, column in sizes.items() if name not in found}
 
 
 def _levels(measured: Measured, edges: Array) -> list[Array]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planner.deployment import Deployment
+from planner.deployment import Autoscale, Deployment
 from planner.deployment.autoscale import METRICS
 from planner.engines import capacity, engine_of
 from planner.errors import InputError
@@ -31,9 +31,7 @@ def most_replicas(pool: Deployment) -> int:
     return max(pool.replicas, pool.autoscale.max if pool.autoscale else 0)
 
 
-def scaling(trace: Trace, deployment: Deployment) -> Scaling:
-    if not (rule := deployment.autoscale):
-        return Scaling()
+def check_rule(trace: Trace, deployment: Deployment, rule: Autoscale) -> None:
     if engine_of(deployment).whole_batches:
         raise InputError("--autoscale is not modelled for static or dynamic batching.")
     if rule.metric == "kv" and not capacity(deployment).blocks:
@@ -46,6 +44,12 @@ def scaling(trace: Trace, deployment: Deployment) -> Scaling:
             f"The autoscaler would look at this trace over {MOST_TICKS:,} times. Lengthen the "
             "interval in --autoscale, or replay a part with --window."
         )
+
+
+def scaling(trace: Trace, deployment: Deployment) -> Scaling:
+    if not (rule := deployment.autoscale):
+        return Scaling()
+    check_rule(trace, deployment, rule)
     return Scaling(
         floor=rule.min,
         ceiling=rule.max,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from planner.report import agents
+from planner.report import agents, autoscaling
 from planner.report.findings import (
     Fact,
     basis,
@@ -43,7 +43,7 @@ def overview(plan: CapacityPlan) -> dict[str, Fact]:
         "cost_per_token": ("Per million tokens", money(fleet["cost_per_million_tokens"])),
         "holds_to_load": ("Holds to", holds),
         "profile": basis(plan),
-        **{name: (name, text) for name, text in agents.facts(plan)},
+        **{name: (name, text) for name, text in (*autoscaling.facts(plan), *agents.facts(plan))},
         **{row["slo"]: (row["slo"], predicted(row)) for row in fleet["predicted"]["slo"]},
     }
 

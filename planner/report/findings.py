@@ -43,6 +43,8 @@ def layout(fleet: FleetSpec) -> str:
             f"{count(fleet['prefill_replicas'], 'prefill replica')} at {parallelism(prefill)} and "
             f"{count(fleet['replicas'], 'decode replica')} at {main}"
         )
+    if settings.get("autoscale"):
+        text += ", autoscaled, at the peak"
     if drafts := settings.get("num_speculative_tokens"):
         text += f" ({speculation(drafts, settings['acceptance_length'])})"
     return text
@@ -218,7 +220,8 @@ def stress_results(plan: CapacityPlan) -> list[Fact]:
     growth = f"{', '.join(grown)} the traffic, same settings and margins"
     facts.append(("GPUs for growth", growth if plan["traffic"]["span_s"] else NO_RATE))
     if plan["schedule"]:
-        facts.append(("Autoscaling", autoscaling(plan["schedule"])))
+        name = "Ideal scaling" if plan.get("autoscaling") else "Autoscaling"
+        facts.append((name, autoscaling(plan["schedule"])))
     if plan["current"]:
         facts.insert(0, ("Today", today(plan["current"])))
     return facts

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from planner.manifests.contents import NOT_RUN, contents
 from planner.metrics.results import BACKLOG
-from planner.report import agents, cache_charts, charts, findings, rivals, speculation
+from planner.report import agents, autoscaling, cache_charts, charts, findings, rivals, speculation
 from planner.report.findings import Fact, duration, money
 from planner.report.wording import count, latency_table, ms, prefix_hits, rests_on
 from planner.sizing.results import CapacityPlan
@@ -50,6 +50,7 @@ def outline(plan: CapacityPlan) -> list[Section]:
     sections = [
         Section("decision", "", [*_decision(plan)]),
         Section("warnings", "Warnings", [*_warnings(plan)]),
+        Section("autoscaling", "Autoscaling", [*_autoscaling(plan)]),
         Section("stress", "Margins, and what breaks them", [*_stress(plan)]),
         Section("traffic", "Traffic", [*_traffic(plan)]),
         Section("load", "Latency against load", [*_load(plan)]),
@@ -108,6 +109,26 @@ def _manifests(plan: CapacityPlan) -> Iterator[Block]:
 def _warnings(plan: CapacityPlan) -> Iterator[Block]:
     if plan["warnings"]:
         yield Block("items", plan["warnings"])
+
+
+def _autoscaling(plan: CapacityPlan) -> Iterator[Block]:
+    if not (found := plan.get("autoscaling")):
+        return
+    marks = {"fixed fleet": found["fixed_replicas"]}
+    if found["reserved_replicas"] != found["fixed_replicas"]:
+        marks["reserved"] = found["reserved_replicas"] or 0
+    yield Block("facts", autoscaling.facts(plan))
+    yield Block("charts", ([partial(autoscaling.chart, found["series"], marks)], []))
+    yield Block("table", findings.slo_rows(found["predicted"]["slo"]), findings.SLO_HEADER)
+    if len(found["rules_tried"]) > 1:
+        yield Block("table", autoscaling.rows(found), autoscaling.HEADER)
+    yield Block(
+        "text",
+        "GPUs are paid for from when they are asked for until they have drained, and are taken to "
+        "be available at once. The rule is tuned to this trace, and a steeper rise may beat it. "
+        "To check it on other days, replay them with:",
+    )
+    yield Block("code", found["replay_command"])
 
 
 def _stress(plan: CapacityPlan) -> Iterator[Block]:

@@ -108,7 +108,7 @@ def autoscaler_facts(summary: ReplaySummary) -> list[tuple[str, str]]:
     use, replicas = summary["autoscaler"], summary["replica_count"]
     assert use
     return [
-        ("Autoscaler", use["rule"]),
+        ("Autoscaler", use["rule"].replace(",", ", ")),
         (
             "Replicas",
             f"{replicas['mean']:,.2f} paid for on average, {replicas['peak']:,} at the peak; "

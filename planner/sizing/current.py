@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from planner.cost.select import Costs
 from planner.errors import InputError
+from planner.replay.scaling import most_replicas
 from planner.sizing.caching import Setups
 from planner.sizing.design import Design
 from planner.sizing.drafts import ACCEPTANCE, DRAFTS
@@ -21,7 +22,8 @@ def assess_current(
 ) -> CurrentFleet:
     today = Trial(design, design.deployment.replicas)
     fleet = describer.describe(today)
-    fix = None if fleet["met"] else _fix(search, today, describer, costs)
+    at_most = replace(today, replicas=most_replicas(design.deployment))  # if it is autoscaled
+    fix = None if fleet["met"] else _fix(search, at_most, describer, costs)
     if not (fleet["met"] or fix):  # then with a router and host memory
         trials = (replace(today, design=each) for each in setups.of_design(design).values())
         fix = next((trial for trial in trials if search.outcome(trial).met), None)

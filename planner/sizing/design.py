@@ -48,7 +48,7 @@ class Design:
     def gpus(self, replicas: int) -> int:
         return self._prefill_gpus + replicas * self._gpus_per_replica
 
-    def hourly(self, replicas: int) -> float | None:
+    def hourly(self, replicas: float) -> float | None:
         main, prefill = self.prices
         if not (main and prefill):
             return None

@@ -1,6 +1,6 @@
 """A fleet as a plan describes it: settings, commands, cost and predicted figures."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from planner.engines import launch_command
@@ -84,8 +84,14 @@ class FleetDescriber:
         return self._described[trial]
 
     def describe_replay(self, trial: Trial, result: Replay) -> tuple[PredictedFleet, list[Notice]]:
-        question, deployment, fleet = self.question, trial.deployment, fleet_spec(trial)
+        question, deployment = self.question, trial.deployment
         predicted, notices = summary_and_notices(result, question.objectives())
+        # An autoscaled fleet is as large as its peak, and costs what its mean does.
+        size = predicted["replica_count"]
+        fleet = fleet_spec(replace(trial, replicas=size["peak"]))
+        hourly = trial.design.hourly(size["mean"])
+        fleet["settings"] = trial.design.flags(trial.replicas)
+        fleet["cost_per_month"] = hourly * HOURS_PER_MONTH if hourly else None
         output = int(result.generated[result.completed].sum()) * deployment.parallel_samples
         prompt = int(self.trace.prompt_tokens[result.completed].sum())
         # A fleet that is sized for the busiest stretch is paid for in the quiet ones too.
@@ -93,7 +99,7 @@ class FleetDescriber:
         tokens = prompt * prompt_rate + output * output_rate
         # The fleet is paid for while traffic arrives; it does not stop to drain between traces.
         hours = (as_sent(result).span_s or predicted["duration_s"]) / 3600
-        spent = (trial.hourly or 0) * hours * 1e6
+        spent = (hourly or 0) * hours * 1e6
         described: PredictedFleet = {
             **fleet,
             "model": deployment.model.name if deployment.model else None,

@@ -14,7 +14,7 @@ from planner.metrics.buckets import check_scope
 from planner.metrics.guesses import reuse_could_matter
 from planner.metrics.notices import guesses, sentences
 from planner.replay.clients import has_pauses
-from planner.sizing import FORMAT, clients, evidence, rivals, stress
+from planner.sizing import FORMAT, autoscaling, clients, evidence, rivals, stress
 from planner.sizing.bursts import burst_notices, unseen_bursts
 from planner.sizing.caching import Setups
 from planner.sizing.current import assess_current
@@ -78,6 +78,7 @@ def make_plan(
             "out, and add requests with --copies."
         )
     space = build_space(trace, question, costs)
+    autoscaling.check_question(trace, question, space.designs)
     setups, today = Setups.of(trace, question, space.designs), question.today()
     current = None if today is None else design_of(today, question, costs)
     evaluator, describer = Evaluator(trace, objectives), FleetDescriber(trace, question, origin)
@@ -123,6 +124,8 @@ def make_plan(
         bursts = unseen_bursts(search, minimum, recommended)
         notices += burst_notices(trace, bursts, minimum.gpus)
         replays = len({trial.to_completion() for trial in search.tried})
+    scaling, doubts = autoscaling.plan_autoscaling(describer, robust, cluster, bar.tick)
+    notices += doubts
     created = datetime.now(UTC).isoformat(timespec="seconds")
     plan: CapacityPlan = {
         **PlanHeader(format=FORMAT, servecast=__version__, created=created),
@@ -151,6 +154,7 @@ def make_plan(
         "clients": clients.waiting_clients(describer, recommended, asked),
         "session_capacity": capacities,
         "caching": caching,
+        "autoscaling": scaling,
         "gpus_range_reuse": [min(with_reuse.gpus, minimum.gpus), minimum.gpus]
         if with_reuse
         else None,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from planner.catalog.gpus import GPUS, Gpu, find_gpu, gpu_key
-from planner.deployment import MAX_REPLICAS, flag, parse_value, plain_kind
+from planner.deployment import MAX_REPLICAS, Autoscale, flag, parse_value, plain_kind
 from planner.deployment.slo import Objective, parse_slo
 from planner.engines import ENGINES
 from planner.engines.aliases import translate
@@ -20,6 +20,7 @@ from planner.sizing.drafts import DRAFTS, acceptance_lengths, with_drafts
 EXAMPLE_PRICES = {"h100": 3.0, "h200": 4.0, "b200": 6.0, "a100": 1.8, "l40s": 1.2}
 MEASURES = ("gpus", "cost")
 SPLIT = "prefill_replicas"
+AUTOSCALE = "autoscale"
 _LOOP = ("closed_loop", "concurrency")  # these say what the traffic is
 _GPU_SETTINGS = ("gpu", "prefill_gpu")
 
@@ -38,6 +39,7 @@ class Question:
     spare: int = 0
     current: str | None = None  # such as "replicas=6,tp=1"
     host_memory: float | None = None  # GiB in each node that may hold KV
+    reserved_price: Sequence[str] = ()  # as `price`, which is then the price on demand
 
     def __post_init__(self) -> None:
         if not self.objectives():
@@ -49,10 +51,28 @@ class Question:
         check_range("--host-memory", self.host_memory, 0, 10**5)
         if self.spare and "replicas" in self.given():
             raise InputError("--spare adds replicas, and --replicas fixes them. Give only one.")
+        if self.spare and self.autoscales():
+            raise InputError("An autoscaler keeps no --spare replicas. Give --headroom instead.")
+        if self.prices(reserved=True) and not self.autoscales():
+            raise InputError("--reserved-price is for an autoscaled fleet. Add --search autoscale.")
+        if (rule := self.rule()) and not self.searches_rules():
+            Autoscale.parse(rule)
         self.load(), self.choices(), self.prices(), self.acceptances(), self.today()
 
     def given(self) -> dict[str, Any]:
-        return translate({k: value for k, value in self.settings.items() if value is not None})
+        """Of a fleet of fixed size."""
+        found = {name: value for name, value in self.settings.items() if value is not None}
+        return translate({name: value for name, value in found.items() if name != AUTOSCALE})
+
+    def rule(self) -> str | None:
+        """The scaling rule, or for a search as much of it as is given."""
+        return self.settings.get(AUTOSCALE)
+
+    def searches_rules(self) -> bool:
+        return any(canonical(text) == AUTOSCALE for text in self.search)
+
+    def autoscales(self) -> bool:
+        return self.searches_rules() or self.rule() is not None
 
     def objectives(self) -> list[Objective]:
         return parse_slo(self.slo, self.slo_window)
@@ -73,6 +93,10 @@ class Question:
             name = SPLIT if key.strip() == "split" else _setting(key, "--search")
             if name in ("model", "replicas", *_LOOP):
                 raise InputError(f"--search cannot vary {name}. Give {flag(name)} instead.")
+            if name == AUTOSCALE and "=" in text:
+                raise InputError("--search autoscale takes no values. Give them with --autoscale.")
+            if name == AUTOSCALE:  # it is searched last, for the design that was chosen
+                continue
             if name == DRAFTS:
                 listed = ",".join(word.partition(":")[0] for word in listed.split(","))
             elif name in _GPU_SETTINGS and not listed:
@@ -95,13 +119,14 @@ class Question:
         words = [w for key, _, each in listed if canonical(key) == DRAFTS for w in each.split(",")]
         return acceptance_lengths(self.given(), self.choices(), words)
 
-    def prices(self) -> dict[str, float]:
+    def prices(self, reserved: bool = False) -> dict[str, float]:
         """The user's prices by GPU. One that names no GPU is under the empty name."""
-        found = {}
-        for text in (part for listed in self.price for part in str(listed).split(",")):
+        found, where = {}, "--reserved-price" if reserved else "--price"
+        texts = self.reserved_price if reserved else self.price
+        for text in (part for listed in texts for part in str(listed).split(",")):
             name, _, price = text.rpartition("=")
-            found[name and gpu_key(name)] = number = _number(price, "--price")
-            check_range("--price", number, 1e-6, 10**6)
+            found[name and gpu_key(name)] = number = _number(price, where)
+            check_range(where, number, 1e-6, 10**6)
         return found
 
     def price_of(self, gpu: Gpu | None) -> tuple[float | None, bool]:
@@ -109,6 +134,10 @@ class Question:
         prices, name = self.prices(), gpu.name if gpu else ""
         own = prices.get(name, prices.get(""))
         return (own, False) if own else (EXAMPLE_PRICES.get(name), name in EXAMPLE_PRICES)
+
+    def reserved(self, gpu: Gpu | None) -> float | None:
+        prices = self.prices(reserved=True)
+        return prices.get(gpu.name if gpu else "", prices.get(""))
 
     def today(self) -> dict[str, Any] | None:
         """The settings of the deployment that runs now."""
@@ -133,7 +162,7 @@ class Question:
     def words(self) -> list[str]:
         asked = {item.name: getattr(self, item.name) for item in fields(self)[1:]}
         stated = {name: value for name, value in asked.items() if value or name == "host_memory"}
-        return as_flags(self.given() | stated)
+        return as_flags(self.given() | {AUTOSCALE: self.rule()} | stated)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,13 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from planner.catalog.split import Split
-from planner.metrics.results import LabelledAttribution, ProfileUsed, ReplaySummary, SloRow
+from planner.metrics.results import (
+    LabelledAttribution,
+    ProfileUsed,
+    ReplaySummary,
+    ReplicaCount,
+    SloRow,
+)
 
 Role = Literal[
     "recommended", "minimum", "misses", "less simple", "less sure", "less headroom", "costs more"
@@ -192,6 +198,38 @@ class CacheSearch(TypedDict):
     options: list[CacheOption]
 
 
+class RuleTried(TypedDict):
+    min: int
+    max: int
+    target: float
+    mean_replicas: float
+    cost_per_month: float | None
+    use: float  # of the tightest limit, in the worst window and under the worst margin
+
+
+class Autoscaling(TypedDict):
+    """The recommended design under a scaling rule, beside the fixed size that does as well."""
+
+    rule: str  # as `--autoscale` takes it
+    met: bool  # in every window, with and without the plan's margins
+    window_s: float
+    gpu_hours: float  # over the trace, at the central step cost
+    replica_count: ReplicaCount
+    fixed_replicas: int
+    fixed_gpu_hours: float
+    reserved_replicas: int | None  # None without a reserved price
+    reserved_gpus: int | None
+    cost_per_month: float | None
+    fixed_cost_per_month: float | None  # at the lower of the two prices
+    saving_per_month: float | None
+    saving: float  # as a share of that cost, or without a price of those GPU-hours
+    replay_command: str
+    predicted: ReplaySummary  # what that prints with --json --no-explain
+    series: dict[str, list[float]]
+    rules_tried: list[RuleTried]  # the last few of the search, all of which hold
+    replays: int
+
+
 class StressResults(LoadSweep):
     replica_loss: ReplicaLoss
     growth: list[GrowthRow]
@@ -302,6 +340,7 @@ class CapacityPlan(PlanHeader, StressResults, Evidence):
     clients: NotRequired[WaitingClients | None]
     session_capacity: NotRequired[SessionCapacities | None]
     caching: NotRequired[CacheSearch | None]
+    autoscaling: NotRequired[Autoscaling | None]
     gpus_range_reuse: NotRequired[list[int] | None]  # the minimum with most reuse, and with none
     unseen_bursts: NotRequired[UnseenBursts | None]  # None unless the trace came from metrics
     guesses: NotRequired[list[str]]  # as in a replay's summary

@@ -11,6 +11,7 @@ from planner.deployment.setting import MAX_COUNT
 from planner.deployment.slo import Objective
 from planner.metrics import backlog
 from planner.metrics.buckets import buckets_of, split_into_buckets
+from planner.metrics.scaling import paid_seconds
 from planner.metrics.verdict import SloCheck, worst
 from planner.replay import replay
 from planner.simulator.jit import Array
@@ -89,6 +90,7 @@ class Outcome:
     checks: tuple[SloCheck, ...] = ()  # none if the replay was stopped
     growth_per_s: float = 0.0  # of the backlog; looked for only where every check is met
     hit_rate: float = 0.0  # the share of prompt tokens
+    paid_s: tuple[float, ...] = ()  # with an autoscaler, the time with 0, 1, 2… replicas
 
     @property
     def use(self) -> float:
@@ -139,6 +141,8 @@ class Evaluator:
             buckets = [buckets_of(result, objective) for objective in self.objectives]
         hit_rate = int(result.requests["cached"].sum()) / int(result.requests["prompt"].sum())
         outcome = Outcome(tuple(worst(result, each) for each in buckets), hit_rate=hit_rate)
+        if result.lives:
+            outcome = replace(outcome, paid_s=tuple(paid_seconds(result).tolist()))
         return (
             replace(outcome, growth_per_s=backlog.growth_per_s(result)) if outcome.met else outcome
         )

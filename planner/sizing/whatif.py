@@ -82,7 +82,7 @@ def headroom(trace: Trace, question: Question, costs: Costs, tick: Callable[[], 
 
 
 def _trial(question: Question, costs: Costs) -> Trial:
-    design = design_of(question.given(), question, costs)
+    design = design_of(question.given() | {"autoscale": question.rule()}, question, costs)
     return Trial(design, design.deployment.replicas)
 
 

@@ -164,3 +164,16 @@ def test_the_bundled_agents_are_offered_and_kept_active(visit, servecast):
     sessions = servecast(*visitor.command("replay"), "--json").json["sessions"]
     assert f"Throughput given up | {sessions['throughput_given_up']:.1%}" in visitor.text
     assert "from 8 active sessions" in visitor.text
+
+
+def test_a_rule_is_replayed_from_a_link_and_searched_for(visit, log, servecast):
+    visitor = visit(autoscale="max=3,target=2,startup=1s,interval=1s,cooldown=2s", price="2")
+    replayed = servecast(*visitor.command("replay"), "--json").json
+    assert f"{replayed['replica_count']['mean']:.2f} paid for on average" in visitor.text
+    assert f"${2 * 730 * replayed['replica_count']['mean']:,.0f}" in visitor.text
+    visitor.go("size")
+    visitor.set("also", ["autoscale"])
+    visitor.set("reserved", "1")
+    visitor.click("search")
+    assert not visitor.errors and "fixed replica" in visitor.text
+    assert {"--reserved-price", "autoscale"} <= set(visitor.command("plan"))
