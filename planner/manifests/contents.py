@@ -1,7 +1,6 @@
 """Which files a plan has. This needs neither its model nor its GPU to be at hand."""
 
 import math
-from typing import Any, cast
 
 from planner.engines.servers.fleet import KUBERNETES_FILE
 from planner.errors import InputError
@@ -25,7 +24,7 @@ def contents(plan: CapacityPlan) -> dict[str, str]:
     fleet = plan["recommended"]
     if fleet["scheduler"] not in SERVED:
         return {}
-    scales = (scaling := cast(Any, plan).get("autoscaling")) and scaling["met"]
+    scales = (scaling := plan.get("autoscaling")) and scaling["met"]
     files = {
         KUBERNETES_FILE: "The servers, their router and Service"
         + (", and the scaling rule for KEDA" if scales else ""),

@@ -6,7 +6,7 @@ import textwrap
 import zipfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import yaml
 
@@ -92,7 +92,7 @@ def _fleets(plan: CapacityPlan) -> tuple[Fleet, Fleet, list[str]]:
     if (name := plan.get("name") or "") in ("", default_name(plan)):
         name = recommended["model"] or "llm"
     fixed = fleet_of(name, deploy(recommended["settings"]))
-    if not (scaling := cast(Any, plan).get("autoscaling")):
+    if not (scaling := plan.get("autoscaling")):
         return fixed, fixed, []
     if not scaling["met"]:
         return fixed, fixed, ["The scaling rule misses the SLO, so this is the fixed fleet."]
