@@ -59,7 +59,7 @@ class LoadCurve:
     def times_at(self, shares: Floats) -> Floats:
         """When each of these shares of all requests has arrived."""
         arrived = np.append(0, np.cumsum(self.rates * np.diff(self.edges_s)))
-        return np.interp(shares * arrived[-1], arrived, self.edges_s)
+        return np.asarray(np.interp(shares * arrived[-1], arrived, self.edges_s))
 
 
 def read_curve(path: Path, service: str | None = None) -> LoadCurve:
