@@ -1,6 +1,7 @@
 """`--active-sessions`: steady traffic drawn from a trace's sessions, which can be drawn again."""
 
-from dataclasses import dataclass, field, fields
+import copy
+from dataclasses import dataclass, field, fields, replace
 
 from planner.trace.draw import SessionPool
 from planner.trace.options import MAX_PAUSE_S, Shape, parse_duration
@@ -20,6 +21,12 @@ class Draw:
         trace = self.pool.active(count, self.duration_s, self.ramp_s)
         columns = {item.name: getattr(trace, item.name) for item in fields(Trace)}
         return ActiveSessions(**columns, active=count, draw=self)
+
+    def again(self, seed: int) -> "Draw":
+        """From the same sessions, with clients at other points in them."""
+        pool = copy.copy(self.pool)
+        pool.seed = (pool.seed + 1 + seed) % 2**32
+        return replace(self, pool=pool)
 
 
 @dataclass(frozen=True, kw_only=True)

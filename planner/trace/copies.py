@@ -46,11 +46,15 @@ def scale_sessions(trace: Trace, k: float, seed: int, share_common: bool) -> Tra
     arrival = trace.arrival_ns[rows] + np.where(copy > 0, shifts, 0).astype(np.int64)
     common = 0
     if share_common and trace.prefixes:
-        is_common = common_blocks(trace.prefixes, session)[0]
-        renumbered = np.argsort(np.argsort(~is_common, kind="stable"))[trace.prefixes.ids]
-        trace = replace(trace, prefixes=replace(trace.prefixes, ids=renumbered))
-        common = int(is_common.sum())
+        trace, common = common_first(trace, common_blocks(trace.prefixes, session)[0])
     return copied(trace, rows, copy, arrival, common)
+
+
+def common_first(trace: Trace, is_common: Mask) -> tuple[Trace, int]:
+    """The trace with its common blocks numbered before the others, and how many they are."""
+    assert trace.prefixes
+    renumbered = np.argsort(np.argsort(~is_common, kind="stable"))[trace.prefixes.ids]
+    return replace(trace, prefixes=replace(trace.prefixes, ids=renumbered)), int(is_common.sum())
 
 
 def _leeway(trace: Trace, session: Ints) -> tuple[Ints, Ints]:
