@@ -111,6 +111,20 @@ def test_a_search_leaves_the_rule_out_and_current_keeps_it(tmp_path):
     assert str(deploy(Question({}, ["ttft.p99=1s"], current=listed).today()).autoscale) == RULE
 
 
+@pytest.mark.parametrize(
+    ("others", "old", "new"),
+    [
+        ({"prefill_replicas": 1}, "    name: chat-decode\n  min", "    name: chat-prefill\n  min"),
+        ({}, "- --host", "- -dp=2\n        - --host"),
+    ],
+)
+def test_a_rule_that_does_not_add_one_replica_at_a_time_is_named(tmp_path, others, old, new):
+    text = files_for(SMALL | others | {"autoscale": RULE})["kubernetes.yaml"]
+    (path := tmp_path / "fleet.yaml").write_text(text.replace(old, new, 1))
+    config = read_server(path)
+    assert "autoscale" not in config.settings and "a fixed number" in config.warnings[-1]
+
+
 def scaled(tmp_path, kind, **spec):
     server = {"image": "vllm/vllm-openai", "args": ["qwen3-8b"]}
     pods = {"template": {"spec": {"containers": [server]}}}

@@ -1,7 +1,7 @@
 """The `--autoscale` rule of a KEDA ScaledObject or a HorizontalPodAutoscaler."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from planner.deployment import Autoscale
@@ -23,19 +23,23 @@ _TERM = r"sum\((?:[\w:]+|rate\([\w:]+\[\w+\]\))\)"
 _TOTAL = re.compile(rf"{_TERM}(?:\+{_TERM})*(?:/\d+)?|sum\([\w:]+(?:\+[\w:]+)+\)")
 
 
-def rule_for(objects: Sequence[Document], names: set[str]) -> tuple[str | None, list[str]]:
-    """The rule that scales the workloads of these names, and warnings."""
+def rule_for(
+    objects: Sequence[Document], scalable: Mapping[str, bool]
+) -> tuple[str | None, list[str]]:
+    """The rule for the workloads of these names, and warnings. Only some may be `scalable`."""
     scalers = [
         each
         for each in objects
         if each.get("kind") in ("ScaledObject", "HorizontalPodAutoscaler")
-        and str(at(each, "spec", "scaleTargetRef", "name") or "") in ("", *names)
+        and _target(each) in ("", *scalable)
     ]
     if not scalers:
         return None, []
     try:
         if len(scalers) > 1:
             raise InputError("There are several.")
+        if not scalable.get(_target(scalers[0]), all(scalable.values())):
+            raise InputError("It scales a prefill pool, or pods that each hold several replicas.")
         keda = scalers[0]["kind"] == "ScaledObject"
         stated, behavior = (_keda if keda else _hpa)(as_map(scalers[0].get("spec")))
         startup = at(scalers[0], "metadata", "annotations", STARTUP)
@@ -60,6 +64,10 @@ def rule_for(objects: Sequence[Document], names: set[str]) -> tuple[str | None, 
     if limits or at(behavior, "scaleUp"):
         warnings.append("The autoscaler's own policies for scaling are replayed as the defaults.")
     return str(rule), warnings
+
+
+def _target(scaler: Document) -> str:
+    return str(at(scaler, "spec", "scaleTargetRef", "name") or "")
 
 
 def _keda(spec: Document) -> tuple[dict[str, Any], Any]:

@@ -90,7 +90,8 @@ def read_server(
             raise unknown("server", name, names)
         chosen = [each for each in servers if name in ("", each.name)]
         config = _of_servers(chosen, head, given, counts_copies)
-        fleet, doubts = around(objects, chosen, servers, config.settings, given, counts_copies)
+        flagged = [(each, _flags(each, head)[0]) for each in chosen]
+        fleet, doubts = around(objects, flagged, servers, config.settings, given, counts_copies)
         return ServerConfig(config.settings | fleet, (*config.warnings, *doubts))
 
 
