@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from planner.engines.gateways import difference, gateway_for
 from planner.manifests.contents import NOT_RUN, contents
 from planner.metrics.results import BACKLOG
 from planner.report import agents, autoscaling, cache_charts, charts, findings, rivals, speculation
@@ -101,9 +102,13 @@ def _decision(plan: CapacityPlan) -> Iterator[Block]:
 def _manifests(plan: CapacityPlan) -> Iterator[Block]:
     if files := contents(plan):
         name = shlex.quote(plan.get("name") or "NAME")
-        yield Block("text", f"This writes the files below, each with its caveats. {NOT_RUN}")
+        yield Block("text", f"Once the plan is saved, this writes the files below. {NOT_RUN}")
         yield Block("code", f"servecast plans show --manifests deploy -- {name}")
         yield Block("table", list(files.items()), ("File", "Holds"))
+        fleet = plan["recommended"]
+        gateway = gateway_for(fleet["scheduler"], bool(fleet["prefill_replicas"]))
+        if fleet["gpus"] > fleet["tp"] and (differs := difference(gateway, fleet["router"])):
+            yield Block("text", differs)
 
 
 def _warnings(plan: CapacityPlan) -> Iterator[Block]:

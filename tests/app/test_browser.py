@@ -94,7 +94,7 @@ def test_from_an_upload_to_a_report(browser, url, servecast, tmp_path, monkeypat
     command(page, "plan")
     expect(page.get_by_role("combobox", name="Model")).to_have_value("llama-3.1-8b")
     expect(page.locator('input[aria-label="Traffic multiple"]')).to_have_value("6")
-    page.get_by_text("Other GPUs, prices and today's fleet").click()
+    page.get_by_text("Other GPUs, prices").click()
     held = page.get_by_role("combobox", name="Hold as in What-if")
     for label, flag in HELD.items():  # for a short search
         choose(held, label)

@@ -49,6 +49,8 @@ def test_the_report_and_the_zip_have_each_file():
         assert "kubernetes.yaml" in report and "not been run on a GPU cluster" in report
         assert ("compose.yaml" in report) == ("compose.yaml" in manifests.files)
     assert "compose.yaml starts 8 of the 20 replicas" in " ".join(manifests.notes)
+    plan["recommended"]["router"] = "prefix-aware"
+    assert "guesses a replica's cache" in as_markdown(plan)
     assert "kubernetes.yaml" not in as_markdown(plan_for(SMALL | {"scheduler": "tgi"}))
 
 
