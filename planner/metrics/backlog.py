@@ -20,6 +20,7 @@ FEWEST_REQUESTS = 50
 SUSPECT_RISE = 1.05  # a smaller rise in the backlog is noise
 SHORTFALL = 0.01  # of the arriving requests
 LAPS = (2, 8)  # near saturation a backlog takes many laps to level off
+CLEAR = 0.25  # a lap cannot add more than it leaves unfinished, so this share of that is safe
 SETTLED = 100  # a lap as long as this many requests end to end leaves no such doubt
 
 
@@ -35,6 +36,9 @@ def growth_per_s(result: Replay) -> float:
     first = int(np.searchsorted(trace.arrival_ns, start + span // 2))
     period = span - span // 2 + span // len(trace)
     long_lap = period / NS > SETTLED * longest_s(trace, deployment, cost.step)
+    unfinished = int((result.requests["last_token"] > start + span).sum())
+    if long_lap and unfinished < CLEAR * SHORTFALL * (len(trace) - first):
+        return 0.0
     for laps in LAPS[:1] if long_lap else LAPS:
         longer = replay(_continued(trace, first, period, laps), deployment, cost)
         early, late = (_backlog(longer, start + span + period * (laps - k), period) for k in (2, 1))

@@ -85,7 +85,7 @@ def chart(series: Mapping[str, list[Any]], marks: Mapping[str, int]) -> Any:
     import altair as alt
 
     from planner.report.charts import WIDE, level, panel, time_axis
-    from planner.report.theme import COLOURS, GUIDE
+    from planner.report.theme import COLOURS, GUIDE, LIMIT
 
     starts = series["time_s"]
     times = [*starts, 2 * starts[-1] - starts[-2]]
@@ -98,18 +98,23 @@ def chart(series: Mapping[str, list[Any]], marks: Mapping[str, int]) -> Any:
         ]
         for key, name in names.items()
     )
-    colours = alt.Scale(domain=list(names.values()), range=[COLOURS[4], COLOURS[0], COLOURS[1]])
-    colour = alt.Color("of:N", scale=colours, legend=alt.Legend(orient="bottom", title=None))
+    colours = alt.Scale(domain=list(names.values()), range=[COLOURS[4], COLOURS[0], LIMIT])
+    legend = alt.Legend(orient="bottom", title=None, columnPadding=30)
+    colour = alt.Color("of:N", scale=colours, legend=legend)
     top = 1.15 * max(*series["replicas"], *marks.values())
     axis, scale = alt.Axis(tickMinStep=1, format="d"), alt.Scale(domain=[0, top], nice=False)
     y = alt.Y("value:Q", title="Replicas", axis=axis, scale=scale, stack=None)
     sizes = [
         panel(each, "", WIDE - 40)
-        .mark_area(opacity=0.6, interpolate="step-after")
+        .mark_area(opacity=0.4, interpolate="step-after")
         .encode(x, y, colour)
         for each in (paid, serving)
     ]
-    sizes += [level(size, name, GUIDE) for name, size in marks.items() if size]
+    sizes += [
+        level(size, name, COLOURS[2] if name == "reserved" else GUIDE)
+        for name, size in marks.items()
+        if size
+    ]
     rate = alt.Scale(domain=[0, 1.15 * max(series["arrivals_per_s"])], nice=False)
     right = alt.Axis(orient="right", grid=False, tickCount=5)
     load = (

@@ -29,6 +29,7 @@ from planner.sizing.results import (
     SessionCapacities,
 )
 from planner.sizing.search import Search
+from planner.sizing.shortlist import shortlisted
 from planner.sizing.space import Space, build_space
 from planner.sizing.speculation import assess_speculation
 from planner.sizing.trial import Conditions, Evaluator, Trial
@@ -87,6 +88,7 @@ def make_plan(
         replicas = space.designs[0].deployment.replicas if held else None
         search = Search(evaluator, space.designs, run, by_cost, replicas, tick=bar.tick)
         bar.stage(0.4)
+        search, setups, narrowed = shortlisted(search, setups, cluster)
         if not (found := setups.cheapest(search, Conditions())):
             raise Unattainable.of(setups.fullest(search), Conditions(), describer, space.left_out)
         minimum = setups.tuned(search, found)
@@ -125,7 +127,7 @@ def make_plan(
         notices += burst_notices(trace, bursts, minimum.gpus)
         replays = len({trial.to_completion() for trial in search.tried})
     scaling, doubts = autoscaling.plan_autoscaling(describer, robust, cluster, bar.tick)
-    notices += doubts
+    notices += [*doubts, *narrowed]
     created = datetime.now(UTC).isoformat(timespec="seconds")
     plan: CapacityPlan = {
         **PlanHeader(format=FORMAT, servecast=__version__, created=created),

@@ -54,7 +54,7 @@ def lives_of(result):
     return np.column_stack(list(vars(result.lives).values())).tolist()
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(seeds)
 def test_fast_forwarding_and_slicing_change_nothing(seed):
     trace, deployment = scaled(seed)

@@ -15,6 +15,7 @@ from planner.engines import deploy
 from planner.errors import InputError
 from planner.replay import replay
 from planner.report import document
+from planner.sizing import shortlist
 from planner.sizing.billing import Tariff
 from planner.sizing.question import Question
 from planner.trace.read import read_trace
@@ -145,3 +146,13 @@ def test_a_question_that_cannot_be_answered_is_refused(asked, cause):
 def test_a_reserved_price_needs_a_price_on_demand(hill):
     with pytest.raises(InputError, match="two prices"):
         planned(hill, search="autoscale", reserved_price=2, gpu="h100")
+
+
+def test_a_long_traces_design_is_chosen_at_its_peak(hill, searched, monkeypatch):
+    monkeypatch.setattr(shortlist, "LONG", 1000)
+    monkeypatch.setattr(shortlist, "STRETCH", 500)
+    asked = {"search": ["autoscale", "max-num-seqs=2,8"], "max_num_seqs": None}
+    plan = planned(hill, autoscale=QUICK, price=4, reserved_price=2, **asked).data
+    assert plan["recommended"]["max_num_seqs"] == 8
+    assert plan["autoscaling"]["rule"] == searched.data["autoscaling"]["rule"]
+    assert any("busiest 500 requests" in warning for warning in plan["warnings"])
