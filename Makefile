@@ -3,8 +3,10 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 SERVECAST_REFERENCE_DATA ?= ../shared/data
+OUT ?= .demo/$@
 
 .PHONY: demo test lint profiles accuracy launch-lines schedulers manifests
+.PHONY: gpu-check engine-check
 
 demo: .venv/.base
 	$(BIN)/servecast plan traces/synthetic_chat.csv --model llama-3.1-8b --gpu h100 \
@@ -47,6 +49,15 @@ manifests: .venv/.dev
 	$(PIP) --upgrade --target .demo/upstream vllm-router==0.1.17 sglang-router==0.3.2 \
 		cloudcoil-models-keda cloudcoil-models-prometheus-operator
 	PYTHONPATH=.demo/upstream $(BIN)/pytest tests/manifests/upstream.py
+
+# Needs only PyTorch, and installs nothing. At most 8 minutes.
+gpu-check:
+	$(PYTHON) -m calibration.harness.gpu_check --out "$(OUT)"
+
+# Calibrates vLLM's CPU build, then predicts its server. About 4 minutes, on two idle cores.
+engine-check: .venv/.base
+	@test -n "$(ENGINES_PYTHON)" || { echo "Set ENGINES_PYTHON; see docs/calibration.md." >&2; exit 2; }
+	$(BIN)/python -m benchmarks.vllm_steps --python "$(ENGINES_PYTHON)" --out "$(OUT)"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -10,6 +10,7 @@ from app import session
 from app.offered import file_name
 from app.settings import Settings, pick
 from app.uploads import Fitted, shown_name
+from planner.cost.profile import as_default
 from planner.cost.select import Costs
 from planner.errors import InputError
 from planner.sizing.question import as_flags
@@ -45,12 +46,13 @@ def fit_upload(name: str, content: bytes) -> Fitted:
         return Fitted(shown_name(name), content, _fit(store, file_name(name), content))
 
 
-def save(fitted: Fitted) -> str:
-    """As `calibrate import` and `calibrate fit` would. Returns the profile's name."""
+def save(fitted: Fitted, insist: bool = False) -> str:
+    """As `calibrate fit` would, and with `insist` as `calibrate use`. Says what was done."""
     with open_store() as store:
         calibration = _fit(store, file_name(fitted.file), fitted.content)
-        store.save_profile(calibration.profile, calibration.run)
-    return calibration.profile.name
+        profile = as_default(calibration.profile) if insist else calibration.profile
+        store.save_profile(profile, calibration.run)
+    return f"Stored the profile {profile.name}{', not as the default' if profile.withheld else ''}."
 
 
 def _fit(store: Store, name: str, content: bytes) -> "Calibration":

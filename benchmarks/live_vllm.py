@@ -15,7 +15,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
@@ -39,6 +39,10 @@ CALIBRATED = "wide"
 LOADS = {"light": 0.5, "heavy": 1.5}  # requests per second
 SECONDS, REPEATS = 24, 3
 METRICS = {"ttft_mean_ms": "TTFT", "tpot_mean_ms": "TPOT"}
+FLAGS = (
+    *("--dtype", "bfloat16", "--enforce-eager", "--max-model-len", "2048", "--block-size", "32"),
+    *("--kv-cache-memory-bytes", "536870912"),
+)
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -61,15 +65,16 @@ def bursty(rate: float, seed: int) -> Trace:
 
 
 @contextmanager
-def serving(vllm: str, core: int, seqs: int, tokens: int, log: Path) -> Iterator[str]:
+def serving(
+    vllm: str, core: int, seqs: int, tokens: int, log: Path, front_end: Sequence[int] = ()
+) -> Iterator[str]:
+    """`front_end` holds other cores for the API server, which otherwise shares the engine's."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = (
-        f"--host 127.0.0.1 --port {port} --dtype bfloat16 --enforce-eager --max-model-len 2048 "
-        "--block-size 32 --kv-cache-memory-bytes 536870912 "
-        f"--max-num-seqs {seqs} --max-num-batched-tokens {tokens}"
+        f"--host 127.0.0.1 --port {port} --max-num-seqs {seqs} --max-num-batched-tokens {tokens}"
     )
-    command = ["taskset", "-c", str(core), vllm, "serve", MODEL, *flags.split()]
+    command = ["taskset", "-c", str(core), vllm, "serve", MODEL, *FLAGS, *flags.split()]
     with log.open("w") as output:
         server = subprocess.Popen(
             command, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, process_group=0
@@ -80,6 +85,8 @@ def serving(vllm: str, core: int, seqs: int, tokens: int, log: Path) -> Iterator
             if server.poll() is not None:
                 sys.exit(f"vLLM did not start. See {log}.")
             time.sleep(1)
+        for thread in Path(f"/proc/{server.pid}/task").iterdir() if front_end else ():
+            os.sched_setaffinity(int(thread.name), front_end)
         yield url
     finally:
         server.terminate()
@@ -96,9 +103,10 @@ def _healthy(url: str) -> bool:
         return False
 
 
-def servecast(folder: Path, *words: object) -> Any:
+def servecast(folder: Path, *words: object, engine_flags: Sequence[str] = ()) -> Any:
     program, database = Path(sys.executable).with_name("servecast"), folder / "servecast.db"
     command = [str(word) for word in (program, *words, "--db", database, "--json")]
+    command += ["--", *engine_flags] if engine_flags else []
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 

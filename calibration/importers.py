@@ -20,9 +20,13 @@ class Imported:
     runs: list[Run]
     profile: str | None = None
     unused: tuple[str, ...] = ()  # files of kernels that no step cost is composed from
+    problems: tuple[str, ...] = ()  # with files of a folder, whose others were imported
 
 
 def import_path(store: Store, path: Path, labels: Labels) -> Imported:
+    if isdir(path) and (files := sorted(path.glob("*.jsonl"))):  # noqa: PTH112
+        _refuse(labels, path)
+        return _import_each(store, files)
     if isdir(path) or path.suffix == ".parquet":  # noqa: PTH112
         from calibration.kernels.tables import import_kernels
 
@@ -47,6 +51,20 @@ def import_path(store: Store, path: Path, labels: Labels) -> Imported:
         store.save_profile(replace(profile, gpu=gpu_key(profile.gpu)))
         return Imported(0, [], profile.name)
     return Imported(sum(added for _, added in imported), [run for run, _ in imported])
+
+
+def _import_each(store: Store, files: list[Path]) -> Imported:
+    """A part of `make gpu-check` that was cut off may have left a file with nothing in it."""
+    imported, problems = [], []
+    for file in files:
+        try:
+            imported += import_harness(store, file)
+        except InputError as error:
+            problems.append(str(error))
+    if not imported:
+        raise InputError(" ".join(problems))
+    store.mark_latest(runs := [run for run, _ in imported])
+    return Imported(sum(added for _, added in imported), runs, problems=tuple(problems))
 
 
 def _refuse(labels: Labels, path: Path) -> None:

@@ -6,8 +6,9 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from planner.errors import InputError
 
@@ -55,7 +56,7 @@ def _encoding(sample: bytes) -> str:
 
 def read_json(kind: type[T], text: str | bytes, origin: str, newest_format: int = 1) -> T:
     """Parse JSON into a dataclass, naming the first field that is wrong."""
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
     try:
         data = json.loads(text)
@@ -66,12 +67,20 @@ def read_json(kind: type[T], text: str | bytes, origin: str, newest_format: int 
     if isinstance(version, int) and version > newest_format:
         raise InputError(f"{origin} has format {version}, from a newer servecast. Upgrade it.")
     try:
-        return TypeAdapter(kind).validate_python(data)
+        return cast(T, _adapter(cast(Any, kind)).validate_python(data))
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "top level"
         problem = first["msg"].removeprefix("Value error, ").rstrip(".")
         raise InputError(f"{origin}: {place}: {problem}.") from error
+
+
+@cache
+def _adapter(kind: type) -> Any:
+    """Building one takes far longer than a small record takes to read."""
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,8 @@ def test_commands_run(page, servecast, tmp_path, monkeypatch):
         f"arrival_s,prompt_tokens,output_tokens,ttft_ms,e2e_ms\n{timed}"
     )
     shutil.copy(ROOT / "tests/released/1/steps.jsonl", ".")
+    Path("results").mkdir()
+    shutil.copy("steps.jsonl", "results")
     if any(words[0] == "plans" for words in shown(page)):
         for name in ("NAME", "OTHER"):
             servecast(
@@ -55,7 +58,8 @@ def test_commands_run(page, servecast, tmp_path, monkeypatch):
 
     for words in shown(page):
         name = max((c for c in commands() if " ".join(words).startswith(c)), key=len)
-        assert {word for word in words if word.startswith("--")} <= set(commands()[name]), words
+        own = takewhile(lambda word: word != "--", words)  # any others are an engine's
+        assert {word for word in own if word.startswith("--")} <= set(commands()[name]), words
         if not ELSEWHERE.search(" ".join(words)):
             servecast(*words)
 

@@ -10,8 +10,10 @@ from app.scenario import KEPT_FOR, WhatIf
 from app.settings import NONE, deployment
 from calibration.cli.display import profile_facts, profile_lines
 from calibration.serving.runs import LABELS
-from calibration.steps.profile import Calibration, fit_run
+from calibration.steps.composed import architecture
+from calibration.steps.profile import RAW, Calibration, fit_run
 from calibration.steps.residuals import fit_chart, residual_panels
+from calibration.steps.summary import summarize, summary_lines
 from planner.catalog.gpus import GPUS
 from planner.cost.bundled import ENGINES, bundled_profile, serving
 from planner.cost.profile import Profile
@@ -48,13 +50,16 @@ def page() -> None:
     profile = listed[kind, name]
     _heading(profile, kind, name)
     ui.facts(profile_lines(profile_facts(profile, None))[1:-1])
-    ui.warnings(profile.caveats)
-    if kind == UPLOADED:
-        _fit(visitor.fitted[name].calibration)
-    elif kind == SAVED and (run_id := saved[name].run_id):
+    calibration = visitor.fitted[name].calibration if kind == UPLOADED else None
+    if kind == SAVED and (run_id := saved[name].run_id):
         with open_store() as store:
             run = store.run(run_id)
-        _fit(_refit(f"{run.digest} {run.updated_at}", run))
+        calibration = _refit(f"{run.digest} {run.updated_at}", name.endswith(RAW), run)
+    if kind != BUNDLED:
+        _summary(profile, calibration, stored=kind == SAVED)
+    ui.warnings(profile.caveats)
+    if calibration:
+        _fit(calibration)
     else:
         ui.text(
             "", "It holds no timed steps to plot. Import a harness file to see a fit's residuals."
@@ -100,10 +105,13 @@ def _heading(profile: Profile, kind: str, name: str) -> None:
             help="The file that `--profile` takes.",
             on_click="ignore",
         )
-        tip = "It becomes the default for its model and GPU, for all who use this database."
-        save = st.button("Save for everyone", "keep", tip) if kind == UPLOADED else False
-    if save:
-        ui.notice("info", f"Stored the profile {profiles.save(visitor.fitted[name])}.")
+        becomes = "is stored, but is not" if profile.withheld else "becomes"
+        tip = f"It {becomes} the default for its model and GPU, for all who use this database."
+        save = kind == UPLOADED and st.button("Save for everyone", "keep", tip)
+        may_insist = kind == UPLOADED and profile.withheld and not profile.withheld.final
+        insist = bool(may_insist) and st.button("Make it the default anyway", "insist")
+    if save or insist:
+        ui.notice("info", profiles.save(visitor.fitted[name], insist))
     if use:
         flags = deployment(visitor.settings) | (asdict(profile.target) if profile.target else {})
         flags["gpu"] = profile.gpu if profile.gpu in offered.gpus() else NONE
@@ -116,9 +124,17 @@ def _heading(profile: Profile, kind: str, name: str) -> None:
 
 
 @st.cache_resource(max_entries=4, ttl=KEPT_FOR, show_spinner="Fitting")
-def _refit(version: str, _run: Run) -> Calibration:
+def _refit(version: str, raw: bool, _run: Run) -> Calibration:
     with open_store() as store:
-        return fit_run(store, _run)
+        return fit_run(store, _run, raw)
+
+
+def _summary(profile: Profile, calibration: Calibration | None, stored: bool) -> None:
+    summary = summarize(profile, architecture(calibration.run) if calibration else None)
+    ui.heading("What it changes")
+    ui.facts(summary_lines(summary, stored))
+    if stored:
+        ui.command(summary["next"])
 
 
 def _fit(calibration: Calibration) -> None:

@@ -1,14 +1,18 @@
 """Runs and profiles as JSON objects, and those objects as tables."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from calibration.harness.records import OK, REPLAYED, achieved, beside
 from planner.cli.console import out, print_facts, print_table
 
 if TYPE_CHECKING:
+    from calibration.steps.summary import Summary
     from planner.cost.profile import Profile
+    from planner.cost.step import StepCost
     from planner.store.store import Store
     from planner.store.tables import Run
 
@@ -31,31 +35,44 @@ def profile_facts(profile: "Profile", run_id: int | None) -> Facts:
 
 def describe(store: "Store", profile: "Profile", run: "Run | None") -> Facts:
     facts = profile_facts(profile, run.id if run else None)
-    return {**facts, "phases": _phases(store, run) if run else []}
+    return {**facts, "phases": _phases(store, run, profile.step) if run else []}
 
 
 def describe_run(store: "Store", run: "Run") -> Facts:
-    from calibration.harness.records import achieved
-
     facts = run_facts(run, store.sample_counts().get(run.id, 0))
     facts |= {name: run.details.get(name) for name in ("versions", "dtype", "checks", "rates")}
     facts |= {"warnings": run.details.get("caveats", []), "skipped": {}, "phases": []}
     if run.kind == "steps":
         steps = store.steps(run)
-        facts["skipped"] = steps.status[steps.status != "ok"].value_counts().to_dict()
+        facts["skipped"] = steps.status[~steps.status.isin((OK, REPLAYED))].value_counts().to_dict()
         facts["phases"] = _phases(store, run)
         if facts["rates"]:
             facts["rates"] |= achieved(steps.fillna(0).itertuples())
     return facts
 
 
-def _phases(store: "Store", run: "Run") -> list[Facts]:
+def _phases(store: "Store", run: "Run", fitted: "StepCost | None" = None) -> list[Facts]:
     from calibration.steps.composed import side_by_side
     from calibration.steps.profile import timed_steps
 
-    steps = timed_steps(store, run)
+    if (steps := timed_steps(store, run, (OK, REPLAYED))).empty:
+        return []
     # By way of JSON, so that NaN becomes null.
-    return json.loads(side_by_side(run, steps).to_json(orient="records")) if len(steps) else []
+    return list(json.loads(side_by_side(run, steps, fitted).to_json(orient="records")))
+
+
+def shown_db(db: str | None) -> str | None:
+    """`--db`, for a printed command to repeat. A server's URL may hold a password."""
+    if db is None or db == os.environ.get("SERVECAST_DB"):
+        return None
+    return "DB" if "://" in db else db
+
+
+def print_summary(summary: "Summary") -> None:
+    from calibration.steps.summary import summary_lines
+
+    print_facts(summary_lines(summary))
+    out.print(f"Next: {summary['next']}")
 
 
 def print_profile(facts: Facts) -> None:
@@ -79,8 +96,6 @@ def profile_lines(facts: Facts) -> list[tuple[str, str]]:
 
 
 def print_run(facts: Facts) -> None:
-    from calibration.harness.records import beside
-
     named = ("origin", "gpu", "device", "driver", "engine", "dtype")
     lines = [("Run", f"{facts['id']}, of {facts['created_at']}"), ("Model", _target(facts))]
     lines += [
@@ -104,6 +119,8 @@ def print_lists(runs: Sequence[Facts], profiles: Sequence[Facts]) -> None:
     if profiles:
         cells = [(p["name"], p["source"], p["engine"], _band(p)) for p in profiles]
         print_table(("Profile, newest first", "Source", "Timed in", "Band"), cells, text=3)
+    if withheld := [profile["name"] for profile in profiles if profile["withheld"]]:
+        out.print(f"\nUsed only with --profile, not the default: {', '.join(withheld)}.")
 
 
 def _band(facts: Facts) -> str:
@@ -127,6 +144,7 @@ def _print_phases(phases: Sequence[Facts]) -> None:
     titles = {
         "measured_ms": "Measured",
         "measured_attention_ms": "in attention",
+        "fitted_ms": "Fitted",
         "composed_ms": "Composed",
         "composed_attention_ms": "in attention",
     }

@@ -128,6 +128,7 @@ def endpoint(
             "SGLang keeps prefills apart from decodes, so they cannot be timed from outside. "
             "Start it with --enable-mixed-chunk to calibrate."
         )
+    warn(server.warnings())
     setup = Setup.of(server, given, guest.concurrency or PROBES_AT_ONCE)
     with open_store(db) as store:
         calibrator, limits = Calibrator(store, client, setup, fresh), setup.limits
@@ -147,7 +148,7 @@ def endpoint(
         except InputError as error:
             raise InputError(f"{error} {RESUMES}" if calibrator.run else str(error)) from None
         try:
-            report_fits(store, [run], as_json, plot=plot)
+            report_fits(store, [run], db, as_json, plot=plot)
         except InputError:
             warn(doubts(store.steps(run)))
             raise
@@ -168,12 +169,12 @@ def _usage(store: "Store", run: "Run", given: Mapping[str, Any]) -> str:
         "model": not run.details["architecture"],
     }
     unknown = [name for name, lacks in lacking.items() if lacks]
-    note = "Plans for this model, GPU and TP now use the profile."
+    note = ""
     if unknown:
         names = " and ".join(getattr(run, name) for name in unknown)
-        note = f"Nothing else is known of {names}, so --profile and --kv-cache-tokens stand in."
+        note = f"Nothing else is known of {names}, so --profile and --kv-cache-tokens stand in. "
     flags = as_flags({name: value for name, value in known.items() if name not in unknown})
-    return f"{note} To replay this server:\n  servecast replay TRACE {shlex.join(flags)}"
+    return f"{note}To replay this server:\n  servecast replay TRACE {shlex.join(flags)}"
 
 
 def serve_trace(
@@ -188,6 +189,7 @@ def serve_trace(
 
     client = guest.client(url)
     server = asyncio.run(survey(client, guest.served_model_name, flags))
+    warn(server.warnings())
     settings = server.settings | dict(flags)
     if "num_gpu_blocks_override" in flags and "kv_cache_tokens" not in flags:
         settings.pop("kv_cache_tokens", None)

@@ -1,6 +1,7 @@
 """`calibrate import` and `calibrate fit`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ from planner.errors import InputError
 from planner.files import replacing
 
 if TYPE_CHECKING:
+    from calibration.steps.profile import Calibration
     from planner.cost.profile import Profile
     from planner.store.store import Store
     from planner.store.tables import Run
@@ -24,9 +26,7 @@ PlotOption = Annotated[
 def import_(
     path: Annotated[
         Path,
-        Argument(
-            help="The harness's .jsonl, steps as .csv, a profile's .json, or a kernel folder."
-        ),
+        Argument(help="The harness's .jsonl, steps as .csv, a profile's .json, or a folder."),
     ],
     gpu: Annotated[str | None, Option(help="The GPU, if the files do not name it.")] = None,
     model: Annotated[str | None, Option(help="The model of a CSV file; any name.")] = None,
@@ -53,12 +53,18 @@ def import_(
     )
     with open_store(db) as store:
         imported = import_path(store, path, labels)
+    warn(imported.problems)
     if as_json:
         runs = [run.id for run in imported.runs]
         found = {"added": imported.added, "runs": runs, "profile": imported.profile}
-        print_json(found | {"unused": list(imported.unused)})
+        print_json(found | {"unused": list(imported.unused), "warnings": list(imported.problems)})
     elif imported.profile:
+        from calibration.cli.display import print_summary, shown_db
+        from calibration.steps.summary import summarize
+
         out.print(f"Stored the profile {imported.profile}.")
+        with open_store(db) as store:
+            print_summary(summarize(store.load_profile(imported.profile), db=shown_db(db)))
     else:
         numbers = ", ".join(str(run.id) for run in imported.runs)
         named = f"run {numbers}" if len(imported.runs) == 1 else f"runs {numbers}"
@@ -70,17 +76,22 @@ def import_(
 
 
 def fit(
+    path: Annotated[
+        Path | None,
+        Argument(help="Import this first: the harness's file, or the folder of `make gpu-check`."),
+    ] = None,
     run: Annotated[int | None, Option(help="The run's number, from `calibrate list`.")] = None,
     gpu: Annotated[str | None, Option(help="Take the latest run on this GPU.")] = None,
     model: Annotated[str | None, Option(help="Take the latest run of this model.")] = None,
     tp: Annotated[
         int | None, Option("--tp", "--tensor-parallel-size", help="Take the latest run at this TP.")
     ] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Keep PyTorch's times for the kernels that are not vLLM's.")
+    ] = False,
     composed_attention: Annotated[
         bool,
-        Option(
-            "--composed-attention", help="Replace PyTorch's attention times by vLLM's kernels'."
-        ),
+        Option("--composed-attention", help="Insist on vLLM's kernels, which are the default."),
     ] = False,
     plot: PlotOption = None,
     to: Annotated[Path | None, Option("--out", help="Also write the profile as JSON.")] = None,
@@ -88,7 +99,9 @@ def fit(
     as_json: JsonFlag = False,
 ) -> None:
     """Fit a profile to what was imported or measured last, and store it for later plans."""
-    from calibration.steps.importers import labelled_model
+    from calibration.importers import import_path
+    from calibration.steps.importers import Labels, labelled_model
+    from calibration.steps.substitute import has_substitutes
     from planner.catalog.gpus import gpu_key
     from planner.store.store import open_store
 
@@ -98,51 +111,76 @@ def fit(
         "tp": tp,
     }
     columns = {name: value for name, value in given.items() if value is not None}
+    if path and (columns or run is not None):
+        raise InputError(f"{path} says what to fit. Leave out --run, --gpu, --model and --tp.")
     with open_store(db) as store:
-        runs = [store.run(run)] if run is not None else store.latest_runs(**columns)
+        if path:
+            if path.suffix == ".json":
+                raise InputError(f"{path} holds no steps. `calibrate import` takes a profile.")
+            imported = import_path(store, path, Labels())
+            warn(imported.problems)
+            runs = imported.runs
+        else:
+            runs = [store.run(run)] if run is not None else store.latest_runs(**columns)
         if not runs:
             raise InputError(
                 f"{store.database.name} holds no {'such ' if columns else ''}measurements. "
                 "`servecast calibrate list` shows them; `calibrate run` or `import` adds some."
             )
-        report_fits(store, runs, as_json, plot, to, composed_attention)
+        if raw and (composed_attention or any("all_reduce" not in r.details for r in runs)):
+            raise InputError("--raw is for steps timed in PyTorch, without --composed-attention.")
+        if composed_attention and not all(map(has_substitutes, runs)):
+            raise InputError(
+                "--composed-attention needs a run of the harness on a built-in GPU. "
+                "Leave the option out."
+            )
+        report_fits(store, runs, db, as_json, plot, to, raw)
 
 
 def report_fits(
     store: "Store",
     runs: Sequence["Run"],
+    db: str | None,
     as_json: bool,
     plot: Path | None = None,
     to: Path | None = None,
-    composed_attention: bool = False,
+    raw: bool = False,
 ) -> None:
     """Fit, store and print a profile for each run of steps, or one for a GPU's kernels."""
-    from calibration.cli.display import describe, print_profile
+    from calibration.cli.display import describe, print_profile, print_summary, shown_db
+    from calibration.steps.composed import architecture
+    from calibration.steps.summary import summarize
 
     fitted: list[tuple[Profile, Run | None, tuple[str, ...]]]
     if runs[0].kind == "kernels":
         from calibration.kernels.fit import fit_kernels
+        from calibration.steps.verdict import worse_kernels
 
-        if plot or composed_attention:
-            raise InputError("--plot and --composed-attention are for whole steps, not kernels.")
+        if plot:
+            raise InputError("--plot is for whole steps, not kernels.")
         calibrations, profile = [], fit_kernels(store, runs[0])
+        profile = replace(profile, withheld=worse_kernels(profile))
         fitted = [(profile, None, profile.caveats)]
     else:
-        from calibration.steps.profile import fit_run
-
         if to and len(runs) > 1:
             numbers = ", ".join(str(run.id) for run in runs)
             raise InputError(f"--out takes one profile. Choose among runs {numbers} with --run.")
-        calibrations = [fit_run(store, run, composed_attention) for run in runs]
+        calibrations = _fit_each(store, runs, raw)
         fitted = [(c.profile, c.run, c.warnings) for c in calibrations]
 
     described = []
     for profile, run, warnings in fitted:
         store.save_profile(profile, run)
-        described.append({**describe(store, profile, run), "warnings": list(warnings)})
+        summary = summarize(profile, architecture(run) if run else None, shown_db(db))
+        facts = {**describe(store, profile, run), "warnings": list(warnings), "summary": summary}
+        described.append(facts)
         if not as_json:
-            print_profile(described[-1])
+            print_profile(facts)
         warn(warnings)
+        if not as_json:
+            print_summary(summary)
+            if len(described) < len(fitted):
+                out.print()
         if to:
             with replacing(to) as draft:
                 draft.write_text(profile.to_json(), encoding="utf-8")
@@ -153,3 +191,19 @@ def report_fits(
         save_chart(residual_chart(calibrations), plot)
     if as_json:
         print_json({"profiles": described})
+
+
+def _fit_each(store: "Store", runs: Sequence["Run"], raw: bool) -> list["Calibration"]:
+    """A run that was cut too short does not stop the others."""
+    from calibration.steps.profile import fit_run
+
+    calibrations, problems = [], []
+    for run in runs:
+        try:
+            calibrations.append(fit_run(store, run, raw))
+        except InputError as error:
+            problems.append(f"Run {run.id}, of {run.model}: {error}")
+    if not calibrations:
+        raise InputError(" ".join(problems))
+    warn(problems)
+    return calibrations

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from calibration.cli.fit import PlotOption, report_fits
 from calibration.harness.settings import HELP, HarnessOptions
@@ -13,6 +13,9 @@ from planner.cli.db import DbOption
 
 
 def run(
+    engine_args: Annotated[
+        list[str] | None, Argument(help=HELP["engine_args"], metavar="[-- VLLM FLAGS]")
+    ] = None,
     model: Annotated[str | None, Option(help=HELP["model"])] = None,
     tp: Annotated[int, Option("--tp", "--tensor-parallel-size", help=HELP["tp"])] = 1,
     quantization: Annotated[str | None, Option(help=HELP["quantization"])] = None,
@@ -27,6 +30,9 @@ def run(
     ] = None,
     max_num_seqs: Annotated[int | None, Option(help=HELP["max_num_seqs"])] = None,
     max_model_len: Annotated[int | None, Option(help=HELP["max_model_len"])] = None,
+    engine: Annotated[str, Option(help=HELP["engine"])] = HarnessOptions.engine,
+    engine_python: Annotated[str | None, Option(help=HELP["engine_python"])] = None,
+    data_parallel_size: Annotated[int, Option(help=HELP["data_parallel_size"])] = 1,
     fresh: Annotated[bool, Option("--fresh", help="Start a new run, and resume none.")] = False,
     plot: PlotOption = None,
     db: DbOption = None,
@@ -37,8 +43,21 @@ def run(
     from calibration.steps.log import StoreLog
     from planner.store.store import open_store
 
-    limits = max_num_batched_tokens, max_num_seqs, max_model_len
-    settings = HarnessOptions(model, tp, quantization, budget, device, layers, *limits)
+    settings = HarnessOptions(
+        model,
+        tp,
+        quantization,
+        budget,
+        device,
+        layers,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_num_seqs=max_num_seqs,
+        max_model_len=max_model_len,
+        engine=engine,
+        engine_python=engine_python,
+        data_parallel_size=data_parallel_size,
+        engine_args=tuple(engine_args or ()),
+    )
     more_shapes = None
     if trace:
         from calibration.steps.traffic import trace_shapes
@@ -56,4 +75,4 @@ def run(
             err.print("Stopped. The samples so far are saved; the same command resumes.")
             raise Exit(130) from None
         if samples is not None:
-            report_fits(store, [log.run], as_json, plot=plot)
+            report_fits(store, [log.run], db, as_json, plot=plot)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from calibration.cli.display import print_summary, shown_db
 from calibration.cli.endpoint import GuestOptions, serve_trace
 from planner.cli import console
 from planner.cli.deployment_options import CostOptions, MeasuredOptions
@@ -91,6 +92,8 @@ def refine(
     console.warn(settings.warnings)
     from calibration.serving.refine import refine as refine_profiles
     from calibration.serving.refine import targets
+    from calibration.steps.summary import summarize
+    from planner.engines import deploy
     from planner.files import replacing
     from planner.store.store import open_store
 
@@ -111,14 +114,20 @@ def refine(
     if out:
         with replacing(out) as draft:
             draft.write_text(results[0].profile.to_json())
+    models = [deploy(members[0].settings).model for members in targets(runs).values()]
     summaries = [result.to_json() for result in results]
+    changed = [
+        summarize(r.profile, m, shown_db(costs.db)) for r, m in zip(results, models, strict=True)
+    ]
     notes += [warning for result in results for warning in result.warnings()]
     console.warn(notes)
     if as_json:
-        console.print_json({"profiles": summaries, "warnings": notes})
+        profiles = [{**s, "summary": c} for s, c in zip(summaries, changed, strict=True)]
+        console.print_json({"profiles": profiles, "warnings": notes})
     else:
-        for summary in summaries:
+        for summary, change in zip(summaries, changed, strict=True):
             _show_refinement(summary)
+            print_summary(change)
 
 
 def _load(

@@ -8,6 +8,7 @@ from typer import Argument, Option
 from calibration.cli import display
 from planner.cli.console import JsonFlag, out, print_json, warn
 from planner.cli.db import DbOption
+from planner.errors import InputError
 from planner.files import replacing
 
 Name = Annotated[str, Argument(help="A profile's name or a run's number, from `calibrate list`.")]
@@ -54,6 +55,25 @@ def show(name: Name, db: DbOption = None, as_json: JsonFlag = False) -> None:
     else:
         print_facts(facts)
         warn(facts["warnings"])
+        if withheld := facts.get("withheld"):
+            warn([f"It is not the default. {withheld['reason']}"])
+
+
+def use(
+    name: Annotated[str, Argument(help="A profile's name, from `calibrate list`.")],
+    db: DbOption = None,
+) -> None:
+    """Make a stored profile the default for its deployment, even if it seems the worse."""
+    from planner.cost.profile import as_default
+    from planner.store.store import open_store
+
+    with open_store(db) as store:
+        profile = store.load_profile(name)
+        if not (saved := store.list_profiles(name=name)):
+            raise InputError(f"{name} is bundled. Give `--profile bundled` to plan with it.")
+        run = store.run(saved[0].run_id) if saved[0].run_id else None
+        store.save_profile(as_default(profile), run)
+    out.print(f"{name} is now the default for {profile.target or 'any model'} on {profile.gpu}.")
 
 
 def export(

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibration.endpoint.client import Client, ServerError, Stream, now
+from calibration.harness.records import OK
 from calibration.harness.shapes import BatchShape, Requests
-from calibration.steps.live import MISFIT, OK, UNEVEN
+from calibration.steps.live import MISFIT, UNEVEN
 
 FEWEST_GAPS, SHORTEST_WINDOW_S = 8, 0.25
 WIDEST_SPREAD, MOST_SKEW = 0.5, 1.1  # of gaps: interquartile range and mean, over the median

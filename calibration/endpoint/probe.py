@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from calibration.endpoint.batch import DecodeBatch, Queued, Spent, Step
 from calibration.endpoint.client import Client, ServerError, Stream, now
+from calibration.harness.records import OK
 from calibration.harness.shapes import BatchShape, Requests
-from calibration.steps.live import FIRST_TOKEN, OK
+from calibration.steps.live import FIRST_TOKEN
 
 SHORTEST = 16  # tokens in a prompt
 SMALLEST_BUDGET = 64

@@ -11,7 +11,7 @@ from calibration.endpoint.client import Client, ServerError, Stream, now
 from planner.engines.servers.logged_pool import known_model, tokens_in_blocks
 from planner.errors import InputError, unknown
 
-SAMPLE = re.compile(r"^(vllm:\w+)(?:\{(.*)\})? (\d[\d.]*(?:e[-+]?\d+)?)$", re.MULTILINE)
+SAMPLE = re.compile(r"^((?:vllm|sglang):\w+)(?:\{(.*)\})? (\d[\d.]*(?:e[-+]?\d+)?)$", re.MULTILINE)
 LABEL = re.compile(r'(\w+)="([^"]*)"')
 SGLANG_SETTINGS = {
     "max_total_num_tokens": "kv_cache_tokens",
@@ -19,6 +19,11 @@ SGLANG_SETTINGS = {
     "chunked_prefill_size": "max_num_batched_tokens",
     "page_size": "block_size",
     "enable_mixed_chunk": "enable_mixed_chunk",
+}
+# Running requests, waiting ones, and prompt tokens so far.
+ACTIVITY = {
+    "vllm": ("num_requests_running", "num_requests_waiting", "prompt_tokens_total"),
+    "sglang": ("num_running_reqs", "num_queue_reqs", "prompt_tokens_total"),
 }
 GREETING = (16, 25)  # prompt and output tokens
 SETTLE_S = 3.0
@@ -31,6 +36,16 @@ class Endpoint:
     settings: dict[str, Any] = field(default_factory=dict)  # of `Deployment`, as far as it says
     has_metrics: bool = False
     speculates: bool = False
+
+    @property
+    def is_sglang(self) -> bool:
+        return self.settings.get("scheduler") == "sglang"
+
+    def warnings(self) -> list[str]:
+        if self.has_metrics:
+            return []
+        remedy = " Start SGLang with --enable-metrics." if self.is_sglang else ""
+        return [f"The server shows no metrics, so other traffic on it may go unnoticed.{remedy}"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,10 @@ async def survey(client: Client, served_name: str | None, given: Mapping[str, An
         version = _json(await _optional(client, "/version")).get("version")
         metrics = SAMPLE.findall(await _optional(client, "/metrics"))
         info = {} if metrics else _json(await _optional(client, "/info"))
-        arguments = {} if metrics else _json(await _optional(client, "/server_info"))
+        families = {name.partition(":")[0] for name, _, _ in metrics}
+        arguments: dict[str, Any] = {}
+        for path in () if "vllm" in families else ("/server_info", "/get_server_info"):
+            arguments = arguments or _json(await _optional(client, path))
     if info.get("router") == "text-generation-router":
         raise InputError(
             "TGI cannot be measured: it takes no token ids, and cannot be made to write outputs of "
@@ -63,7 +81,9 @@ async def survey(client: Client, served_name: str | None, given: Mapping[str, An
     }
     client.model = _choose(client.url, cards, served_name, getattr(model, "source", model))
     caches = [dict(LABEL.findall(labels)) for name, labels, _ in metrics if "cache_config" in name]
-    if len({cache.get("engine") for cache in caches}) > 1 or arguments.get("dp_size", 1) != 1:
+    ranks = {dict(LABEL.findall(labels)).get("dp_rank") for _, labels, _ in metrics} - {None}
+    engines = {cache.get("engine") for cache in caches} or ranks
+    if len(engines) > 1 or arguments.get("dp_size", 1) != 1:
         raise InputError(
             f"{client.url} deals requests to several engines, so no batch can be told. "
             "Give the URL of one replica, started without data parallelism."
@@ -71,22 +91,26 @@ async def survey(client: Client, served_name: str | None, given: Mapping[str, An
     settings = _cache_settings(caches[0], given) if caches else {}
     if isinstance(length := cards[client.model].get("max_model_len"), int):
         settings["max_model_len"] = length
-    if cards[client.model].get("owned_by") == "sglang":
-        return _sglang(client.model, arguments, settings)
+    if cards[client.model].get("owned_by") == "sglang" or "sglang" in families:
+        return _sglang(client.model, arguments, metrics, settings)
     is_vllm = metrics or cards[client.model].get("owned_by") == "vllm"
     engine = f"vLLM {version or ''}".strip() if is_vllm else "an OpenAI-compatible server"
     speculates = any(name.startswith("vllm:spec_decode") for name, _, _ in metrics)
     return Endpoint(client.model, engine, settings, bool(metrics), speculates)
 
 
-def _sglang(model: str, arguments: dict[str, Any], settings: dict[str, Any]) -> Endpoint:
-    """Its gauges lag when it is idle, so they are not used to tell other traffic."""
+def _sglang(
+    model: str, arguments: dict[str, Any], metrics: list[Any], settings: dict[str, Any]
+) -> Endpoint:
+    """Two of its gauges bear the names of arguments, for where /server_info is closed."""
+    gauges = {name.removeprefix("sglang:"): round(float(value)) for name, _, value in metrics}
+    arguments = gauges | {name: value for name, value in arguments.items() if value is not None}
     for theirs, ours in SGLANG_SETTINGS.items():
         if isinstance(value := arguments.get(theirs), int) and value > 0:
             settings[ours] = value
     engine = f"SGLang {arguments.get('version') or ''}".strip()
     speculates = bool(arguments.get("speculative_algorithm"))
-    return Endpoint(model, engine, settings | {"scheduler": "sglang"}, speculates=speculates)
+    return Endpoint(model, engine, settings | {"scheduler": "sglang"}, bool(metrics), speculates)
 
 
 async def greet(client: Client) -> None:
@@ -108,18 +132,23 @@ async def greet(client: Client) -> None:
 
 async def settled(client: Client, server: Endpoint) -> Activity | None:
     """The server's activity, once it has dropped the requests that we closed."""
-    deadline = now() + SETTLE_S
-    if not server.has_metrics:
+    deadline, first = now() + SETTLE_S, None
+    if server.is_sglang or not server.has_metrics:  # SGLang's gauges are some steps behind
         await asyncio.sleep(SETTLE_S / 3)
+    if not server.has_metrics:
         return None
+    family = "sglang" if server.is_sglang else "vllm"
     while True:
         metrics = SAMPLE.findall(await client.get("/metrics"))
+        first = first or metrics
         running, waiting, prompts = (
-            round(sum(float(value) for name, _, value in metrics if name == f"vllm:{wanted}"))
-            for wanted in ("num_requests_running", "num_requests_waiting", "prompt_tokens_total")
+            round(sum(float(value) for name, _, value in metrics if name == f"{family}:{wanted}"))
+            for wanted in ACTIVITY[family]
         )
         if not running + waiting or now() > deadline:
-            return Activity(running + waiting, prompts)
+            # An idle SGLang may show its last batch for 30 s. Real work would move some counter.
+            stale = server.is_sglang and metrics == first
+            return Activity(0 if stale else running + waiting, prompts)
         await asyncio.sleep(0.2)
 
 

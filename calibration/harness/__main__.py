@@ -1,4 +1,4 @@
-"""Time forward steps into a file, for `servecast calibrate import` to load elsewhere."""
+"""Time forward steps into a file, for `servecast calibrate fit` to load elsewhere."""
 
 import argparse
 import sys
@@ -27,17 +27,18 @@ def progress(done: float) -> None:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m calibration.harness", description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="The file to write, or to resume.")
-    for field in fields(HarnessOptions):
+    parser.add_argument("engine_args", nargs="*", help=HELP["engine_args"])
+    for field in fields(HarnessOptions)[:-1]:
         flags = ["--" + field.name.replace("_", "-")]
         if field.name == "tp":
             flags.append("--tensor-parallel-size")
         kind = int if field.type in (int, int | None) else str
         parser.add_argument(*flags, type=kind, default=field.default, help=HELP[field.name])
     options = vars(parser.parse_args(arguments))
-    out = options.pop("out")
+    out, options["engine_args"] = options.pop("out"), tuple(options["engine_args"])
     try:
         if run(HarnessOptions(**options), FileLog(out), say, progress) is not None:
-            say(f"Next: servecast calibrate import {out}")
+            say(f"Next: servecast calibrate fit {out}")
     except InputError as error:
         say(f"error: {error}")
         return 2

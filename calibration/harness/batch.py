@@ -71,7 +71,8 @@ class PackedBatch:
         self.slots = torch.cat(slots).to(device)
         self.sampled = torch.tensor(ends, device=device) - 1
 
-        # The flash kernel packs GQA and splits KV only when every query has length one.
+        # The flash kernel packs GQA and splits KV only when every query has length one, and
+        # there are fewer KV heads than query heads.
         decodes = sum(request.tokens == 1 for request in requests)
         parts = [(requests[:decodes], 0), (requests[decodes:], decodes)]
         self.segments = {

@@ -39,6 +39,10 @@ class Check:
     error: float | None = None  # the worst token's, relative, of the path used
     fallback: str | None = None  # a sentence on which fast path failed, and why
 
+    def __str__(self) -> str:
+        error = "" if self.error is None else f", within {self.error:.1e} of the reference"
+        return f"{self.name.capitalize()}: {self.used}{error}."
+
 
 def choose_kernels(build: Builder, device: Device, tokens: int) -> list[Check]:
     """Put into `build.kernels` every fast path that passes. `tokens` is the largest batch."""

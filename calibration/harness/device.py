@@ -1,15 +1,12 @@
 """The device under test: what it is, how much of it is free, and its raw speed."""
 
 import os
-import platform
-import re
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from calibration.harness import timing
+from calibration.harness.host import cpu_name, driver_version
 from calibration.harness.layout import GIB
 from planner.catalog.gpus import gpu_key
 from planner.errors import InputError
@@ -39,7 +36,7 @@ class Device:
 
     def rates(self) -> dict[str, float]:
         """Copy bandwidth, counting reads and writes, and the rate of a large matrix product."""
-        size, side = (GIB // 2, 8192) if self.cuda else (GIB // 16, 1024)
+        size, side = (GIB // 2, 8192) if self.cuda else (GIB // 16, 512)
         source, target = torch.ones(2, size, dtype=torch.uint8, device=self.where)
         copy = timing.measure(self.clock, lambda: target.copy_(source), self.noise)
         a, b = torch.randn(2, side, side, dtype=self.dtype, device=self.where)
@@ -63,24 +60,14 @@ def find_device(wanted: str | None) -> Device:
     name = torch.cuda.get_device_name(index)
     free, _ = torch.cuda.mem_get_info(index)
     dtype = torch.bfloat16 if torch.cuda.get_device_capability(index) >= (8, 0) else torch.float16
-    where = torch.device("cuda", index)
-    return Device(where, dtype, name, gpu_key(name), _driver(), free - CUDA_RESERVE, noise=0.03)
+    where, room = torch.device("cuda", index), free - CUDA_RESERVE
+    return Device(where, dtype, name, gpu_key(name), driver_version(), room, noise=0.03)
 
 
 def _cpu() -> Device:
     if "OMP_NUM_THREADS" not in os.environ:
         # With a thread on every core, any other process stalls them all.
         torch.set_num_threads(max(1, min(torch.get_num_threads(), (os.cpu_count() or 1) // 2)))
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    name = f"{named[1] if named else platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
+    name = f"{cpu_name()}, {torch.get_num_threads()} thread(s)"
     # Many CPUs only emulate 16-bit products.
     return Device(torch.device("cpu"), torch.float32, name, "cpu", None, CPU_ROOM, noise=0.1)
-
-
-def _driver() -> str | None:
-    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        return subprocess.check_output(command, text=True, timeout=20).split()[0]
-    except (OSError, subprocess.SubprocessError, IndexError):
-        return None

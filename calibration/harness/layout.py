@@ -16,7 +16,6 @@ from planner.catalog.sublayer import Shard
 from planner.errors import InputError
 
 GIB = 2**30
-SORTED_ROWS = 256  # of logits at once, for top-p: more would take memory from the KV pool
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def check_supported(model: Model, tp: int) -> None:
     if missing := next(_missing_kernels(model), None):
         raise InputError(
             f"The harness cannot time {model.name}: it has no kernel for {missing}. "
-            "Plan with the bundled profile, or import steps timed by the engine itself."
+            "Time vLLM itself with --engine vllm, or plan with the bundled profile."
         )
 
 
@@ -143,7 +142,4 @@ class Layout:
         if moe:
             width += moe.top_k * (4 * model.hidden + 4 * moe.intermediate // self.tp)
         per_token = (12 * model.hidden + width) * self.element_bytes
-        # A sort holds values and indices, and copies of both.
-        sorting = 48 * min(limits.sequences, SORTED_ROWS) + 4 * limits.sequences
-        sampling = model.vocab * (sorting if model.top_p else 16 * limits.sequences)
-        return limits.tokens * per_token + sampling
+        return limits.tokens * per_token + 16 * model.vocab * limits.sequences

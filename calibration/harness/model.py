@@ -12,7 +12,7 @@ from torch.nn.functional import embedding, linear
 from calibration.harness import attention, ops
 from calibration.harness.batch import PackedBatch, Request
 from calibration.harness.grid import Limits
-from calibration.harness.layout import SORTED_ROWS, Kind, Layout
+from calibration.harness.layout import Kind, Layout
 from planner.catalog.mlps import DenseMlp, Experts
 from planner.catalog.ops import Gemm
 from planner.catalog.sublayer import Sublayer
@@ -93,16 +93,25 @@ class Moe:
         self.shared = Mlp(build, experts.shared) if experts.shared else None
         self.experts = torch.arange(moe.experts, device=build.device)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, affinity: Tensor) -> Tensor:
+        routed = self.routed(x, linear(x, self.router), affinity)
+        return routed + self.shared(x) if self.shared else routed
+
+    def routed(self, x: Tensor, scores: Tensor, affinity: Tensor) -> Tensor:
+        """`affinity` chooses a token's experts, and the router's `scores` only weigh them.
+
+        Random weights soon make a prompt's hidden states alike, so the router would send them all
+        to the same few experts.
+        """
         grouped, elementwise = self.kernels.grouped, self.kernels.elementwise
-        scores, chosen = linear(x, self.router).topk(self.top_k, sorted=False)
+        chosen = affinity.topk(self.top_k, sorted=False).indices
         experts, order = chosen.flatten().sort()
         ends = torch.searchsorted(experts, self.experts, right=True, out_int32=True)
         hidden = grouped(x.index_select(0, order // self.top_k), self.up, ends)
         outputs = grouped(elementwise.activate(hidden, self.gated), self.down, ends)
         rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-        routed = elementwise.combine(outputs, rows.view_as(chosen), scores.softmax(-1))
-        return routed + self.shared(x) if self.shared else routed
+        weights = scores.gather(1, chosen).softmax(-1)
+        return elementwise.combine(outputs, rows.view_as(chosen), weights)
 
 
 class Layer:
@@ -115,18 +124,19 @@ class Layer:
         self.pool = build.random(kv_tokens, 2, self.attention.kv_heads, self.attention.head_dim)
 
     def __call__(
-        self, x: Tensor, residual: Tensor, turn: Tensor, batch: PackedBatch
+        self, x: Tensor, residual: Tensor, turn: Tensor, affinity: Tensor, batch: PackedBatch
     ) -> tuple[Tensor, Tensor]:
         elementwise = self.kernels.elementwise
         x, residual = elementwise.add_norm(x, residual, self.attention_norm)
         qkv = self.qkv(x).view(batch.rows, -1, self.attention.head_dim)
         q, kv = elementwise.rope(qkv, turn, self.attention.heads)
-        self.pool.index_copy_(0, batch.slots, kv[: batch.tokens])
-        x = self.out(self.attend(q, batch).flatten(1))
+        x = self.out(self.attend(q, kv, batch).flatten(1))
         x, residual = elementwise.add_norm(x, residual, self.mlp_norm)
-        return self.mlp(x), residual
+        return self.mlp(x, affinity) if isinstance(self.mlp, Moe) else self.mlp(x), residual
 
-    def attend(self, q: Tensor, batch: PackedBatch) -> Tensor:
+    def attend(self, q: Tensor, kv: Tensor, batch: PackedBatch) -> Tensor:
+        """With the write to the cache and the copies, which are PyTorch's own too."""
+        self.pool.index_copy_(0, batch.slots, kv[: batch.tokens])
         segments = batch.segments[self.attention.window]
         parts = [self.kernels.attend(q[segment.rows], self.pool, segment) for segment in segments]
         if batch.rows > batch.tokens:
@@ -142,6 +152,8 @@ class Transformer:
         self.layers = [Layer(build, kind, limits.kv_tokens) for kind in layers.elements()]
         self.norm = build.norm()
         self.head = build.matrix(build.layout.vocab, build.layout.model.hidden)  # embeds, too
+        experts = build.layout.model.experts  # a random score for each token id and expert
+        self.affinity = build.random(build.layout.vocab, experts.count if experts else 1)
         dims = {kind.attention.head_dim for kind in layers}
         self.turns = {dim: _turns(build, dim, limits.length) for dim in dims}
 
@@ -154,25 +166,22 @@ class Transformer:
 
     def sample(self, logits: Tensor) -> Tensor:
         """One token for each request."""
-        layout = self.build.layout
-        gathered = logits.repeat(1, layout.tp) if layout.tp > 1 else logits
-        if not layout.model.top_p:
-            return ops.sample(gathered)
-        return torch.cat([ops.sample(ops.top_p(rows)) for rows in gathered.split(SORTED_ROWS)])
+        tp = self.build.layout.tp
+        return ops.sample(logits.repeat(1, tp) if tp > 1 else logits)
 
     def logits(self, ids: Tensor, batch: PackedBatch) -> Tensor:
         """Of each request's last token only."""
-        x, residual = self.through(self.layers, embedding(ids, self.head), batch)
+        x, residual = self.through(self.layers, embedding(ids, self.head), ids, batch)
         x, _ = self.build.kernels.elementwise.add_norm(x, residual, self.norm)
         return linear(x.index_select(0, batch.sampled), self.head)
 
     def through(
-        self, layers: Iterable[Layer], x: Tensor, batch: PackedBatch
+        self, layers: Iterable[Layer], x: Tensor, ids: Tensor, batch: PackedBatch
     ) -> tuple[Tensor, Tensor]:
         turns = {dim: table.index_select(0, batch.positions) for dim, table in self.turns.items()}
-        residual = torch.zeros_like(x)
+        residual, affinity = torch.zeros_like(x), embedding(ids, self.affinity)
         for layer in layers:
-            x, residual = layer(x, residual, turns[layer.attention.head_dim], batch)
+            x, residual = layer(x, residual, turns[layer.attention.head_dim], affinity, batch)
         return x, residual
 
 

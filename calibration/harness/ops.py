@@ -10,7 +10,6 @@ from torch.nn.functional import rms_norm, silu
 
 NORM_EPSILON = 1e-5
 FP8_MAX = 448.0
-TOP_P = 0.9
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,14 +86,10 @@ def expert_loop(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([part @ weight.T for part, weight in zip(parts, weights, strict=True)])
 
 
-def top_p(logits: Tensor) -> Tensor:
-    """Rule out the least likely tokens by a full sort, which costs vLLM milliseconds a step."""
-    rising, order = logits.float().sort()
-    tail = rising.softmax(-1).cumsum(-1) <= 1 - TOP_P
-    return torch.empty_like(rising).scatter_(-1, order, rising.masked_fill_(tail, -torch.inf))
-
-
 def sample(logits: Tensor) -> Tensor:
-    """Draw at temperature 1 without waiting for the host, by an exponential race."""
+    """Draw at temperature 1 without waiting for the host, by an exponential race.
+
+    An engine applies top-p in a kernel that PyTorch lacks, and whose time the fit adds.
+    """
     chances = logits.softmax(-1, dtype=torch.float32)
     return chances.div_(torch.empty_like(chances).exponential_()).argmax(-1)

@@ -12,7 +12,12 @@ from planner.catalog.model import KvCacheDtype, Quantization
 from planner.errors import InputError
 
 FORMAT = 1
+# Of how PyTorch's steps are timed. Runs that name none sorted for top-p, let random weights choose
+# their experts, and left the write to the KV cache out of attention's time.
+REVISION = 2
 KIND = "servecast-steps"
+# Statuses of samples with a time. A REPLAYED step tests the fit, and is no part of it.
+OK, REPLAYED = "ok", "replayed"
 
 
 @dataclass(frozen=True)

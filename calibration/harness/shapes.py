@@ -1,8 +1,9 @@
 """The shape of a step: how many tokens each request computes, after how many cached ones."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from planner.cost.work import NO_WORK, Work, add, request_work
 
@@ -16,6 +17,12 @@ class Requests(NamedTuple):
 @dataclass(frozen=True)
 class BatchShape:
     groups: tuple[Requests, ...]
+
+    @classmethod
+    def of(cls, requests: Iterable[Sequence[int]]) -> Self:
+        """From each request's tokens and context."""
+        alike = Counter(map(tuple, requests))
+        return cls(tuple(Requests(number, *request) for request, number in sorted(alike.items())))
 
     def __str__(self) -> str:
         return " ".join(f"{number}x{tokens}@{context}" for number, tokens, context in self.groups)

@@ -14,6 +14,7 @@ Stopwatch = Callable[[int], list[float]]  # runs a job so many times; millisecon
 Clock = Callable[[Job], AbstractContextManager[Stopwatch]]
 
 ROUND_MS = 30
+LOAD_MS = 200  # a server never pauses, so its GPU runs at the clock that its power limit allows
 FEWEST_REPEATS, MOST_REPEATS = 3, 15
 ROUNDS = 3
 
@@ -24,11 +25,18 @@ class Timing(NamedTuple):
     repeats: int
 
 
-def measure(clock: Clock, job: Job, noise: float, deadline: float = float("inf")) -> Timing:
-    """Time a job after a warm-up. While the spread exceeds `noise`, try again; keep the calmest."""
+def measure(
+    clock: Clock, job: Job, noise: float, deadline: float = float("inf"), load_ms: float = 0
+) -> Timing:
+    """Time a job after a warm-up. While the spread exceeds `noise`, try again; keep the calmest.
+
+    The job first runs without a pause for `load_ms`.
+    """
     with clock(job) as stopwatch:
-        (warm_up_ms,) = stopwatch(1)
-        repeats = min(max(FEWEST_REPEATS, int(ROUND_MS / max(warm_up_ms, 1e-3))), MOST_REPEATS)
+        warm_up_ms = max(stopwatch(1)[0], 0.1)
+        if loaded := int(load_ms / warm_up_ms):
+            stopwatch(loaded)
+        repeats = min(max(FEWEST_REPEATS, int(ROUND_MS / warm_up_ms)), MOST_REPEATS)
         rounds: list[tuple[float, float]] = []
         while len(rounds) < ROUNDS:
             low, median, high = statistics.quantiles(stopwatch(repeats), method="inclusive")

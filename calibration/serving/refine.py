@@ -13,7 +13,7 @@ from calibration.serving.predict import Pricing, shortened
 from calibration.serving.runs import FEWEST_IN_PART, BenchmarkRun, Sent
 from calibration.serving.validation import Compared, Errors, compare, errors
 from planner.cost.bundled import profile_name
-from planner.cost.profile import Cost, Profile, Target, model_label
+from planner.cost.profile import SAME_ERROR, Cost, Profile, Target, Withheld, model_label
 from planner.cost.roofline import Rank
 from planner.cost.select import costs_of, target_of
 from planner.cost.step import Floats, StepCost
@@ -64,14 +64,7 @@ class Refined:
         }
 
     def warnings(self) -> list[str]:
-        before, after = (sum(e["error"] for e in of.values()) for of in (self.before, self.after))
-        if after <= before:
-            return list(self.profile.caveats)
-        worse = (
-            f"{self.profile.name} predicts held-out runs no better than what it started from. "
-            "Check the engine flags, or remove it with `servecast calibrate delete`."
-        )
-        return [*self.profile.caveats, worse]
+        return list(self.profile.caveats)
 
 
 def refine(
@@ -176,8 +169,12 @@ def _refine(
         step=cost.step,
         scheduler=costs_of(deployment),
     )
-    named = dict(zip(MULTIPLIERS, multipliers.tolist(), strict=True))
-    return Refined(profile, named, errors(_steady(before)), held_out_error)
+    both = errors(_steady(before)), held_out_error
+    was, now = (np.mean([e["error"] for e in of.values()]) for of in both)
+    if now > was + SAME_ERROR:
+        worse = f"It predicts held-out runs worse than {base.profile.name}. Check the engine flags."
+        profile = replace(profile, withheld=Withheld(worse))
+    return Refined(profile, dict(zip(MULTIPLIERS, multipliers.tolist(), strict=True)), *both)
 
 
 def _steady(compared: list[Compared]) -> list[Compared]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from calibration.harness.records import Header, Sample, read_lines
+from calibration.harness.records import OK, REPLAYED, Header, Sample, read_lines
 from planner.catalog.config_layers import MOST_LAYERS
 from planner.catalog.flat import FlatModel
 from planner.catalog.gpus import gpu_key
@@ -54,18 +54,44 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class _AllReduce:
-    backend: str
+class _Table:
     tokens: list[int]
     ms: list[float]
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.tokens) == len(self.ms) or self.tokens != sorted(set(self.tokens)):
+            raise InputError("A table needs two or more rising `tokens`, and `ms` for each.")
+        for ms in self.ms:
+            check_range("ms", ms, 0)
+
+
+@dataclass(frozen=True)
+class _AllReduce(_Table):
+    backend: str
+
+
+@dataclass(frozen=True)
+class _Check:
+    name: str
+    used: str
+    fallback: str | None
+
+
+@dataclass(frozen=True)
+class _Layout:
+    data_parallel_size: int = 1
+    enable_expert_parallel: bool = False
 
 
 @dataclass(frozen=True)
 class _Details:
     """What a fit will need of a header's details."""
 
-    architecture: dict[str, Any]
-    all_reduce: _AllReduce | None
+    architecture: dict[str, Any] | None  # of a model that only the engine knows
+    all_reduce: _AllReduce | None = None  # named by PyTorch's runs alone
+    experts: _Table | None = None
+    checks: tuple[_Check, ...] = ()
+    settings: _Layout = _Layout()
     caveats: tuple[str, ...] = ()
     largest_graph: int = LARGEST_GRAPH
 
@@ -83,8 +109,8 @@ def run_of(header: Header, origin: str) -> Run:
     columns = asdict(header)
     setup, started = columns.pop("setup"), columns.pop("started")
     columns["details"] |= {"setup": setup}
-    timed = read_architecture(header.details["architecture"], f"{origin}, architecture")
-    columns["model"] = model_label(timed)
+    if facts := header.details["architecture"]:
+        columns["model"] = model_label(read_architecture(facts, f"{origin}, architecture"))
     digest = hashlib.sha256(f"{setup} {started}".encode()).hexdigest()
     return Run(
         digest=digest,
@@ -109,8 +135,11 @@ def import_harness(store: Store, path: Path) -> list[tuple[Run, int]]:
             if not isinstance(value, str):
                 most = MOST_TOKENS if isinstance(value, int) else np.inf
                 check_range(f"{place}: {name}", value, 0, most)
-        if sample["status"] == "ok" and not sample["step_ms"]:
-            raise InputError(f"{place} has no step_ms. Delete that line.")
+        if sample["status"] in (OK, REPLAYED):
+            if not sample["step_ms"]:
+                raise InputError(f"{place} has no step_ms. Delete that line.")
+            if "all_reduce" in header.details and sample["attention_ms"] is None:
+                raise InputError(f"{place} has no attention_ms. Delete that line.")
         samples.append({**sample, "position": position})
     try:
         datetime.fromisoformat(header.started)

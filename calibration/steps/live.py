@@ -11,7 +11,7 @@ from calibration.steps.regression import FOLDS, OUTLIER, REWEIGHTINGS, StepFit, 
 from planner.cost.step import Floats, StepCost
 
 # Statuses of samples. The time of a FIRST_TOKEN is a lone prompt's step plus the front end's.
-OK, FIRST_TOKEN = "ok", "first token"
+FIRST_TOKEN = "first token"
 DISTURBED, UNEVEN, MISFIT = "disturbed", "uneven", "out of step"
 DOUBTS = {
     DISTURBED: "the server had other traffic. Calibrate a replica that is out of service.",

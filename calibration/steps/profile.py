@@ -1,22 +1,33 @@
 """From one run's steps to a measured profile. Runs are never pooled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
+from calibration.harness.records import OK, REPLAYED
 from calibration.steps.composed import (
-    all_reduce,
     architecture,
-    attention_ms,
+    as_timed,
     bundled_cost,
-    side_by_side,
+    bundled_for,
+    layout_of,
+    phase_gap,
     usual_cost,
     vllm_version,
 )
-from calibration.steps.live import FIRST_TOKEN, at_the_mean, doubts, with_front_end
-from calibration.steps.regression import ATTENTION_TERMS, TERM_WORDS, StepFit, fit_steps
+from calibration.steps.live import at_the_mean, doubts, with_front_end
+from calibration.steps.regression import (
+    ATTENTION_TERMS,
+    TERM_WORDS,
+    StepFit,
+    fit_steps,
+    phases,
+    predict,
+    require_enough,
+)
+from calibration.steps.substitute import as_engine, has_substitutes
+from calibration.steps.verdict import incomplete, unlike_an_engine, worse
 from calibration.steps.windows import with_windows
 from planner.catalog.gpus import GPUS
 from planner.catalog.split import Split
@@ -25,14 +36,18 @@ from planner.cost.roofline import Rank
 from planner.cost.select import scheduler_named
 from planner.cost.step import TERMS, StepCost
 from planner.cost.work import LARGEST_GRAPH
-from planner.errors import InputError
 from planner.store.store import Store
 from planner.store.tables import Run
 
 FEW_STEPS = 50
 POOR_FIT = 0.15
 MISLABELLED = 0.1  # with more of its steps beating the roofline, a run is of some other set-up
+RAW = "-raw"  # ends the name of a profile that keeps PyTorch's times
 
+SORTED = (
+    "These steps sort the vocabulary for top-p, as vLLM did before 0.17, so large decode steps are "
+    "slower than a newer release's. A new run has no sort."
+)
 ONE_RANK = (
     "The steps are those of one data-parallel rank, and hold its waits for the others. A replay "
     "adds its own waits, so it errs on the slow side."
@@ -52,82 +67,82 @@ def all_steps(store: Store, run: Run) -> pd.DataFrame:
     return store.steps(run).assign(largest_graph=run.details.get("largest_graph", LARGEST_GRAPH))
 
 
-def timed_steps(store: Store, run: Run) -> pd.DataFrame:
+def timed_steps(store: Store, run: Run, statuses: Sequence[str] = (OK,)) -> pd.DataFrame:
     steps = all_steps(store, run)
-    return with_windows(steps[steps.status == "ok"].reset_index(drop=True), architecture(run))
+    steps = steps[steps.status.isin(statuses)].reset_index(drop=True)
+    return with_windows(steps, architecture(run))
 
 
-def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibration:
-    """With `composed_attention`, vLLM's attention times take the place of the measured ones."""
+def fit_run(store: Store, run: Run, raw: bool = False) -> Calibration:
+    """With `raw`, a run of the harness keeps PyTorch's times where they are not vLLM's."""
     steps, tp = timed_steps(store, run), run.tp or 1
-    model = architecture(run)
-    bundled = bundled_cost(model, run.gpu, tp, vllm_version(run))
-    composed = bundled.step if bundled else None
-    one_shard = "all_reduce" in run.details  # the harness times neither that nor the host
+    model, layout, bundled = architecture(run), layout_of(run), bundled_for(run)
+    in_pytorch = "all_reduce" in run.details  # which times neither that nor the host
     engine, caveats = run.engine, list(run.details.get("caveats", ()))
-    rank = Rank(model, GPUS[run.gpu], Split(tp)) if composed and model else None
+    one_rank = bundled_cost(model, run.gpu, tp, vllm_version(run))
+    rank = Rank(model, GPUS[run.gpu], Split(tp)) if one_rank and model else None
     if rank and 0 < (impossible := _beat_the_roofline(steps, rank)).mean() < MISLABELLED:
         steps = steps[~impossible].reset_index(drop=True)
         caveats.append(
             f"Steps that beat the GPU's roofline were left out: {impossible.sum():,} of them. "
             "Their token counts may include cache hits."
         )
-    if composed_attention:
-        steps = _with_composed_attention(steps, composed, run)
-        engine += ", its attention times replaced by those of vLLM's kernels"
+    require_enough(steps)
+    steps, substitutions = as_engine(run, steps, raw)
+    caveats += substitutions
+    if replaced := not raw and has_substitutes(run):
+        engine += ", its own kernels replaced by vLLM's"
 
-    prior = _with_all_reduce(composed, run, -1)[0] if composed and one_shard else composed
+    prior = one_rank.step if one_rank else None
     fit = fit_steps(steps, bool(run.details.get("graph_padding")), prior)
     samples = all_steps(store, run)
-    if (samples.status == FIRST_TOKEN).any():
+    if not in_pytorch and "setup" in run.details:  # taken here from a running engine
         fit = at_the_mean(fit)
-    cost, label = _with_all_reduce(fit.cost, run, 1)
-    caveats += [label] if label else []
-    band = fit.band()
+    cost, band, errors = fit.cost, fit.band(), fit.errors().set_index("phase")["mean"]
+    if len(replayed := timed_steps(store, run, [REPLAYED])):
+        misses = abs(predict(cost, replayed) / as_engine(run, replayed, raw)[0].step_ms - 1)
+        errors[REPLAYED], band = misses.mean(), max(band, misses.quantile(0.9))
+    bundled_ms = as_timed(bundled.step, run, steps) if bundled else None
     if run.gpu == "cpu":
         caveats.append("These are a CPU's times. They say nothing about any GPU.")
     else:
         usual = usual_cost(model, run.gpu, tp)
-        cost = _with_overheads(cost, usual.step, host=one_shard)
-        if one_shard:  # held-out error says nothing of the difference between engines
-            gap = _gap(run, steps) if composed else None
+        cost = _with_overheads(cost, usual.step, host=in_pytorch, launches=replaced)
+        if in_pytorch:  # held-out error says nothing of the difference between engines
+            gap = (
+                None if bundled_ms is None else phase_gap(phases(steps), steps.step_ms, bundled_ms)
+            )
             band = max(band, usual.band, min(abs(gap or 0), 1))
-            caveats.append(_not_vllm(engine, gap))
-            if model and model.top_p:
-                caveats.append(
-                    "These steps sort the vocabulary for top-p, as vLLM did before 0.17, so large "
-                    "decode steps are slower than a newer release's. --profile bundled has no sort."
-                )
+            caveats.append(_not_vllm(run.engine, gap))
+            if model and model.top_p and "revision" not in run.details:
+                caveats.append(SORTED)
     if rank and (least := rank.floored(cost)) != cost:
         cost = least
         caveats.append(
             "Part of the fit beat the GPU's roofline and was raised to it, after the error was "
             "scored. Check the GPU, model, TP and precision that the steps are labelled with."
         )
-    lasting, passing = _doubts(fit, lent=composed is not None)
+    lasting, passing = _doubts(fit, lent=prior is not None)
     cost, ttft_error = with_front_end(cost, samples)
     caveats += lasting + doubts(samples, cost)
-
-    errors = fit.errors().set_index("phase")["mean"]
     if ttft_error is not None:
         errors["idle TTFT"] = ttft_error
-    target: dict[str, Any] = {
+    if layout["data_parallel_size"] > 1:
+        caveats.append(ONE_RANK)
+
+    withheld = incomplete(steps) or unlike_an_engine(run, raw)
+    if bundled and not withheld:
+        withheld = worse(fit, band, bundled.band, None if in_pytorch else bundled_ms)
+    labels = {
         name: getattr(run, name) for name in ("model", "tp", "quantization", "kv_cache_dtype")
     }
-    settings = run.details.get("settings", {})
-    ranks = target["data_parallel_size"] = settings.get("data_parallel_size", 1)
-    target["enable_expert_parallel"] = (
-        bool(settings.get("enable_expert_parallel")) and tp * ranks > 1
-    )
-    if ranks > 1:
-        caveats.append(ONE_RANK)
     profile = Profile(
-        name=f"{run.gpu}-{run.model}-tp{tp}-run{run.id}",
+        name=f"{run.gpu}-{run.model}-tp{tp}-run{run.id}{RAW if raw else ''}",
         source="measured",
         gpu=run.gpu,
         engine=engine,
         scheduler=scheduler_named(run.engine),
-        band=round(min(band, 10), 4),
+        band=round(min(float(band), 10), 4),
         coverage=Coverage(
             tokens=int((steps.prefill_tokens + steps.decode_requests).max()),
             sequences=int((steps.prefill_requests + steps.decode_requests).max()),
@@ -138,8 +153,9 @@ def fit_run(store: Store, run: Run, composed_attention: bool = False) -> Calibra
             f"Fitted to {len(steps):,} whole steps on {run.device or run.gpu}, from {run.origin}.",
         ),
         caveats=tuple(caveats),
-        target=Target(**target),
+        target=Target(**labels, **layout),
         step=cost,
+        withheld=withheld,
     )
     return Calibration(run, profile, fit, (*caveats, *passing))
 
@@ -171,44 +187,12 @@ def _doubts(fit: StepFit, lent: bool) -> tuple[list[str], list[str]]:
     return lasting, passing
 
 
-def _with_composed_attention(
-    steps: pd.DataFrame, composed: StepCost | None, run: Run
-) -> pd.DataFrame:
-    if not composed or steps.attention_ms.isna().any():
-        raise InputError(
-            "--composed-attention needs a run of the harness on a built-in GPU, "
-            f"and run {run.id} is not one. Leave the option out."
-        )
-    # The least attention time is that of launching its kernels, which vLLM pays too.
-    varying = steps.attention_ms - steps.attention_ms.min()
-    return steps.assign(
-        step_ms=steps.step_ms - varying + attention_ms(composed, steps),
-    )
-
-
-def _with_all_reduce(cost: StepCost, run: Run, sign: int) -> tuple[StepCost, str | None]:
-    """All-reduce depends on tokens alone, so it is part of the curve."""
-    first, last = cost.curve_tokens[0], cost.curve_tokens[-1]
-    powers = [2**power for power in range(last.bit_length()) if 2**power > first]
-    tokens = np.union1d(cost.curve_tokens, powers)
-    times, label = all_reduce(run, tokens)
-    if not times.any():
-        return cost, label
-    curve = np.maximum.accumulate(np.maximum(cost.curve(tokens) + sign * times, 0))
-    sizes = tuple(map(int, tokens))
-    return replace(cost, curve_tokens=sizes, curve_ms=tuple(curve.tolist())), label
-
-
-def _with_overheads(cost: StepCost, usual: StepCost, host: bool) -> StepCost:
+def _with_overheads(cost: StepCost, usual: StepCost, host: bool, launches: bool) -> StepCost:
     """No step holds the front end's time. An engine's own steps already hold the host's."""
     kinds = ("frontend", "host") if host else ("frontend",)
-    return replace(cost, **{name: getattr(usual, name) for name in TERMS if name.startswith(kinds)})
-
-
-def _gap(run: Run, steps: pd.DataFrame) -> float:
-    """How much slower the steps are than composed ones, in the phase where they differ most."""
-    both = side_by_side(run, steps)
-    return float(max(both.measured_ms / both.composed_ms - 1, key=abs))
+    names = [name for name in TERMS if name.startswith(kinds)]
+    names += ["launch_ms", "graphed_tokens"] if launches else []
+    return replace(cost, **{name: getattr(usual, name) for name in names})
 
 
 def _not_vllm(engine: str, gap: float | None) -> str:

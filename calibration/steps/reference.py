@@ -7,15 +7,14 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 
+from calibration.steps.composed import engine_ms
 from calibration.steps.importers import read_steps
-from calibration.steps.regression import phases, predict, work
+from calibration.steps.regression import phases
 from calibration.steps.windows import with_windows
 from planner.cost.select import Costs
-from planner.cost.step import Floats, StepCost
-from planner.cost.work import host_time, largest_graph, launch_time
+from planner.cost.work import largest_graph
 from planner.engines import deploy
 
 COMPILING_MS = 1000  # a longer step was compiling a kernel
@@ -78,17 +77,8 @@ def compared(data: Path, timed: Timed) -> pd.DataFrame:
         dp=timed.dp,
         phase=phases(steps),
         measured_ms=steps.step_ms,
-        composed_ms=_step_ms(Costs().of(deployment).step, steps, timed.dp),
+        composed_ms=engine_ms(Costs().of(deployment).step, steps, timed.dp),
     ).sort_values("phase", kind="stable")
-
-
-def _step_ms(cost: StepCost, steps: pd.DataFrame, dp: int) -> Floats:
-    """Scheduling is asynchronous. Any other rank is taken to decode as many as the one recorded."""
-    tokens = steps.prefill_tokens + dp * steps.decode_requests
-    gpu_ms = predict(cost, steps) + cost.shared(tokens)
-    rates, done = cost.rates(), work(steps)
-    total: Floats = np.max([gpu_ms, launch_time(rates, done), host_time(rates, done)], axis=0)
-    return total
 
 
 if __name__ == "__main__":

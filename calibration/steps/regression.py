@@ -62,11 +62,7 @@ def fit_steps(steps: pd.DataFrame, graph_padding: bool, prior: StepCost | None =
     `prior` supplies what the steps cannot: unidentified attention terms, and the curve's growth
     beyond the largest step.
     """
-    if len(steps) < FEWEST_STEPS:
-        raise InputError(
-            f"A fit needs at least {FEWEST_STEPS} timed steps, and there are {len(steps)}. "
-            "Measure for longer, or import more."
-        )
+    require_enough(steps)
     tokens, terms = features(steps, graph_padding)
     measured = steps.step_ms.to_numpy(float)
     # Neighbouring steps of a live server are nearly identical, so they are held out together.
@@ -87,6 +83,14 @@ def fit_steps(steps: pd.DataFrame, graph_padding: bool, prior: StepCost | None =
         }
     )
     return StepFit(*_fit(tokens, terms, measured, graph_padding, prior), residuals)
+
+
+def require_enough(steps: pd.DataFrame) -> None:
+    if len(steps) < FEWEST_STEPS:
+        raise InputError(
+            f"A fit needs at least {FEWEST_STEPS} timed steps, and there are {len(steps)}. "
+            "Measure for longer, or import more."
+        )
 
 
 def phases(steps: pd.DataFrame) -> pd.Series:
@@ -113,17 +117,17 @@ def features(steps: pd.DataFrame, graph_padding: bool) -> tuple[Floats, pd.DataF
         for name in TERM_WORDS
         if not name.startswith("window") or np.any(done.window_kv_tokens)
     }
-    return _curve_tokens(steps, graph_padding), pd.DataFrame(terms)
+    return curve_tokens(steps, graph_padding), pd.DataFrame(terms)
 
 
 def predict(cost: StepCost, steps: pd.DataFrame) -> Floats:
     """As in the engine, padding moves a step along the curve and changes nothing else."""
     done = work(steps)
-    tokens = _curve_tokens(steps, cost.graph_padding)
+    tokens = curve_tokens(steps, cost.graph_padding)
     return cost.gpu_ms(done) - cost.curve(done.tokens) + cost.curve(tokens)
 
 
-def _curve_tokens(steps: pd.DataFrame, graph_padding: bool) -> Floats:
+def curve_tokens(steps: pd.DataFrame, graph_padding: bool) -> Floats:
     tokens = steps.prefill_tokens + steps.decode_requests
     if graph_padding:
         tokens = np.vectorize(padded)(tokens, steps.get("largest_graph", LARGEST_GRAPH))

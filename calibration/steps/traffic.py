@@ -1,12 +1,11 @@
 """The batch shapes that a trace meets, for the harness to time."""
 
-from collections import Counter
 from itertools import chain
 
 import numpy as np
 
 from calibration.harness.grid import Limits
-from calibration.harness.shapes import BatchShape, Requests
+from calibration.harness.shapes import BatchShape
 from calibration.steps.composed import usual_cost
 from planner.catalog.model import Model
 from planner.deployment import Deployment
@@ -62,7 +61,4 @@ def _sampled(rows: Array) -> list[list[BatchShape]]:
 
 
 def _shape(rows: Array) -> BatchShape:
-    alike = Counter(zip(rows["scheduled"].tolist(), rows["computed"].tolist(), strict=True))
-    return BatchShape(
-        tuple(Requests(number, *request) for request, number in sorted(alike.items()))
-    )
+    return BatchShape.of(zip(rows["scheduled"].tolist(), rows["computed"].tolist(), strict=True))

@@ -14,6 +14,7 @@ from planner.errors import InputError, check_range
 from planner.files import decode, read_json
 
 FORMAT = 1
+SAME_ERROR = 0.01  # two profiles whose mean errors are within this are equally good
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,14 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Withheld:
+    """Why plans do not choose a stored profile by themselves."""
+
+    reason: str  # sentences
+    final: bool = False  # whether asking cannot make it the default either
+
+
+@dataclass(frozen=True)
 class Profile:
     """Holds either `kernels`, from which any model's steps are composed, or one `step` cost."""
 
@@ -78,6 +87,7 @@ class Profile:
     step: StepCost | None = None
     kernels: KernelCosts | None = None
     scheduler: str = ""  # the engine that it prices; any, if it names none
+    withheld: Withheld | None = None
 
     def __post_init__(self) -> None:
         check_range("band", self.band, 0, 10)
@@ -101,6 +111,16 @@ class Profile:
             return cls.from_json(decode(path.read_bytes()), str(path))
         except OSError as error:
             raise InputError(f"Cannot read profile {path}: {error.strerror}.") from error
+
+
+def as_default(profile: Profile) -> Profile:
+    """For when a user asks for a withheld profile all the same."""
+    if (withheld := profile.withheld) and withheld.final:
+        name = profile.name
+        raise InputError(
+            f"{name} cannot be the default. {withheld.reason} --profile {name} uses it."
+        )
+    return replace(profile, withheld=None)
 
 
 @dataclass(frozen=True)

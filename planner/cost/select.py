@@ -84,13 +84,21 @@ class Costs:
         passed_over = []
         for profile in stored:
             if profile.target and profile.target.nameless() == wanted.nameless():
-                return profile, ()
+                if not profile.withheld:
+                    return profile, ()
+                passed_over.append(
+                    f"The measured profile {profile.name} is not the default. "
+                    f"{profile.withheld.reason} --profile {profile.name} uses it."
+                )
+                continue
             if profile.target and profile.target.nameless().model == wanted.nameless().model:
                 passed_over.append(
                     f"The measured profile {profile.name} does not price {wanted}: "
                     f"it is for {profile.target}."
                 )
-        general = next((profile for profile in stored if profile.kernels), None)
+        general = next(
+            (profile for profile in stored if profile.kernels and not profile.withheld), None
+        )
         return general or bundled_profile(deployment.gpu, deployment.scheduler), tuple(
             passed_over[:1]
         )

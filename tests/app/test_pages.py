@@ -111,7 +111,14 @@ def test_a_harness_file_is_fitted_as_calibrate_does_and_kept_private(visit, log,
     assert f"all | 120 | {fit['profiles'][0]['held_out_error']['all']:.1%}" in visitor.text
     assert "extrapolated" in visitor.text  # it timed 2,048 tokens, and prompts are longer
 
-    visitor.click("keep")
+    summary = fit["profiles"][0]["summary"]
+    assert (
+        "Step time against the bundled h100" in visitor.text and summary["reason"] in visitor.text
+    )
+    for button, withheld in (("keep", True), ("insist", False)):
+        visitor.click(button)
+        (stored,) = servecast("calibrate", "list", "--json").json["profiles"]
+        assert bool(stored["withheld"]) == withheld
     other.run()
     other.set("shown", f"{fit['profiles'][0]['name']} (saved)")
     assert "Measured against fitted" in other.text

@@ -40,6 +40,7 @@ def config(tmp_path):
 def measure(servecast, tmp_path):
     def import_and_fit(model, tp=1):
         rows = [(0, 0, n, 100 * n * (1 + n % 3), 7 + 0.05 * n) for n in range(1, 61)]
+        rows += [(1, 100 * n, 0, 0, 7 + 5 * n) for n in range(1, 9)]
         columns = ["prefill_requests", "prefill_tokens", "decode_requests", "decode_context_tokens"]
         path = tmp_path / "steps.csv"
         pd.DataFrame(rows, columns=[*columns, "step_ms"]).to_csv(path, index=False)

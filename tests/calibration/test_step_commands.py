@@ -38,6 +38,7 @@ def made_up_run(servecast, tmp_path):
 
     def make(gpu="h100", tp=1, all_reduce=None):
         log = FileLog(tmp_path / f"{gpu}-{tp}.jsonl")
+        log.path.unlink(missing_ok=True)
         details = {"architecture": asdict(find_model(LLAMA)), "all_reduce": all_reduce}
         engine = "PyTorch 2.11 with FlashAttention 2"
         log.resume(
@@ -185,27 +186,37 @@ def test_a_replay_uses_the_measured_profile_until_it_is_deleted(servecast, made_
     assert profile() == ("composed", False)
     made_up_run()
     (measured,) = fitted(servecast)
+    servecast("calibrate", "use", measured["name"])  # its made-up times are far from the bundled
     assert (profile(), profile("--tp", 2)) == (("measured", True), ("composed", False))
     servecast("calibrate", "delete", measured["name"])
     assert profile() == ("composed", False)
 
 
-def test_pytorch_is_shown_beside_vllm_and_its_attention_can_be_replaced(servecast, made_up_run):
+def test_pytorch_is_shown_beside_vllm_whose_attention_takes_its_place(servecast, made_up_run):
     made_up_run()
     composed = Costs().of(deploy({"model": LLAMA, "gpu": "h100"})).step
-    (plain,) = fitted(servecast)
-    assert "Composed" in servecast("calibrate", "show", plain["name"]).out
-    prefill = plain["phases"][-1]
+    (profile,) = fitted(servecast, "--composed-attention")
+    assert "Composed" in servecast("calibrate", "show", profile["name"]).out
+    prefill = profile["phases"][-1]
     assert prefill["measured_attention_ms"] > 1.3 * prefill["composed_attention_ms"]
-    assert plain["band"] >= prefill["measured_ms"] / prefill["composed_ms"] - 1 - 1e-4 > 0.05
-    step = exported(servecast, plain["name"]).step
-    assert (step.pair_ms, step.host_ms) == pytest.approx((2e-6, composed.host_ms), rel=0.01)
+    assert prefill["measured_ms"] > prefill["fitted_ms"] and "replaced" in profile["engine"]
+    step = exported(servecast, profile["name"]).step
+    wanted = composed.pair_ms, composed.host_ms
+    assert (step.pair_ms, step.host_ms) == pytest.approx(wanted, rel=0.01)
 
-    (corrected,) = fitted(servecast, "--composed-attention")
-    step = exported(servecast, corrected["name"]).step
-    assert step.pair_ms == pytest.approx(composed.pair_ms, rel=0.01)
-    assert step.curve(1024) == pytest.approx(0.2 + 6 + 25.6, rel=0.01)
-    assert "replaced" in corrected["engine"]
+
+def test_small_all_reduces_take_vllms_time_at_the_speed_of_the_links_timed(servecast, made_up_run):
+    """NCCL, with 0.05 ms of latency, on links that take the largest message twice as long."""
+    kernels, sizes = bundled_profile(GPUS["h100"]).kernels, [1, 8192]
+    least, most = kernels.all_reduce_ms(2, 2 * 4096 * np.array(sizes))
+    made_up_run(tp=2, all_reduce={"backend": "nccl", "tokens": sizes, "ms": [0.05, 2 * most]})
+    timed = exported(servecast, fitted(servecast)[0]["name"]).step
+    servecast("calibrate", "delete", 1)
+    made_up_run(tp=2)
+    bundled = exported(servecast, fitted(servecast)[0]["name"]).step
+    assert timed.curve(sizes) - bundled.curve(sizes) == pytest.approx(
+        [65 * least, 65 * most], rel=0.1
+    )
 
 
 @pytest.mark.parametrize(
@@ -218,7 +229,7 @@ def test_pytorch_is_shown_beside_vllm_and_its_attention_can_be_replaced(servecas
 )
 def test_all_reduce_is_added_and_labelled(servecast, made_up_run, gpu, table, label):
     made_up_run(gpu, tp=2, all_reduce=table)
-    (profile,) = fitted(servecast)
+    (profile,) = fitted(servecast, "--raw")
     bundled_ms = bundled_profile(GPUS["h100"]).kernels.all_reduce_ms(2, 1024 * 4096 * 2)
     one_ms = 0.2 if table else bundled_ms if gpu == "h100" else 0
     curve_ms = exported(servecast, profile["name"]).step.curve(1024)

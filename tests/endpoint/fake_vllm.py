@@ -52,6 +52,7 @@ class FakeVllm:
     healthy_requests: int = 0  # before the fault sets in
     strangers_after_s: float | None = None
     stranger_gap_s: float = 0.5
+    sglang: bool = False  # its metrics, whose gauge of running requests has gone stale
     pages: dict = field(default_factory=dict)  # another engine's, by path
     # What it saw.
     prompts: list = field(default_factory=list)
@@ -148,6 +149,10 @@ class FakeVllm:
             return 200, json.dumps(
                 {"data": [{"id": "served", "max_model_len": self.max_model_len}]}
             )
+        if path == "/metrics" and self.sglang:
+            totals = {"num_running_reqs": 3, "max_total_num_tokens": 9000}
+            totals["prompt_tokens_total"] = self.prompt_tokens
+            return 200, "".join(f'sglang:{k}{{tp_rank="0"}} {v:.1f}\n' for k, v in totals.items())
         if path == "/version" and not self.strict:
             return 200, '{"version": "0.0.1"}'
         if path == "/metrics" and not self.strict:

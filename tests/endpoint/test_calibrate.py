@@ -71,7 +71,7 @@ def test_the_step_cost_is_recovered(overlap, serve, calibrate, servecast):
 
 def test_noise_an_odd_budget_and_few_seats_are_coped_with(serve, calibrate, servecast):
     server = serve(noise=0.05, max_num_batched_tokens=300, max_num_seqs=6)
-    assert "steps take 300 tokens" in calibrate(server, budget="150s").err
+    assert "steps take 300 tokens" in calibrate(server, budget="90s").err
     profile = fitted(servecast)
     assert profile.coverage.sequences == 6
     assert errors(profile.step, [b for b in UNSEEN if len(b) <= 6]).max() < 0.06
@@ -82,7 +82,7 @@ def test_noise_an_odd_budget_and_few_seats_are_coped_with(serve, calibrate, serv
 def test_chunks_may_hold_several_tokens(strict, serve, calibrate, servecast):
     server = serve(tokens_per_chunk=4, strict=strict)
     assert "--max-num-batched-tokens" in calibrate(server, status=2).err
-    calibrate(server, *BUDGET, "--kv-cache-tokens", 16_384, budget="150s")
+    calibrate(server, *BUDGET, "--kv-cache-tokens", 16_384, budget="90s")
     assert errors(fitted(servecast).step, UNSEEN[:5]).max() < 0.04
 
 
@@ -96,7 +96,9 @@ def test_slow_spells_count_in_the_mean(serve, calibrate, servecast):
 
 
 def test_a_wrong_token_budget_is_noticed(serve, calibrate):
-    outcome = calibrate(serve(max_num_batched_tokens=128), "--max-num-batched-tokens", 512)
+    outcome = calibrate(
+        serve(max_num_batched_tokens=128), "--max-num-batched-tokens", 512, budget="25s"
+    )
     assert "Check --max-num-batched-tokens" in outcome.err
 
 

@@ -84,6 +84,8 @@ def bench(monkeypatch, flash_stand_in):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(timing, "_side_stream", lambda: stream)
+    for name, value in {"LOAD_MS": 0, "ROUND_MS": 0, "FEWEST_REPEATS": 2}.items():
+        monkeypatch.setattr(timing, name, value)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(Device, "rates", lambda _: {"copy_gb_s": 10, "matmul_tflops": 0.1})
     device = Device(torch.device("cpu"), torch.bfloat16, "stand-in", "stand-in", None, 2**22, 9)
@@ -102,8 +104,9 @@ def test_every_fast_path_passes_and_times_a_padded_step(bench, flash_stand_in):
     sample = ready.measure(MIXED, deadline=0)
     assert 0 < sample.attention_ms <= sample.step_ms
     assert [call["max_q"] for call in flash_stand_in[:2]] == [1, 10]
-    header = ready.header(None)
+    header = ready.header()
     assert header.engine.endswith("FlashAttention 2") and header.details["graph_padding"]
+    assert header.details["experts"]["tokens"] == [1, 2, 4, 8, 16, 24, 32]
 
 
 def test_fp8_layers_are_checked_and_timed(bench):
@@ -138,7 +141,7 @@ def test_a_failed_fast_path_falls_back_and_is_recorded(
 ):
     monkeypatch.setattr(owner, name, fault)
     ready = bench(MOE)
-    caveat = ready.header(None).details["caveats"][0]
+    caveat = ready.header().details["caveats"][0]
     assert plain in caveat and reason in caveat
     assert ready.measure(MIXED, deadline=0).status == "ok"
 
@@ -193,6 +196,13 @@ def scripted(*rounds):
 def test_the_warm_up_is_left_out_and_a_noisy_round_is_taken_again():
     clock = scripted([900], [10, 30, 20], [12, 12.1, 11.9], [1, 1, 1])
     assert timing.measure(clock, None, noise=0.03) == pytest.approx((12, 0.1 / 12, 6))
+
+
+def test_a_gpu_is_kept_busy_before_it_is_timed():
+    asked = []
+    clock = lambda _: nullcontext(lambda repeats: asked.append(repeats) or [10] * repeats)  # noqa: E731
+    timing.measure(clock, None, noise=0.03, load_ms=200)
+    assert asked == [1, 20, 3]
 
 
 def test_a_point_that_stays_noisy_keeps_its_calmest_round_and_its_spread():

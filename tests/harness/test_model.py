@@ -64,7 +64,8 @@ def dense_logits(transformer, ids):
         x = x + torch.cat(heads, 1) @ layer.out.weight.double().T
         h, block = norm(x, layer.mlp_norm), layer.mlp
         if isinstance(layer.kind.mlp, Experts):
-            chances, chosen = (h @ block.router.double().T).softmax(-1).topk(model.experts.top_k)
+            chosen = transformer.affinity[ids].topk(model.experts.top_k).indices
+            chances = (h @ block.router.double().T).softmax(-1).gather(1, chosen)
             for token in index:
                 for chance, expert in zip(chances[token], chosen[token], strict=True):
                     share = chance / chances[token].sum()
@@ -113,11 +114,18 @@ def test_sampling_follows_the_softmax():
     assert torch.allclose(drawn.bincount() / 20_000, chances, atol=0.015)
 
 
-@pytest.mark.parametrize(("top_p", "drawable"), [(True, {0, 2, 3}), (False, {0, 1, 2, 3})])
-def test_a_model_that_samples_with_top_p_never_draws_from_the_tail(build, top_p, drawable):
-    transformer = build(replace(MODELS[0], top_p=top_p), Kernels())
-    drawn = transformer.sample(torch.tensor([0.3, 0.05, 0.5, 0.15]).log().expand(2000, 4))
-    assert set(drawn.tolist()) == drawable
+def test_a_prompt_spreads_over_the_experts_as_independent_tokens_would(build):
+    """Late in a random model, a prompt's hidden states are much alike."""
+    visited = []
+
+    def counting(x, weights, ends):
+        visited.append(int((ends.diff(prepend=ends[:1] * 0) > 0).sum()))
+        return ops.grouped_mm(x, weights, ends)
+
+    model = replace(DENSE, layers=12, vocab=4096, experts=FlatExperts(128, 8, 8)).model()
+    transformer = build(model, Kernels(grouped=counting))
+    transformer.step(torch.randint(4096, (32,)), transformer.batch([Request(32, 0, 0)], 32))
+    assert min(visited) == pytest.approx(128 * (1 - (1 - 8 / 128) ** 32), rel=0.08)
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)

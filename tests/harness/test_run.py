@@ -17,7 +17,7 @@ import torch.distributed as dist
 from calibration.harness import grid, run, timing
 from calibration.harness.__main__ import main
 from calibration.harness.bench import StepTimer
-from calibration.harness.device import find_device
+from calibration.harness.device import Device, find_device
 from calibration.harness.records import read_lines
 from calibration.harness.settings import HarnessOptions
 from calibration.harness.shapes import BatchShape, Requests
@@ -40,6 +40,7 @@ def shapes(monkeypatch):
     """Cut the grid short, and time each shape as briefly as possible."""
     monkeypatch.setattr(timing, "ROUND_MS", 0)
     monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(Device, "rates", lambda _: {"copy_gb_s": 10, "matmul_tflops": 0.1})
     return lambda n: monkeypatch.setattr(run, "grid", lambda limits: islice(grid.grid(limits), n))
 
 

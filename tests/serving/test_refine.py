@@ -44,8 +44,9 @@ def test_half_of_the_length_pairs_predict_the_other(
     runs[odd == (pairs == "odd")].to_csv(seen, index=False)
     runs[odd != (pairs == "odd")].to_csv(unseen, index=False)
     refined = servecast("calibrate", "refine", seen, "--profile", "bundled", "--json").json
-    result = servecast("validate", unseen, "--json").json
-    assert result["profiles"] == {refined["profiles"][0]["name"]: "measured"}
+    name = refined["profiles"][0]["name"]
+    result = servecast("validate", unseen, "--profile", name, "--json").json
+    assert result["profiles"] == {name: "measured"}
     errors = result["errors"]["unsaturated"]
     tpot, ttft = errors["tpot_mean_ms"]["error"], errors["ttft_mean_ms"]["error"]
     print(f"{model}, {pairs}: TPOT {tpot:.1%}, TTFT {ttft:.1%}")

@@ -1,0 +1,1 @@
+"""Timing the steps of vLLM itself, which lives in an environment of its own."""
