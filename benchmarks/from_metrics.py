@@ -102,7 +102,11 @@ def main(data: str, seeds: str = "3") -> None:
                 hits = again.cached.sum() / again.prompt.sum()
                 found.append((least.gpus, robust.gpus, bursty.gpus, holds, hits))
             *counts, loads, shares = map(list, zip(*found, strict=True))
-            cells = (*map(_span, counts), _span(loads, ".2f") + "×", _span(shares, ".1%"))
+            cells = (
+                *map(_span, counts),
+                _span(loads, ".2f") + "×",
+                _span([100 * x for x in shares], ".1f") + "%",
+            )
             print(f"| | {label} | {' | '.join(cells)} |", flush=True)
 
 

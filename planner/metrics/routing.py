@@ -18,7 +18,8 @@ def router_notices(replay: Replay) -> Iterator[Notice]:
             f"Metrics do not say which prompts start alike, so {router} routing is replayed as "
             "least-loaded, with the hits that were counted. A real one balances load less well."
         )
-        yield Notice(Code.IDEAL_ROUTER, text)
+        guess = f"{router} routing that balances load perfectly"
+        yield Notice(Code.SYNTHESIZED, text, "Size on a request log.", router, guess)
     elif router == "prefix-aware" and trace.prefixes and replay.deployment.enable_prefix_caching:
         text = "prefix-aware routing is an ideal: it sees what every cache holds, with no delay."
         remedy = "Compare it with --router weighted-prefix, approximate-prefix or session-affinity."

@@ -35,10 +35,14 @@ def unseen_bursts(search: Search, minimum: Trial, recommended: Trial) -> UnseenB
 def burst_notices(trace: Trace, found: UnseenBursts | None, minimum_gpus: int) -> list[Notice]:
     if not (found and trace.metered):
         return []
+    intervals = trace.metered.intervals
+    tail = "" if intervals.has_lengths else " with a longer tail of lengths"
     if found["gpus"] is None:
-        effect = "and strong ones would miss the SLO on any number of these replicas"
+        effect = f"and{tail} strong ones would miss the SLO on any number of these replicas"
     elif found["gpus"] > minimum_gpus:
-        effect = f"and could raise the minimum from {minimum_gpus:,} GPUs to {found['gpus']:,}"
+        effect = (
+            f"and{tail} could raise the minimum from {minimum_gpus:,} GPUs to {found['gpus']:,}"
+        )
     else:
-        effect = "but strong ones left the minimum as it is"
-    return [synthesized(trace.metered.intervals, effect)]
+        effect = f"but{tail} strong ones left the minimum as it is"
+    return [synthesized(intervals, effect)]

@@ -6,15 +6,20 @@ from numpy.random import RandomState
 from planner.trace.intervals import Floats, Histogram, whole
 from planner.trace.trace import MAX_TOKENS, Ints
 
-SPREAD = 0.8  # sigma of log-normal lengths where only sums are known, as in the chat preset
+# Sigmas of log-normal lengths, where only sums are known. The usual is the chat preset's.
+LEAST_SPREAD, USUAL_SPREAD, MOST_SPREAD = 0.3, 0.8, 1.2
+FEWEST_INTERVALS = 10
 MOST_SIGMAS = 2.5
 LONGEST_GUESS = 120_000  # an invented tail must not be what a 128k model refuses
 ROOM = 0.97  # the share of a model's limit that a prompt may take, beside its output
 EVEN, NARROWEST = 2.0, 10_000.0  # concentrations of a Beta distribution
 
 
-def draw_lengths(histogram: Histogram, random: RandomState) -> Ints:
-    """One for each that it counted, interval after interval, in random order within each."""
+def draw_lengths(histogram: Histogram, random: RandomState, wider: float = 0.0) -> Ints:
+    """One for each that it counted, interval after interval, in random order within each.
+
+    `wider` is added to the sigma of lengths of which only sums are known.
+    """
     counts = whole(histogram.counts)
     interval, bins = np.divmod(np.arange(counts.size).repeat(counts.ravel()), counts.shape[1])
     bins = bins[np.argsort(interval + random.random_sample(len(bins)))]
@@ -27,7 +32,9 @@ def draw_lengths(histogram: Histogram, random: RandomState) -> Ints:
     drawn = low + (high - low) * random.beta(place * concentration, (1 - place) * concentration)
     if (rows := histogram.is_unbinned[bins]).any():
         left = sums - np.bincount(interval[~rows], drawn[~rows], len(sums))
-        drawn[rows], high[rows] = _log_normal(left, interval[rows], random)
+        drawn[rows], high[rows] = _log_normal(
+            left, interval[rows], spread(histogram) + wider, random
+        )
 
     sums = np.where(np.isnan(sums), np.bincount(interval, drawn, len(sums)), sums)
     drawn = _moved(drawn, interval, sums, low, high)
@@ -77,9 +84,23 @@ def _bins(
     return mean, high, float(np.clip(1 / (scatter + 1e-9) - 1, EVEN, NARROWEST))
 
 
-def _log_normal(sums: Floats, interval: Ints, random: RandomState) -> tuple[Floats, Floats]:
+def spread(histogram: Histogram) -> float:
+    """The sigma at which the means of neighbouring intervals would differ as much as they do."""
+    counts = histogram.counts.sum(axis=1)
+    used = (counts >= 1) & (histogram.sums > 0)
+    if used.sum() < FEWEST_INTERVALS:
+        return USUAL_SPREAD
+    counts, means = counts[used], histogram.sums[used] / counts[used]
+    variance = np.mean(np.diff(means) ** 2 / (1 / counts[1:] + 1 / counts[:-1]))
+    sigma = np.sqrt(np.log1p(variance / np.average(means, weights=counts) ** 2))
+    return float(np.clip(sigma, LEAST_SPREAD, MOST_SPREAD))
+
+
+def _log_normal(
+    sums: Floats, interval: Ints, sigma: float, random: RandomState
+) -> tuple[Floats, Floats]:
     """Lengths with about those sums, and the most that each may grow to."""
-    shares = np.exp(SPREAD * random.standard_normal(len(interval)).clip(-MOST_SIGMAS, MOST_SIGMAS))
+    shares = np.exp(sigma * random.standard_normal(len(interval)).clip(-MOST_SIGMAS, MOST_SIGMAS))
     wanted = sums[interval]
     most = np.ceil(1.25 * wanted / np.bincount(interval)[interval]).clip(LONGEST_GUESS, MAX_TOKENS)
     return (wanted * shares / np.bincount(interval, shares)[interval]).clip(1, most), most

@@ -68,8 +68,8 @@ def _sessions(trace: Trace) -> dict[str, Any]:
 
 
 def cache_hit_rates(trace: Trace) -> dict[str, Any] | None:
-    """What an LRU cache of each size would hit, for `trace inspect`."""
-    if not (curve := HitCurve.of(trace)):
+    """What an LRU cache of each size would hit, for `trace inspect`. Metrics cannot show it."""
+    if trace.has_counted_hits or not (curve := HitCurve.of(trace)):
         return None
     sizes = curve.doubling_sizes()
     rates = [curve.hit_rate(size) for size in sizes]

@@ -4,23 +4,27 @@ from dataclasses import replace
 
 import numpy as np
 from numpy.random import RandomState
+from numpy.typing import NDArray
 
 from planner.errors import InputError, check_range
-from planner.trace.intervals import Floats, Histogram, Intervals, Metered, whole
-from planner.trace.lengths import SPREAD, draw_lengths
+from planner.trace.intervals import Floats, Intervals, Metered, whole
+from planner.trace.lengths import draw_lengths, spread
 from planner.trace.shape import common_text, reshape
 from planner.trace.trace import MAX_TOKENS, NS, Ints, Trace, offsets_of
 
 MAX_SYNTHESIZED = 20_000_000
 BURSTY = 3.0  # the burstiness that stands for the worst that an interval plausibly hides
 SWING = 0.1  # sigma of the log of each minute's rate in a long interval, per unit of burstiness
+WIDENING = 0.15  # the same, added to the sigma of lengths of which only sums are known
+NEWTON_STEPS = 12
 
 
 def resample(trace: Trace, seed: int | None = None, burstiness: float = 1.0) -> Trace:
     """Another trace that has the same metrics, cut and scaled as this one was.
 
     `burstiness` is the CV of the gaps within an interval, and 1 is Poisson. Without a `seed`,
-    the requests stay the same and only their times change.
+    the requests stay the same and only their times change. Where the spread of lengths is unknown
+    too, it widens with `burstiness`.
     """
     assert trace.metered, "the trace was not synthesized from intervals"
     made = trace.metered
@@ -35,7 +39,10 @@ def synthesize(intervals: Intervals, seed: int, burstiness: float = 1.0) -> Trac
     counts = whole(timing * (total / timing.sum()))
     interval = np.arange(len(counts), dtype=np.int32).repeat(counts)
     random = RandomState(seed)
-    prompt, output = (_lengths(h, total, random) for h in (intervals.prompt, intervals.output))
+    wider = WIDENING * max(0, burstiness - 1)
+    drawn = (draw_lengths(each, random, wider) for each in (intervals.prompt, intervals.output))
+    # Queries that were not made at the same instants may differ by a few requests.
+    prompt, output = (lengths[np.arange(total) * len(lengths) // total] for lengths in drawn)
     seconds = _arrivals(counts[counts > 0], intervals.step_s, burstiness, random)
     seconds += interval * intervals.step_s
     trace = Trace(
@@ -50,10 +57,11 @@ def synthesize(intervals: Intervals, seed: int, burstiness: float = 1.0) -> Trac
     if not intervals.has_lengths:
         trace = trace.warn(
             "Only sums of tokens are known, so lengths are assumed to vary log-normally around "
-            f"each interval's mean (sigma {SPREAD}). A longer tail needs more GPUs for the same "
-            "p99. A request log, or the servers' histograms of lengths, would show it."
+            f"each interval's mean (sigma {spread(intervals.prompt):.1f} for prompts, "
+            f"{spread(intervals.output):.1f} for outputs). A longer tail needs more GPUs for the "
+            "same p99. A request log, or the servers' histograms of lengths, would show it."
         )
-    return trace if intervals.hit_rate is None else _with_hits(trace, intervals.hit_rate[interval])
+    return trace if intervals.hit_rate is None else _with_hits(trace, interval, intervals.hit_rate)
 
 
 def _checked_total(intervals: Intervals) -> int:
@@ -75,12 +83,6 @@ def _checked_total(intervals: Intervals) -> int:
     return round(total)
 
 
-def _lengths(histogram: Histogram, count: int, random: RandomState) -> Ints:
-    """Queries that were not made at the same instants may differ by a few requests."""
-    drawn = draw_lengths(histogram, random)
-    return drawn[np.arange(count) * len(drawn) // count]
-
-
 def _arrivals(counts: Ints, step_s: float, burstiness: float, random: RandomState) -> Floats:
     """Seconds into each interval, in order. Gaps are laid on a circle, to favour no instant."""
     interval, bounds = np.arange(len(counts)).repeat(counts), offsets_of(counts)
@@ -96,14 +98,23 @@ def _arrivals(counts: Ints, step_s: float, burstiness: float, random: RandomStat
     return np.asarray((places - interval).clip(0, 1 - 1e-9) * step_s)
 
 
-def _with_hits(trace: Trace, hit_rate: Floats) -> Trace:
-    """One common text, since the hits were counted after routing and eviction had had their say."""
-    cached = trace.prompt_tokens * hit_rate
+def _with_hits(trace: Trace, interval: NDArray[np.int32], hit_rate: Floats) -> Trace:
+    """One common text, since the hits were counted after routing and eviction had had their say.
+
+    An interval's prompts share it up to one length. An equal share of each would shorten the
+    longest prompts, but the slowest requests of a real fleet are long prompts that miss.
+    """
+    prompts, size = trace.prompt_tokens, len(hit_rate)
+    wanted, length = np.bincount(interval, prompts, size) * hit_rate, np.zeros(size)
+    for _ in range(NEWTON_STEPS):
+        cached = np.minimum(prompts, length[interval])
+        longer = np.bincount(interval, prompts > cached, size)
+        length += (wanted - np.bincount(interval, cached, size)) / longer.clip(1)
     if not cached.any():
         return replace(trace, prefix_source="assumed")
     share = cached.sum() / trace.prompt_tokens.sum(dtype=np.int64)
     return replace(trace, prefixes=common_text(trace, cached), prefix_source="logged hits").warn(
-        f"Cache hits were {share:.1%} of prompt tokens. They are kept as a share of each prompt "
-        "that is one common text, so the replay cannot show what another router or cache would "
+        f"Cache hits were {share:.1%} of prompt tokens. They are kept as one text that "
+        "prompts start with, so the replay cannot show what another router or cache would "
         "hit, and hits on many prefixes need more KV memory. For none, give --prefix-hit-rate 0."
     )

@@ -395,6 +395,15 @@ def test_other_usage_exports(read, text, options):
     assert np.bincount(trace.arrival_ns // (60 * 10**9)).tolist() == [9, 9, 9, 0, 9, 9]
 
 
+@pytest.mark.parametrize("sigma", [0.5, 1.0])
+def test_the_spread_of_lengths_is_found_from_their_sums(read, sigma):
+    real = np.ceil(np.random.default_rng(0).lognormal(6, sigma, (200, 50)))
+    rows = "".join(f"{START + 60 * n},50,{row.sum():.0f},500\n" for n, row in enumerate(real))
+    trace = read("start_time,requests,input_tokens,output_tokens\n" + rows)
+    quantiles = [np.percentile(each, (50, 99)) for each in (trace.prompt_tokens, real)]
+    np.testing.assert_allclose(*quantiles, rtol=0.15)
+
+
 def test_usage_that_would_mislead(read, logs):
     days = "".join(f"2026-09-1{day},90,9000,900\n" for day in range(4))
     with pytest.raises(InputError, match="24 hours, which hides the daily peak"):
