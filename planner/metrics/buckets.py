@@ -114,7 +114,7 @@ def windowed(trace: Trace, objective: Objective) -> Objective:
 
 
 def figures(result: Replay, buckets: Buckets) -> BucketFigures:
-    return figures_of(buckets, *_samples(result, buckets))
+    return figures_of(buckets, *bucket_samples(result, buckets))
 
 
 def figures_of(buckets: Buckets, values: Array, counts: Array, bucket: Array) -> BucketFigures:
@@ -160,7 +160,7 @@ def on_time(result: Replay, objective: Objective) -> Array:
     return within
 
 
-def _samples(result: Replay, buckets: Buckets) -> tuple[Array, Array, Array]:
+def bucket_samples(result: Replay, buckets: Buckets) -> tuple[Array, Array, Array]:
     """Values, their counts and their buckets."""
     objective = buckets.objective
     if objective.metric == "itl":

@@ -30,6 +30,7 @@ class Code(IntEnum):
     MODEL_LEN_SHORTENED = auto()
     HOST_MEMORY = auto()
     OFFLOADING_STANDS_IN = auto()
+    SAMPLE_DECIDES = auto()  # another sample of the traffic may need more
     LOOP = auto()  # whether clients wait for their answers
     TRACE = auto()  # from the reader of the log
     NO_SAMPLES = auto()

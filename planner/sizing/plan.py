@@ -15,7 +15,7 @@ from planner.metrics.guesses import reuse_could_matter
 from planner.metrics.notices import guesses, sentences
 from planner.replay.clients import has_pauses
 from planner.sizing import FORMAT, autoscaling, clients, evidence, rivals, stress
-from planner.sizing.bursts import burst_notices, unseen_bursts
+from planner.sizing.bursts import unseen_bursts
 from planner.sizing.caching import Setups
 from planner.sizing.current import assess_current
 from planner.sizing.design import Design, design_of
@@ -32,6 +32,7 @@ from planner.sizing.search import Search
 from planner.sizing.shortlist import shortlisted
 from planner.sizing.space import Space, build_space
 from planner.sizing.speculation import assess_speculation
+from planner.sizing.traffic import traffic_notices, traffic_range
 from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.sizing.unattainable import Unattainable
 from planner.sizing.warnings import fleet_notices, missed, plan_notices, reuse_decides
@@ -124,7 +125,9 @@ def make_plan(
         drafts = assess_speculation(free, recommended, robust, describer, costs)
         fewer = _one_fewer(search, minimum)
         bursts = unseen_bursts(search, minimum, recommended)
-        notices += burst_notices(trace, bursts, minimum.gpus)
+        cost_range = [min(fast.gpus, minimum.gpus), max(slow.gpus, minimum.gpus)]
+        sampled = traffic_range(search, minimum, recommended, cost_range, bursts)
+        notices += traffic_notices(trace, sampled, bursts, minimum)
         replays = len({trial.to_completion() for trial in search.tried})
     scaling, doubts = autoscaling.plan_autoscaling(describer, robust, cluster, bar.tick)
     notices += [*doubts, *narrowed]
@@ -133,7 +136,8 @@ def make_plan(
         **PlanHeader(format=FORMAT, servecast=__version__, created=created),
         "minimum": describer.describe(minimum),
         "recommended": describer.describe(recommended),
-        "gpus_range": [min(fast.gpus, minimum.gpus), max(slow.gpus, minimum.gpus)],
+        "gpus_range": cost_range,
+        **sampled,
         "range_slowdown": slow.conditions.slowdown(minimum.design) - 1,
         "margins": {
             "slowdown": robust.conditions.slowdown(robust.design) - 1,

@@ -245,6 +245,27 @@ class UnseenBursts(TypedDict):
     recommended_holds: bool
 
 
+class DecidingStretch(TypedDict):
+    start_s: float
+    end_s: float
+    requests: int
+    gpus_without: int  # the minimum's design, replayed on the rest of the trace
+
+
+class Sampling(TypedDict):
+    measured: bool  # False if the requests come at too few moments to compare stretches
+    bounded: bool  # False if another sample may miss on any number of replicas
+    recommended_covers: bool  # the high end of the range for the traffic
+    log_multiple: int  # about how many times as much log would settle the count; 1 if this does
+    deciding_stretch: DecidingStretch | None
+
+
+class TrafficRange(TypedDict):
+    gpus_range_traffic: list[int]
+    gpus_range_overall: list[int]
+    sampling: Sampling
+
+
 class RequestRate(TypedDict):
     mean: float | None
     peak: float | None
@@ -330,6 +351,9 @@ class CapacityPlan(PlanHeader, StressResults, Evidence):
     minimum: PredictedFleet
     recommended: PredictedFleet
     gpus_range: list[int]
+    gpus_range_traffic: NotRequired[list[int]]  # the minimum on another sample of the traffic
+    gpus_range_overall: NotRequired[list[int]]  # from step costs and traffic together
+    sampling: NotRequired[Sampling]
     range_slowdown: NotRequired[float]  # at its high end: under the band if no fleet covers that
     margins: Margins
     one_fewer: JudgedFleet | None
@@ -357,6 +381,7 @@ class NoPlan(TypedDict):
     minimum: None
     recommended: None
     gpus_range: None
+    gpus_range_traffic: None
     reason: str
     best_attainable: list[BestAttainable]
     closest: JudgedFleet

@@ -72,6 +72,7 @@ class Unattainable(Exception):
                 "minimum": None,
                 "recommended": None,
                 "gpus_range": None,
+                "gpus_range_traffic": None,
                 "reason": f"No fleet{size} meets the SLO{load}. {' '.join(reasons)}",
                 "best_attainable": [
                     {**check.to_json(), "fleet": fleet_spec(t)} for t, check in best

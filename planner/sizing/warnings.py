@@ -149,22 +149,27 @@ def _trace_too_short(plan: CapacityPlan, trace: Trace, fleet: Trial) -> Iterator
 
 
 def _host_memory(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
-    caching = plan.get("caching")
-    chosen = next(each for each in caching["options"] if each["recommended"]) if caching else None
-    if not (caching and chosen and caching["host_gib_per_node"]):
+    caching, least = plan.get("caching"), plan["minimum"]
+    if not (caching and caching["host_gib_per_node"]):
         if question.host_memory:
             text = (
                 "--host-memory has no effect. Offloading is searched only where the trace says "
                 "which prompts start alike, and --kv-offloading-size is not given."
             )
             yield Notice(Code.NO_EFFECT, text, subject="--host-memory")
-    elif chosen["kv_offloading_size"] and question.host_memory is None:
+        return
+    chosen = next(each for each in caching["options"] if each["recommended"])
+    if chosen["kv_offloading_size"]:
         gib = f"{chosen['host_gib_per_node']:,.0f} GiB"
+        use = f"The fleet keeps KV in {gib} of each full node's host memory"
+        guess = f"{gib} of free host memory in each node"
+    elif size := least.get("kv_offloading_size"):
+        use = f"Only the minimum keeps KV in host memory, {size:,.0f} GiB for each rank"
+        guess = "free host memory, for the minimum and its range only"
+    else:
+        return
+    if question.host_memory is None:
+        remedy = "Give what you have with --host-memory GIB, or 0 for none."
         yield Notice(
-            Code.HOST_MEMORY,
-            f"The fleet keeps KV in {gib} of each full node's host memory, which is assumed to be "
-            "free.",
-            "Give what you have with --host-memory GIB, or 0 for none.",
-            "assumed",
-            f"{gib} of free host memory in each node",
+            Code.HOST_MEMORY, f"{use}, which is assumed to be free.", remedy, "assumed", guess
         )

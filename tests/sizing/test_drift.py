@@ -182,7 +182,8 @@ def test_every_result_says_that_requests_were_synthesized(plan, servecast, tmp_p
     made.report(tmp_path / "plan.html")
     made.save("m")
     for text in ((tmp_path / "plan.html").read_text(), servecast("plans", "show", "m").out):
-        assert "synthesized" in text and f"from {least} GPUs to {bursts['gpus']}" in text
+        assert "synthesized" in text and "the range allows for strong ones" in text
+    assert made.data["gpus_range_traffic"][1] >= bursts["gpus"]
     replayed = servecast("replay", path, "--step-cost", cost(0.2), "--replicas", 9).out
     assert "requests synthesized" in replayed and "latencies contradict" in replayed
     assert plan.data["unseen_bursts"] is None
