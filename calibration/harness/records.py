@@ -86,7 +86,7 @@ class FileLog:
 
     def resume(self, header: Header) -> set[str]:
         if not self.path.exists() or not self.path.stat().st_size:
-            self._write({"kind": KIND, "format": FORMAT, **asdict(header)})
+            self._write(json.dumps({"kind": KIND, "format": FORMAT, **asdict(header)}))
             return set()
         earlier, *samples = read_lines(self.path)
         if earlier.get("setup") != header.setup:
@@ -95,16 +95,21 @@ class FileLog:
                 f"{earlier.get('tp')} on {earlier.get('device')}, {earlier.get('engine')}). "
                 "Repeat its options to resume it, or choose another --out."
             )
-        os.truncate(self.path, self.path.read_bytes().rfind(b"\n") + 1)  # drop a torn line
+        whole, _, last = self.path.read_bytes().rpartition(b"\n")
+        if _record(last):
+            self._write("")
+        else:
+            os.truncate(self.path, len(whole) + 1)  # drop a torn line
         return {str(sample.get("shape")) for sample in samples}
 
     def append(self, sample: Sample) -> None:
-        self._write({name: value for name, value in asdict(sample).items() if value is not None})
+        known = {name: value for name, value in asdict(sample).items() if value is not None}
+        self._write(json.dumps(known))
 
-    def _write(self, record: dict[str, Any]) -> None:
+    def _write(self, line: str) -> None:
         try:
             with self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
+                file.write(line + "\n")
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
@@ -116,25 +121,31 @@ class FileLog:
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The header, then the samples. A last line that a kill cut short is left out."""
     try:
-        lines = path.read_bytes().split(b"\n")[:-1]
+        lines = path.read_bytes().split(b"\n")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     records = []
     for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            record = None
-        if number == 1 and not (isinstance(record, dict) and record.get("kind") == KIND):
+        record = _record(line)
+        if number == 1 and not (record and record.get("kind") == KIND):
             break
-        if not isinstance(record, dict):
+        if record is not None:
+            records.append(record)
+        elif line.strip() and number < len(lines):
             raise InputError(f"{path}, line {number}, is not a JSON object. Delete that line.")
-        records.append(record)
     if not records:
         raise InputError(f"{path} was not written by the harness. Name another file.")
     if records[0].get("format") != FORMAT:
         raise InputError(f"{path} was written by a newer servecast. Upgrade this one.")
     return records
+
+
+def _record(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None
 
 
 def achieved(samples: Iterable[Sample]) -> dict[str, float]:

@@ -45,7 +45,7 @@ def as_engine(run: Run, steps: pd.DataFrame, raw: bool) -> tuple[pd.DataFrame, l
         names, removed, added = zip(*_parts(run, steps, tokens), strict=True)
         times = np.maximum(times - sum(removed), 0) + sum(added)
         sentences.append(
-            f"These parts come from vLLM's measured kernels, since PyTorch's are others: "
+            "Where PyTorch's kernels are not vLLM's, times come from the bundled profile: "
             f"{', '.join(names)}. `calibrate fit --raw` keeps PyTorch's times."
         )
     return steps.assign(step_ms=times + reduce_ms), sentences

@@ -49,7 +49,10 @@ def summarize(profile: Profile, model: Model | None = None, db: str | None = Non
             times = (_ms(cost.step, shape, model, target) for cost in (own, bundled))
             changes[label] = round(next(times) / next(times) - 1, 4)
     found_by_plans = bool(model and profile.gpu != "cpu")
-    reason = profile.withheld.reason if profile.withheld else None
+    reason = None
+    if withheld := profile.withheld:
+        remedy = "Measure again." if withheld.final else "`calibrate use` overrules this."
+        reason = f"{withheld.reason} Plans keep the profile that they had. {remedy}"
     if not (reason or found_by_plans):
         unknown = "a CPU's" if profile.gpu == "cpu" else "of a model that is known only by name"
         reason = f"Its steps are {unknown}, so a plan uses it only with --profile."
@@ -112,15 +115,18 @@ def _unusual(target: Target) -> dict[str, object]:
 
 def _next(profile: Profile, target: Target, found_by_plans: bool) -> list[str]:
     """Words in capitals are for the user to fill in."""
-    if profile.withheld and profile.withheld.final:  # this run takes every kind of step
-        named = target.model if target.model in MODELS else "MODEL"
-        return ["calibrate", "run", "--engine", "vllm", "--model", named, "--tp", str(target.tp)]
+    named = target.model if profile.target and target.model in MODELS else "MODEL"
+    if profile.withheld and profile.withheld.final:  # either of these takes every kind of step
+        on_server = profile.scheduler not in ("", "vllm")
+        how = (
+            ["endpoint", "URL", "--gpu", profile.gpu] if on_server else ["run", "--engine", "vllm"]
+        )
+        return ["calibrate", *how, "--model", named, "--tp", str(target.tp)]
     if profile.withheld:
         return ["calibrate", "use", profile.name]
     engine = {"scheduler": profile.scheduler} if profile.scheduler not in ("", "vllm") else {}
     flags: dict[str, object] = {"profile": profile.name, "tp": target.tp, "kv_cache_tokens": "N"}
     if found_by_plans:
-        named = target.model if profile.target and target.model in MODELS else "MODEL"
         gpu = profile.gpu if profile.gpu in GPUS else "DATASHEET"
         layout = {"tp": target.tp} | _unusual(target) if profile.target else {}
         flags = {"model": named, "gpu": gpu} | layout | {"model": named}

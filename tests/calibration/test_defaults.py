@@ -128,10 +128,10 @@ def test_a_run_that_timed_something_else_is_withheld(fit_pytorch, details, reaso
 
 
 def test_replayed_steps_test_the_fit_and_do_not_move_it(fit):
-    profile = fit(like_bundled(), later=like_bundled(1.25))
-    assert profile["held_out_error"]["replayed"] == pytest.approx(0.2, abs=0.02)
+    profile = fit(like_bundled(), later=like_bundled(2))
+    assert profile["held_out_error"]["replayed"] == pytest.approx(0.5, abs=0.02)
     assert max(map(abs, profile["summary"]["changes"].values())) < 0.04
-    assert profile["band"] > 0.18 and not profile["summary"]["default"]
+    assert profile["band"] > 0.45 and not profile["summary"]["default"]
 
 
 def test_the_summary_says_what_changed_and_its_command_uses_the_profile(fit, servecast, tmp_path):
@@ -144,9 +144,9 @@ def test_the_summary_says_what_changed_and_its_command_uses_the_profile(fit, ser
     assert servecast("replay", trace, *flags, "--json").json["profile"]["source"] == "measured"
 
 
-@pytest.mark.parametrize(("factor", "default"), [(1.0, False), (2.0, True)])
+@pytest.mark.parametrize(("factor", "default"), [(1.0, False), (3.0, True)])
 def test_a_noisy_fit_is_the_default_only_if_the_bundled_one_is_further_off(fit, factor, default):
-    summary = fit(like_bundled(factor, noise=0.15))["summary"]
+    summary = fit(like_bundled(factor, noise=0.25))["summary"]
     assert summary["band"] > summary["bundled_band"]
     assert summary["default"] == (cost_of().profile.source == "measured") == default
 

@@ -134,6 +134,16 @@ def test_a_killed_run_on_a_bare_host_resumes_and_imports_once(servecast, shapes,
     assert "Leave out --gpu" in servecast("calibrate", "import", out, "--gpu", "h100", status=2).err
 
 
+def test_a_file_that_an_editor_saved_loses_no_sample(shapes, tiny, tmp_path):
+    out = tmp_path / "steps.jsonl"
+    arguments = ["--out", str(out), "--model", tiny, *SMALL]
+    for taken in (1, 2, 3):
+        shapes(taken)
+        assert main(arguments) == 0
+        out.write_text(out.read_text().replace("\n", "\r\n\r\n").strip())
+        assert len(read_lines(out)) == 1 + taken
+
+
 def test_a_file_of_another_set_up_or_program_is_left_whole(shapes, tiny, tmp_path, capsys):
     shapes(1)
     out = tmp_path / "steps.jsonl"

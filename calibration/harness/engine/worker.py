@@ -155,7 +155,6 @@ class Engine:
 
     def _admit(self, request: Any, context: int) -> bool:
         """Its context gets blocks without being computed, as one sent by a prefill pool does."""
-        self.scheduler.add_request(request)
         if context:
             blocks = self.scheduler.kv_cache_manager.allocate_slots(
                 request, 0, num_external_computed_tokens=context, delay_cache_blocks=True
@@ -163,6 +162,7 @@ class Engine:
             if blocks is None:
                 return False
             request.num_computed_tokens = context
+        self.scheduler.add_request(request)
         return True
 
 
