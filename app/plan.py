@@ -14,6 +14,7 @@ from planner.report import document, outline
 from planner.report.outline import Block
 from planner.sizing.results import Candidate, CapacityPlan
 
+FIRST = ("alternatives", "autoscaling", "caching")  # sections that are shown unasked
 DOWNLOADS = {
     ".html": ("Download report", "text/html"),
     ".md": ("Markdown", "text/markdown"),
@@ -48,7 +49,7 @@ def show(plan: CapacityPlan) -> None:
         _draw(block)
     sections.pop("warnings", None)
     ui.warnings(plan["warnings"])
-    for section in filter(None, (sections.pop(name, None) for name in ("autoscaling", "caching"))):
+    for section in filter(None, (sections.pop(name, None) for name in FIRST)):
         ui.heading(section.heading)
         for block in section.blocks:
             _draw(block, 320)

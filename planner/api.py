@@ -28,6 +28,7 @@ from planner.scenario.read import read_key
 from planner.simulator.request import STATUS_NAMES
 from planner.sizing.drift.check import check_plan, planned_costs
 from planner.sizing.drift.results import PlanCheck
+from planner.sizing.margins import check_margins
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.results import CapacityPlan
@@ -64,6 +65,17 @@ class Plan:
     @property
     def candidates(self) -> pd.DataFrame:
         return _frame(self.data["candidates"])
+
+    @property
+    def alternatives(self) -> pd.DataFrame:
+        """For each value that was searched, the fleet to buy with it or the reason for none."""
+        rows: Sequence[Mapping[str, Any]] = self.data.get("alternatives", [])
+        return _frame([{**row, **(row["recommended"] or {}), "recommended": {}} for row in rows])
+
+    @property
+    def changed_limits(self) -> pd.DataFrame:
+        """What each limit that is not the engine's default buys."""
+        return _frame(self.data.get("changed_limits", []))
 
     @property
     def schedule(self) -> pd.DataFrame:
@@ -152,7 +164,7 @@ class Prediction:
 
     @property
     def met(self) -> bool:
-        return all(check["met"] for check in self.data["slo"])
+        return all(check["met"] for check in (*self.data["slo"], *self.data.get("margins", ())))
 
     def __repr__(self) -> str:
         return f"<Prediction, in ms:\n{self.latency.round(1)}>"
@@ -211,16 +223,25 @@ def predict(
     slo: str | Sequence[str] = (),
     *,
     slo_window: str | None = None,
+    slower_steps: float | str = 0,
+    headroom: float | str = 0,
+    spare: int = 0,
     **options: Any,
 ) -> Prediction:
-    """Replay a trace on one deployment. The arguments are as in `plan`."""
+    """Replay a trace on one deployment. The arguments are as in `plan`.
+
+    With margins, `met` says whether the SLO also holds under each of them and under all.
+    """
+    _require("spare", spare, (int, np.integer), "a whole number")
     settings, options = _split(options)
     objectives = parse_slo(_pairs(slo), slo_window and str(slo_window))
     server = read_server(options.get("from_server"), settings)
     deployment = deploy(server.settings)
     requests, costs = _load(trace, options, server.warnings)
     explain = explains_quickly(requests, deployment)
-    result = replay(requests, deployment, costs.of(deployment), explain=explain)
+    cost, asked = costs.of(deployment), (slower_steps, headroom, int(spare))
+    margins = check_margins(requests, deployment, cost, objectives, *asked)
+    result = replay(requests, deployment, cost, explain=explain)
     latency = {f"{m}_ms": result.latency_ms(m) for m in ("ttft", "tpot", "e2e")}
     columns = {
         "request_id": requests.ids(),
@@ -236,7 +257,8 @@ def predict(
         "cached_tokens": result.requests["cached"],
     }
     frame = pd.DataFrame({name: column for name, column in columns.items() if column is not None})
-    return Prediction(summarize(result, objectives), frame)
+    summary = summarize(result, objectives)
+    return Prediction({**summary, "margins": margins} if margins else summary, frame)
 
 
 def load_plan(name: str, db: str | None = None) -> Plan:

@@ -37,6 +37,7 @@ def show_replay(deployment: Deployment, summary: ReplaySummary) -> None:
     if sessions := summary["sessions"]:
         _show_sessions(sessions)
     _section(findings.SLO_HEADER, findings.slo_rows(summary["slo"]), text=4)
+    _section(findings.MARGIN_HEADER, findings.margin_rows(summary.get("margins", [])), text=4)
     _show_groups("Tenant", summary["tenants"])
     _show_groups("Priority", summary["priorities"])
     if summary["attribution"]:

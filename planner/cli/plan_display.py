@@ -18,7 +18,11 @@ def print_plan(plan: CapacityPlan) -> None:
         out.print(wording.rests_on(guesses), style="yellow")
     out.print(f"{findings.margins(plan)}\nStart each replica, behind {findings.router(fleet)}:")
     out.print(f"\n{textwrap.indent(fleet['launch_command'], '  ')}\n")
-    others = [*rivals.why_this_layout(plan), *rivals.runners_up(plan)]
+    others = [
+        *rivals.why_this_layout(plan),
+        *rivals.why_these_limits(plan),
+        *rivals.runners_up(plan),
+    ]
     print_facts([*findings.decision(plan), *autoscaling.facts(plan), *agents.facts(plan), *others])
     if rule := autoscaling.rule_to_run(plan):
         out.print(f"\n  --autoscale {rule}")

@@ -21,6 +21,15 @@ def replay(
     settings: DeploymentOptions,
     costs: CostOptions,
     slo: SloOptions,
+    slower_steps: Annotated[
+        str, Option(metavar="SHARE", help="Also require the SLO with steps so much slower.")
+    ] = "0",
+    headroom: Annotated[
+        str, Option(metavar="SHARE", help="Also require it with so much more traffic.")
+    ] = "0",
+    spare: Annotated[
+        int, Option(metavar="N", help="Also require it with up to N replicas out of service.")
+    ] = 0,
     requests_out: Annotated[Path | None, Option(help="Write each request's times as CSV.")] = None,
     steps_out: Annotated[Path | None, Option(help="Write every step's batch as CSV.")] = None,
     series_out: Annotated[
@@ -61,6 +70,7 @@ def replay(
     from planner.replay import replay as run_replay
     from planner.report import autoscaling, perfetto, tables
     from planner.report.theme import save_chart
+    from planner.sizing.margins import check_margins
 
     window = perfetto.parse_window(perfetto_window or "0:10s", trace)
     steps = True if steps_out else window if perfetto_out else False
@@ -68,6 +78,7 @@ def replay(
         explain = bool(series_out) or explains_quickly(trace, deployment)
     display.announce(trace)
     with console.progress("Replaying") as advance:
+        margins = check_margins(trace, deployment, cost, objectives, slower_steps, headroom, spare)
         result = run_replay(
             trace, deployment, cost, keep_steps=steps, explain=explain, progress=advance
         )
@@ -82,12 +93,14 @@ def replay(
     if perfetto_out:
         perfetto.write_perfetto(result, window, perfetto_out)
     summary = summarize(result, objectives)
+    if margins:
+        summary["margins"] = margins
     console.warn_of_first(summary["warnings"])
     if as_json:
         console.print_json(summary)
     else:
         display.show_replay(deployment, summary)
-    if not all(check["met"] for check in summary["slo"]):
+    if not all(check["met"] for check in (*summary["slo"], *margins)):
         raise Exit(SLO_MISSED)
     if not summary["requests"]["completed"]:
         raise InputError("No request could be served. The warnings above say which limit to raise.")

@@ -5,6 +5,7 @@ apart, the second half of the trace is played again and again. The same requests
 meet the same backlog on each lap, unless the fleet is falling behind.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,14 +15,22 @@ from planner.deployment import Deployment
 from planner.metrics.buckets import as_sent
 from planner.replay import Replay, replay
 from planner.simulator.jit import Array
+from planner.simulator.request import COMPLETED, NEVER
+from planner.simulator.run import SoFar
 from planner.trace.trace import NS, Trace
 
 FEWEST_REQUESTS = 50
 SUSPECT_RISE = 1.05  # a smaller rise in the backlog is noise
 SHORTFALL = 0.01  # of the arriving requests
-LAPS = (2, 8)  # near saturation a backlog takes many laps to level off
+FEWEST_LAPS, MOST_LAPS = 2, 8  # near saturation a backlog takes many laps to level off
+MANY_HASHES = 1_000_000  # whose laps are worth copying only once the fewest have not settled it
 CLEAR = 0.25  # a lap cannot add more than it leaves unfinished, so this share of that is safe
+EASE = 3  # times better than a fleet that just falls behind
 SETTLED = 100  # a lap as long as this many requests end to end leaves no such doubt
+
+
+class _LevelledOff(Exception):
+    pass
 
 
 def growth_per_s(result: Replay) -> float:
@@ -30,8 +39,11 @@ def growth_per_s(result: Replay) -> float:
     start, span = int(trace.arrival_ns[0]), int(trace.arrival_ns[-1] - trace.arrival_ns[0])
     if not span:
         return 0.0
-    early, late = (_backlog(result, start + span // 4 * k, span / 4) for k in (1, 3))
-    if late <= SUSPECT_RISE * early or too_short(trace, deployment, cost.step):
+    rows, sent = result.requests, result.requests["arrival"]
+    early, late = (_backlog(rows, sent, start + span // 4 * k, span / 4) for k in (1, 3))
+    if late <= SUSPECT_RISE * early or _at_ease(result, start + span // 4 * 3, span / 2):
+        return 0.0
+    if too_short(trace, deployment, cost.step):
         return 0.0
     first = int(np.searchsorted(trace.arrival_ns, start + span // 2))
     period = span - span // 2 + span // len(trace)
@@ -39,12 +51,47 @@ def growth_per_s(result: Replay) -> float:
     unfinished = int((result.requests["last_token"] > start + span).sum())
     if long_lap and unfinished < CLEAR * SHORTFALL * (len(trace) - first):
         return 0.0
-    for laps in LAPS[:1] if long_lap else LAPS:
-        longer = replay(_continued(trace, first, period, laps), deployment, cost)
-        early, late = (_backlog(longer, start + span + period * (laps - k), period) for k in (2, 1))
-        if late - early <= 1 + SHORTFALL * (len(trace) - first):
-            return 0.0
-    return (late - early) / period * NS
+    each, looked = len(trace) - first, 1
+
+    def rise(requests: Array, sent: Array, lap: int) -> float:
+        begins = (start + span + period * (lap - k) for k in (2, 1))
+        early, late = (_backlog(requests, sent, at, period) for at in begins)
+        if late - early <= 1 + SHORTFALL * each:
+            raise _LevelledOff
+        return (late - early) / period * NS
+
+    def watch(so_far: SoFar) -> None:
+        nonlocal looked
+        if (lap := (len(so_far.sent) - len(trace)) // each) > looked:
+            rise(so_far.requests, so_far.sent, looked := lap)
+
+    large = trace.prefixes and len(trace.prefixes.ids) > MANY_HASHES
+    tries = [FEWEST_LAPS] if long_lap else [FEWEST_LAPS, MOST_LAPS] if large else [MOST_LAPS]
+    try:
+        for laps in tries:
+            longer = replay(_continued(trace, first, period, laps), deployment, cost, watch=watch)
+            growth = rise(longer.requests, longer.requests["arrival"], laps)
+    except _LevelledOff:
+        return 0.0
+    return growth
+
+
+def _at_ease(result: Replay, since: int, lap_ns: float) -> bool:
+    """Whether the last requests were served too well for a fleet that falls behind.
+
+    Over a lap, its queue would come to hold them for `SHORTFALL` of that lap. Or else its batch
+    would swell, until decoding took the geometric mean of twice the lap and its time alone.
+    """
+    requests = result.requests
+    if result.prefill or requests["preemptions"].any() or not result.completed.all():
+        return False  # these wait after their first token, or leave
+    late = requests["arrival"] >= since
+    sent, first, last = (requests[name][late] for name in ("arrival", "first_token", "last_token"))
+    alone_ns = _decode_ms(result.trace, result.deployment, result.cost.step)[late].mean() * 1e6
+    return bool(
+        (first - sent).mean() < SHORTFALL * lap_ns / EASE
+        and (last - first).mean() < math.sqrt(2 * lap_ns * alone_ns) / EASE
+    )
 
 
 def too_short(trace: Trace, deployment: Deployment, cost: StepCost) -> bool:
@@ -58,24 +105,28 @@ def longest_s(trace: Trace, deployment: Deployment, cost: StepCost) -> float:
 
 def isolated_ms(trace: Trace, deployment: Deployment, cost: StepCost) -> Array:
     """About how long each request takes on a replica of its own."""
-    prompt, output = trace.prompt_tokens.astype(float), trace.output_tokens
+    prompt = trace.prompt_tokens.astype(float)
     prefill = cost.gpu_ms(plain_work(prompt, 1, 0, prompt**2 / 2))
+    return prefill + _decode_ms(trace, deployment, cost)
+
+
+def _decode_ms(trace: Trace, deployment: Deployment, cost: StepCost) -> Array:
+    prompt, output = trace.prompt_tokens.astype(float), trace.output_tokens
     # A pipeline's stages run one after another for a lone request, so they save it nothing.
     verified, context = 1 + deployment.num_speculative_tokens, prompt + output / 2
     pairs, steps = np.zeros(len(trace)), output.astype(float)
     if deployment.num_speculative_tokens:
         pairs, steps = verified * context, np.ceil(output / (deployment.acceptance_length or 1))
     decode = plain_work(verified, 1, context, pairs)._replace(prefills=0, sampled=verified)
-    return prefill + steps * cost.step_ms(decode, overlap=False)
+    return steps * cost.step_ms(decode, overlap=False)
 
 
-def _backlog(result: Replay, start: int, length: float) -> float:
+def _backlog(requests: Array, sent: Array, start: int, length: float) -> float:
     """The mean number of unfinished requests over a stretch of time."""
-    arrival, finish = (
-        (result.requests[name][result.completed] - start).clip(0, length)
-        for name in ("arrival", "last_token")
-    )
-    return float((finish - arrival).sum() / length)
+    status = requests["status"]
+    ends = np.where(status == COMPLETED, requests["last_token"], NEVER)
+    arrival, finish = ((each - start).clip(0, length) for each in (sent, ends))
+    return float((finish - arrival).sum(where=status <= COMPLETED) / length)
 
 
 def _continued(trace: Trace, first: int, period: int, laps: int) -> Trace:

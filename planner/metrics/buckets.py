@@ -29,6 +29,8 @@ class Buckets:
 
     def total(self, values: Array | None = None) -> Array:
         """Sum a figure of the leading requests in each bucket, or count all requests."""
+        if values is not None and not (self.objective.scope or self.objective.window_s):
+            return values.sum(keepdims=True)
         buckets = self.of_request[: None if values is None else len(values)]
         return np.bincount(buckets + 1, values, len(self) + 1)[1:]
 

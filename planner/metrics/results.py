@@ -141,6 +141,14 @@ class ProfileUsed(TypedDict):
     time_outside_range: float
 
 
+class MarginCase(TypedDict):
+    replicas: int  # in service
+    load: float
+    slowdown: float
+    met: bool
+    slo: list[SloRow]
+
+
 class ReplaySummary(TypedDict):
     requests: RequestCounts
     ttft_ms: Statistics
@@ -181,6 +189,7 @@ class ReplaySummary(TypedDict):
     launch_command: str
     profile: ProfileUsed
     guesses: NotRequired[list[str]]  # what the figures rest on, in a few words each
+    margins: NotRequired[list[MarginCase]]  # if `replay` was given any
     warnings: list[str]  # the decisive first
 
 

@@ -1,6 +1,7 @@
 """Turns a trace, a deployment and a step cost into the simulator's job."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -116,7 +117,7 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
         settings = settings._replace(tree_tokens=max(kv.blocks, kv.host_blocks) * kv.block_size)
     draws = 2 * len(trace) if settings.router in _BY_CHANCE else 0
     prefixes = prefix_ids(trace, pool)
-    shared = shared_tokens(trace, prefixes) if pool.enable_prefix_caching else None
+    shared = shared_tokens(trace) if pool.enable_prefix_caching else None
     return PoolJob(
         settings,
         kv,
@@ -218,8 +219,13 @@ def step_curve(cost: StepCost, pool: Deployment) -> Array:
     if cost.graph_padding:
         drafts = pool.num_speculative_tokens
         largest = largest_graph(pool.max_num_seqs, pool.max_num_batched_tokens, drafts)
-        tokens[1 : largest + 1] = [padded(count, largest) for count in range(1, largest + 1)]
+        tokens[1 : largest + 1] = _graphs(largest)
     return cost.curve(tokens) * NS_PER_MS
+
+
+@cache
+def _graphs(largest: int) -> Array:
+    return np.array([padded(count, largest) for count in range(1, largest + 1)])
 
 
 def _shared_curve(cost: StepCost, pool: Deployment) -> Array:

@@ -33,22 +33,15 @@ def kv_settings(trace: Trace, pool: Deployment, room: Capacity) -> KvSettings:
 
 
 def prefix_ids(trace: Trace, pool: Deployment) -> PrefixIds:
-    given = (trace.prefixes.offsets, trace.prefixes.ids) if trace.prefixes else ((), ())
+    prefixes, matched = trace.prefixes, pool.enable_prefix_caching or pool.router in PROMPT_ROUTERS
+    given = (prefixes.offsets, prefixes.ids) if prefixes else ((), ())
     offsets, ids = (np.require(each, np.int64, ("C", "W")) for each in given)
-    matched = pool.enable_prefix_caching or pool.router in PROMPT_ROUTERS
-    owners = np.bincount(ids if matched else ids[:0])
+    owners = prefixes.owners if prefixes and matched else np.zeros(0, np.int64)
     return PrefixIds(offsets, ids, owners, np.zeros(len(owners), np.int32))
 
 
-def shared_tokens(trace: Trace, prefixes: PrefixIds) -> Array | None:
+def shared_tokens(trace: Trace) -> Array | None:
     """How many of each request's leading tokens are in another request too, if that is known."""
-    if not (trace.prefixes and len(prefixes.owners)):
+    if not (prefixes := trace.prefixes):
         return None
-    # Owners only dwindle along a prompt, so all requests are bisected at once.
-    low, high = prefixes.offsets[:-1].copy(), prefixes.offsets[1:].copy()
-    while len(rows := np.flatnonzero(low < high)):
-        middle = (low[rows] + high[rows]) // 2
-        shared = prefixes.owners[prefixes.ids[middle]] > 1
-        low[rows[shared]], high[rows[~shared]] = middle[shared] + 1, middle[~shared]
-    hashes = low - prefixes.offsets[:-1]
-    return np.minimum(hashes * trace.prefixes.tokens_per_hash, trace.prompt_tokens)
+    return np.minimum(prefixes.shared * prefixes.tokens_per_hash, trace.prompt_tokens)

@@ -1,8 +1,8 @@
 """One replay, and the fate of each request in it."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,7 +18,7 @@ from planner.replay.scaling import Lives, lives_of
 from planner.simulator import request as state
 from planner.simulator.jit import Array
 from planner.simulator.kv_settings import KvSettings
-from planner.simulator.run import Measured, run
+from planner.simulator.run import Measured, SoFar, run
 from planner.simulator.settings import Settings
 from planner.trace.trace import Trace
 
@@ -54,6 +54,8 @@ class Replay:
     measured: Measured
     prefill: PrefillPool | None = None
     lives: Lives | None = None  # of the main pool's replicas, if it is autoscaled
+    # `idle_ns` of each fleet and step cost. Replays of one trace may share it.
+    idle_times: dict[Hashable, Array] = field(default_factory=dict)
 
     @cached_property
     def completed(self) -> Array:
@@ -82,16 +84,19 @@ class Replay:
         times[~self.completed] = np.inf
         return times
 
-    @cached_property
+    @property
     def idle_ns(self) -> Array:
         """How long each turn of a session takes by itself, with its session's history cached."""
-        rows, times = idle.by_session(self.trace), np.zeros(len(self.trace), np.int64)
         fleet = replace(idle.one_replica(self.deployment), timeout_s=None)
-        alone = replay(idle.apart(self.trace.take(rows)), fleet, self.cost)
-        times[rows] = np.where(
-            alone.completed, alone.requests["last_token"] - alone.requests["arrival"], 0
-        )
-        return times
+        key = fleet, self.cost.step, (self.cost.prefill or self.cost).step
+        if key not in self.idle_times:
+            rows, times = idle.by_session(self.trace), np.zeros(len(self.trace), np.int64)
+            alone = replay(idle.apart(self.trace.take(rows)), fleet, self.cost)
+            times[rows] = np.where(
+                alone.completed, alone.requests["last_token"] - alone.requests["arrival"], 0
+            )
+            self.idle_times[key] = times
+        return self.idle_times[key]
 
     @property
     def uncovered_share(self) -> float:
@@ -119,15 +124,15 @@ def replay(
     explain: bool = False,
     progress: Callable[[float], None] | None = None,
     groups: Array | None = None,
-    watch: Callable[[Array], None] | None = None,
+    watch: Callable[[SoFar], None] | None = None,
     fast_forward: bool = True,
 ) -> Replay:
     """Serve the trace.
 
     `keep_steps` logs every step, or those that start between two times in nanoseconds. `explain`
     keeps what attribution and time series need. `groups` numbers each request from 0, for ITL by
-    group. `watch` is as in `simulator.run`; it is not called with two pools or parallel samples,
-    where the simulator's rows are not the trace's. `fast_forward` changes only the speed.
+    group. `watch` is as in `simulator.run`; it is not called with parallel samples, where the
+    simulator's rows are not the trace's. `fast_forward` changes only the speed.
     """
     if not isinstance(keep_steps, tuple):
         keep_steps = (0, state.NEVER if keep_steps else 0)
@@ -136,8 +141,7 @@ def replay(
     requests, prefill = job.main.requests, None
     if groups is not None:
         requests["group"] = np.repeat(groups, samples)
-    watched = samples == 1 and not job.prefill
-    measured, before, link_time = run(job, progress, watch if watched else None)
+    measured, before, link_time = run(job, progress, watch if samples == 1 else None)
     if (requests["status"] < state.COMPLETED).any():
         raise InputError("The replay would last for centuries. Check the step cost and the trace.")
     lives = lives_of(measured, requests, job.settings.timeout) if deployment.autoscale else None

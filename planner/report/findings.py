@@ -4,7 +4,7 @@ import math
 from dataclasses import fields
 
 from planner.deployment import NO_BUDGET, ParallelLayout
-from planner.metrics.results import BACKLOG, SloRow, objective_of
+from planner.metrics.results import BACKLOG, MarginCase, SloRow, objective_of
 from planner.report.wording import count, ms, plain, speculation, step_costs, verdict
 from planner.sizing.results import (
     CapacityPlan,
@@ -24,6 +24,7 @@ SIZE_AND_LIMITS = (*LAYOUT, "gpu", "replicas", "max_num_seqs", "max_num_batched_
 UNKNOWN_ERROR = "the error of these step costs is not known"
 NO_RATE = "not known: the requests all arrive at once, so there is no rate to raise"
 SLO_HEADER = ("SLO", "Predicted", "Verdict", "Worst window")
+MARGIN_HEADER = ("Replicas in service", "Traffic", "Steps", "Verdict")
 
 
 def size(fleet: FleetSpec) -> str:
@@ -117,6 +118,18 @@ def worst_window(check: SloRow) -> str:
 
 def slo_rows(checks: list[SloRow]) -> list[tuple[str, ...]]:
     return [(c["slo"], predicted(c), verdict(c["met"]), worst_window(c)) for c in checks]
+
+
+def margin_rows(cases: list[MarginCase]) -> list[tuple[str, ...]]:
+    return [
+        (
+            f"{case['replicas']:,}",
+            f"{case['load']:g}×",
+            f"{case['slowdown']:.0%} slower" if case["slowdown"] else "as predicted",
+            verdict(True) if case["met"] else f"misses ({misses(case['slo'])})",
+        )
+        for case in cases
+    ]
 
 
 def misses(checks: list[SloRow]) -> str:

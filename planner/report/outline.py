@@ -51,6 +51,7 @@ def outline(plan: CapacityPlan) -> list[Section]:
     sections = [
         Section("decision", "", [*_decision(plan)]),
         Section("warnings", "Warnings", [*_warnings(plan)]),
+        Section("alternatives", "What the alternatives would take", [*_alternatives(plan)]),
         Section("autoscaling", "Autoscaling", [*_autoscaling(plan)]),
         Section("stress", "Margins, and what breaks them", [*_stress(plan)]),
         Section("traffic", "Traffic", [*_traffic(plan)]),
@@ -95,7 +96,8 @@ def _decision(plan: CapacityPlan) -> Iterator[Block]:
     yield Block("table", findings.slo_rows(fleet["predicted"]["slo"]), findings.SLO_HEADER)
     yield Block("text", "Start each replica with:")
     yield Block("code", fleet["launch_command"])
-    if why := [*agents.facts(plan), *rivals.why_this_layout(plan), *speculation.facts(plan)]:
+    chosen = [*rivals.why_this_layout(plan), *rivals.why_these_limits(plan)]
+    if why := [*agents.facts(plan), *chosen, *speculation.facts(plan)]:
         yield Block("facts", why)
 
 
@@ -114,6 +116,16 @@ def _manifests(plan: CapacityPlan) -> Iterator[Block]:
 def _warnings(plan: CapacityPlan) -> Iterator[Block]:
     if plan["warnings"]:
         yield Block("items", plan["warnings"])
+
+
+def _alternatives(plan: CapacityPlan) -> Iterator[Block]:
+    if rows := rivals.alternative_rows(plan):
+        yield Block(
+            "text",
+            "Each value that was searched has a search of its own, with the same headroom and "
+            "spares. Its margin for slower steps follows its own error band.",
+        )
+        yield Block("table", rows, rivals.ALTERNATIVE_HEADER)
 
 
 def _autoscaling(plan: CapacityPlan) -> Iterator[Block]:
@@ -238,7 +250,7 @@ def _frontier(plan: CapacityPlan) -> Iterator[Block]:
         "text",
         f"The search looked for the {goal} among {count(search['designs'], 'design')}, in "
         f"{count(search['replays'], 'replay')}. Among equals it took the simplest layout, and then "
-        "the one that can carry most extra traffic. Below are the nearest rivals at the central "
+        "the fewest changed limits. Below are the nearest rivals without margins, at the central "
         "step cost, most sized with a few likely limits. The recommended fleet is ringed.",
     )
     yield Block("charts", ([partial(charts.frontier, candidates)], []))
@@ -294,8 +306,11 @@ def _step_costs(plan: CapacityPlan) -> Iterator[Block]:
 def _reproduce(plan: CapacityPlan) -> Iterator[Block]:
     inputs = plan["reproduce"]
     yield Block("code", inputs["command"])
-    yield Block("text", "To check only the recommended fleet, which exits with 3 if it misses:")
-    yield Block("code", plan["recommended"]["replay_command"])
+    promises = " under each of its margins" if "check_command" in plan else ""
+    yield Block(
+        "text", f"To check only the recommended fleet{promises}, which exits with 3 if it misses:"
+    )
+    yield Block("code", plan.get("check_command", plan["recommended"]["replay_command"]))
     hashes = [*inputs["files"].items(), ("Requests as replayed", inputs["trace_sha256"])]
     yield Block(
         "table", [*hashes, ("Step costs", inputs["step_cost_sha256"])], ("Input", "SHA-256")

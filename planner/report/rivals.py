@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from planner.report.findings import SIZE_AND_LIMITS, Fact, layout, misses, money, size
+from planner.deployment import flag
+from planner.report.findings import SIZE_AND_LIMITS, Fact, budget, layout, misses, money, size
 from planner.report.wording import Marked, count, plain
 from planner.sizing.results import (
+    POOLS,
+    Alternative,
     Candidate,
     CapacityPlan,
     FleetSpec,
@@ -14,6 +17,7 @@ from planner.sizing.results import (
     split_of,
 )
 
+ALTERNATIVE_HEADER = ("With", "Fleet to buy", "Seqs / tokens", "A month", "Outcome")
 _TIES = {
     "less simple": "its layout is harder to run",
     "less sure": "its step costs are less sure",
@@ -62,7 +66,76 @@ def _passing_first(plan: CapacityPlan) -> list[Candidate]:
 
 
 def runners_up(plan: CapacityPlan) -> list[Fact]:
-    """The cheapest fleet of each other GPU type, scheduler or router that was searched."""
+    """The fleet to buy with each other value that was searched."""
+    if "alternatives" not in plan:
+        return _minimums(plan)
+    facts, spent = [], plan["recommended"]["cost_per_month"]
+    for row in (row for row in plan["alternatives"] if not row["chosen"]):
+        if not (fleet := row["recommended"]):
+            facts.append(("Runner-up", f"None with {_choice(row)}. {row['reason']}"))
+            continue
+        text = f"{size(fleet)} with {_choice(row)} and the same margins: {layout(fleet)}"
+        if fleet["cost_per_month"]:
+            text += f", {money(fleet['cost_per_month'])} a month"
+            text += f" against {money(spent)}" if spent else ""
+        facts.append(("Runner-up", f"{text}."))
+    return facts
+
+
+def _choice(row: Alternative) -> str:
+    if row["setting"] == POOLS:
+        return "a prefill pool" if row["value"] > 1 else "one pool"
+    return f"{row['setting'].replace('_', '-')} {plain(row['value'])}"
+
+
+def alternative_rows(plan: CapacityPlan) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for row in plan.get("alternatives", []):
+        if not (fleet := row["recommended"]):
+            rows.append((_choice(row), "None", "–", "–", row["reason"] or ""))
+            continue
+        among = [fleet, plan["recommended"]]
+        rows.append(
+            (
+                _choice(row),
+                f"{size(fleet)}: {count(fleet['replicas'], 'replica')}, {family(fleet, among)}",
+                f"{fleet['max_num_seqs']} / {budget(fleet)}",
+                money(fleet["cost_per_month"]),
+                Marked("Recommended", "met")
+                if row["chosen"]
+                else f"Holds with steps {fleet['slowdown']:.0%} slower"
+                if fleet["slowdown"]
+                else "Holds",
+            )
+        )
+    return rows
+
+
+def why_these_limits(plan: CapacityPlan) -> list[Fact]:
+    """What each limit that the search changed buys."""
+    facts, fleet = [], plan["recommended"]
+    for limit in plan.get("changed_limits", []):
+        without, holds = limit["gpus_without"], limit["holds_to_load_without"]
+        usual = "the listed value nearest the default" if limit["listed"] else "the default"
+        other = f"With {usual}, {limit['instead_of']},"
+        if not limit["instead_of"]:
+            gain = f"is needed. With {usual}, the engine would not start or take every request."
+        elif not without:
+            gain = f"is needed. {other} no number of these replicas meets the SLO."
+        elif without > fleet["gpus"]:
+            saved = count(without - fleet["gpus"], "GPU")
+            gain = f"saves {saved}. {other} the same margins take {without:,}."
+        else:
+            gain = (
+                f"adds headroom. {other} the fleet holds to {holds or 0:g}× the traffic, not "
+                f"{plan['holds_to_load']:g}×."
+            )
+        facts.append(("Why this flag", f"{flag(limit['setting'])} {limit['value']} {gain}"))
+    return facts
+
+
+def _minimums(plan: CapacityPlan) -> list[Fact]:
+    """A plan that release 1 saved has only each rival's minimum."""
     least, best = plan["minimum"], dict[tuple[Any, ...], Candidate]()
     for fleet in _passing_first(plan):
         best.setdefault(_kind(fleet), fleet)

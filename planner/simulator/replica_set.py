@@ -67,6 +67,7 @@ class ReplicaSet:
     chosen: tuple[int, int]  # the replica and rank of the latest request
     sent: list[SentPrefixes]  # to each rank, if the router remembers
     routed: int  # requests that the router has made a note of
+    reached: int  # the ranks from this one on never had a request, so they have nothing cached
 
     def advance(self, number: int, until: int) -> bool:
         """False if out of fuel."""
@@ -216,4 +217,5 @@ def new_replica_set(arrays: PoolArrays) -> ReplicaSet:
         (0, 0),
         sent,
         routed=0,
+        reached=0,
     )

@@ -4,7 +4,7 @@ from planner.simulator.endpoint_picker import best_scored
 from planner.simulator.jit import kernel, outlined, wide
 from planner.simulator.replica import Replica
 from planner.simulator.replica_set import ReplicaSet
-from planner.simulator.request import COMPLETED, NEVER, NO_REPLICA, NOBODY, SHED
+from planner.simulator.request import COMPLETED, NO_REPLICA, NOBODY, SHED
 from planner.simulator.settings import (
     APPROXIMATE_PREFIX,
     IN_TURN,
@@ -35,7 +35,8 @@ def route(pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, 
     """
     settings, request = pool.settings, pool.requests[index]
     remembers = settings.router == SESSION_AFFINITY or settings.router in REMEMBERS_PROMPTS
-    while (remembers or settings.router == LEAST_LOADED) and pool.horizons.lowest() <= now:
+    by_load = remembers or settings.router in (LEAST_LOADED, PREFIX_AWARE)
+    while by_load and pool.horizons.lowest() <= now:
         if not pool.advance(pool.horizons.least(), now):
             return False
     if request.status >= COMPLETED or not pool.live:  # rejected at the door
@@ -45,6 +46,7 @@ def route(pool: ReplicaSet, index: int, turn: int, samples: int, sibling: bool, 
     if number == OUT_OF_FUEL or not pool.advance(number, now):
         return False
     replica, pool.chosen = pool.replicas[number], (number, place)
+    pool.reached = max(pool.reached, number * settings.ranks + place + 1)
     if remembers:
         _remember(pool, index, number * settings.ranks + place)
     rank = replica.ranks[place]
@@ -102,22 +104,20 @@ def _choose_replica(pool: ReplicaSet, turn: int, samples: int, now: int) -> int:
 @outlined
 def _longest_prefix(pool: ReplicaSet, index: int, now: int) -> tuple[int, int]:
     """Among the ranks of all replicas that are not far busier than others."""
-    ranks, least = wide(pool.settings.ranks), wide(NEVER)
-    for number in range(pool.live):
-        if not pool.advance(number, now):
-            return OUT_OF_FUEL, 0
-        for rank in pool.replicas[number].ranks:
-            least = min(least, rank.scheduler.unfinished())
-    chosen, best = (0, 0), (-1, 0)
-    for number in range(pool.live):
-        replica = pool.replicas[number]
-        for place in range(ranks):
-            load = replica.ranks[place].scheduler.unfinished()
-            if load <= least * IMBALANCE_FACTOR + IMBALANCE_SLACK:
-                hits = replica.caught_up(place).kv.cached_prefix(index)
-                if (hits, -load) > best:
-                    chosen, best = (number, place), (hits, -load)
-    return chosen
+    ranks = wide(pool.settings.ranks)
+    chosen = pool.loads.least() if ranks == 1 else _least_loaded(pool, wide(0))
+    least = _load(pool, chosen)
+    best = (wide(0), -least)
+    shares = pool.replicas[0].scheduler.kv.most_hits(index) > 0
+    for rank in range(min(pool.reached, pool.live * ranks) if shares else 0):
+        load = _load(pool, rank)
+        if load <= least * IMBALANCE_FACTOR + IMBALANCE_SLACK:
+            if not pool.advance(rank // ranks, now):
+                return OUT_OF_FUEL, 0
+            hits = pool.replicas[rank // ranks].caught_up(rank % ranks).kv.cached_prefix(index)
+            if (hits, -load) > best:
+                chosen, best = rank, (hits, -load)
+    return chosen // ranks, chosen % ranks
 
 
 @outlined
@@ -134,7 +134,7 @@ def _longest_sent(pool: ReplicaSet, index: int) -> int:
     """SGLang's cache-aware policy. Of equal matches it takes the one that was sent last."""
     settings, idlest = pool.settings, _least_loaded(pool, wide(0))
     least, most, chosen, best = _load(pool, idlest), wide(0), idlest, (wide(0), wide(0))
-    for rank in range(pool.live * settings.ranks):
+    for rank in range(min(pool.reached, pool.live * settings.ranks)):
         most, match = max(most, _load(pool, rank)), pool.sent[rank].match(index)
         if match > best:
             chosen, best = rank, match

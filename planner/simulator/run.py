@@ -80,6 +80,15 @@ class Measured:
         return replace(self, **{name: array[rows] for name, array in kept.items() if len(array)})
 
 
+@dataclass(frozen=True)
+class SoFar:
+    """A run between two of its slices."""
+
+    requests: Array  # those that have arrived; in a closed loop all, the unsent without tokens
+    sent: Array  # when each was: until it ends, a decode pool's row says when it came there
+    totals: tuple[Record, ...]  # of the main pool, and of any prefill pool
+
+
 def is_compiled() -> bool:
     return is_cached(_proceed)
 
@@ -93,12 +102,11 @@ def is_kept() -> bool:
 def run(
     job: Job,
     progress: Callable[[float], None] | None = None,
-    watch: Callable[[Array], None] | None = None,
+    watch: Callable[[SoFar], None] | None = None,
 ) -> tuple[Measured, Measured | None, int]:
     """Return what the main pool and the prefill pool measured, and the links' busy time.
 
-    `watch` sees the requests that have arrived after each slice, and may raise to stop. In a
-    closed loop it sees them all, and those that are not yet sent have no tokens.
+    `watch` is called after each slice but the last, and may raise to stop.
     """
     # The fleet points into these until the run ends.
     settings, main = boxed(job.settings, job.scaling), _arrays(job.main, job)
@@ -111,15 +119,16 @@ def run(
 
     fleet = prepare() if is_loaded(_proceed) else compiling(prepare)
     done, fuel, requests = False, min(FIRST_SLICE_FUEL, SLICE_FUEL), main.requests
+    totals = (main.totals[0], first.totals[0]) if job.prefill else (main.totals[0],)
     while not done:
         done, arrived, ended, link_time, kept, kept_first, (lives, ticks) = _proceed(fleet, fuel)
-        fuel = min(fuel + fuel // 2, SLICE_FUEL)
+        fuel = min(fuel + fuel // 8, SLICE_FUEL)
         if ticks == MOST_TICKS:
             raise InputError(f"The autoscaler would look {ticks:,} times. Lengthen its interval.")
         if progress:
             progress(ended / len(requests))
         if watch and not done:
-            watch(requests[:arrived])
+            watch(SoFar(requests[:arrived], first.requests["arrival"][:arrived], totals))
     measured = _measured(main, kept)
     if len(lives):
         measured = replace(

@@ -16,6 +16,7 @@ from planner.replay.clients import follows_sessions
 from planner.replay.inputs import NS_PER_MS
 from planner.simulator.jit import Array
 from planner.simulator.request import COMPLETED
+from planner.simulator.run import SoFar
 from planner.sizing.design import Design
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
@@ -25,6 +26,7 @@ from planner.trace.turns import added_up
 ROUTER_SLACK = {"random": 64, "power-of-two": 8, "session-affinity": 8}
 LINES = 32
 ROUNDING = 1 + 1e-9
+CLEARLY = 1.1  # times a limit: a miss by less may be chance, and says nothing of other fleets
 
 
 class ErrorBudget:
@@ -36,26 +38,30 @@ class ErrorBudget:
         mean = objective.percentile is None
         self.allowed = sizes if mean else sizes - 1 - np.floor(rank(objective, sizes))
 
-    def spent(self, requests: Array) -> bool:
-        """Whether the requests so far prove that the objective is missed."""
+    def spent(self, so_far: SoFar, *, by_waiting: bool = False) -> bool:
+        """Whether the requests so far prove a clear miss, or their waits for a first token do."""
         objective = self.buckets.objective
-        if objective.metric == "itl" or objective.of_sessions:
+        limits = [(m, ms) for m, ms in objective.limits_ms if m != "tpot" or not by_waiting]
+        if objective.metric == "itl" or objective.of_sessions or not limits:
             return False
-        use = np.maximum.reduce([_so_far_ms(requests, m) / ms for m, ms in objective.limits_ms])
-        use /= ROUNDING
+        use = np.maximum.reduce(
+            [_so_far_ms(so_far, "ttft" if by_waiting else m) / (CLEARLY * ms) for m, ms in limits]
+        )
+        if not by_waiting:
+            use[so_far.requests["status"] > COMPLETED] = np.inf
         late = use if objective.percentile is None else use > 1
         return bool((self.buckets.total(late) > self.allowed).any())
 
 
-def _so_far_ms(requests: Array, metric: str) -> Array:
+def _so_far_ms(so_far: SoFar, metric: str) -> Array:
     """A floor under each request's latency, from the tokens that it has had."""
-    generated, status = requests["num_tokens"] - requests["prompt"], requests["status"]
+    requests = so_far.requests
     if metric == "tpot":
         gaps = np.maximum(requests["length"] - requests["prompt"] - 1, 1)
         ns = (requests["last_token"] - requests["first_token"]) / gaps
     else:
-        ns = requests["first_token" if metric == "ttft" else "last_token"] - requests["arrival"]
-    return np.where(status > COMPLETED, np.inf, np.where(generated > 0, ns / NS_PER_MS, 0))
+        ns = requests["first_token" if metric == "ttft" else "last_token"] - so_far.sent
+    return np.where(requests["num_tokens"] > requests["prompt"], ns / NS_PER_MS, 0)
 
 
 class Demand(NamedTuple):

@@ -18,6 +18,7 @@ from planner.sizing.question import Question
 from planner.sizing.results import CacheOption, CacheSearch
 from planner.sizing.search import EPSILON, Search
 from planner.sizing.trial import Conditions, Trial
+from planner.sizing.tuning import plainest
 from planner.trace.lru import HitCurve
 from planner.trace.trace import Trace
 
@@ -158,7 +159,7 @@ class Setups:
             better = None
             if best:
                 budget = search.expense(best) - EPSILON
-                better = likely.best_of(likely.within(likely.designs, conditions, budget))
+                better = likely.first_passing(likely.within(likely.designs, conditions, budget))
             if (better or not best) and (found := likely.cheapest(conditions, better)):
                 chosen, best = setup, found
         return chosen, best
@@ -168,19 +169,22 @@ class Setups:
         designs = list(self.of_design(fleet.design).values())
         if len(designs) == 1:
             return fleet
-        while better := search.best_of(
+        while better := search.first_passing(
             search.within(designs, fleet.conditions, search.expense(fleet) - EPSILON)
         ):
             fleet = search.fewest(better) or better
         trials = (replace(fleet, design=design) for design in designs)
         return next((trial for trial in trials if search.outcome(trial).met), fleet)
 
-    def tuned(self, search: Search, fleet: Trial) -> Trial:
-        """The limits with most headroom, under the simplest setup that keeps the plan's promises.
+    def plainest(self, search: Search, fleet: Trial) -> Trial:
+        """As cheap, with the fewest limits changed, and then under the simplest setup."""
+        return self.least(search, plainest(self.like(search, fleet), fleet))
+
+    def to_run(self, search: Search, least: Trial) -> Trial:
+        """Under the simplest setup that keeps the plan's promises.
 
         A fuller one takes its place if it clearly carries more traffic.
         """
-        least = self.least(search, self.like(search, fleet).most_headroom(fleet))
         trials = [replace(least, design=each) for each in self.of_design(least.design).values()]
         best = None
         for trial in trials if len(trials) > 1 else ():

@@ -1,6 +1,6 @@
 """A design: everything about a fleet but its size."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,9 @@ from planner.sizing.question import Question
 # `deploy` turns a dense model's ranks into replicas, so a design has these as it left them.
 _FOLDED = ("data_parallel_size", "prefill_data_parallel_size", "prefill_replicas")
 
+# The searched limits that are not at the engine's default, or at the listed value nearest to it.
+Moved = tuple[tuple[str, int], ...]
+
 
 @dataclass(frozen=True, eq=False)
 class Design:
@@ -24,6 +27,7 @@ class Design:
     prices: tuple[float | None, ...] = ()  # of a GPU-hour in the main pool and in a prefill pool
     family: int = -1  # designs of one family differ only in the scheduler's limits
     variant: int = -1  # those of one variant, also in the layouts that the search proposed
+    moved: Moved = ()
 
     def at(self, replicas: int) -> Deployment:
         return replace(self.deployment, replicas=replicas)
@@ -65,6 +69,12 @@ class Design:
     @property
     def limits(self) -> tuple[int, int]:
         return self.deployment.max_num_seqs, self.deployment.max_num_batched_tokens
+
+    @cached_property
+    def ladder(self) -> Hashable:
+        """The same for designs that differ only in their sequence limits."""
+        limited = ("max_num_seqs", "max_model_len")
+        return tuple(item for item in self.settings.items() if item[0] not in limited)
 
     @cached_property
     def has_experts(self) -> bool:

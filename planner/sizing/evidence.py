@@ -45,7 +45,7 @@ def of_inputs(describer: FleetDescriber, recommended: Trial) -> Evidence:
         "engine": engine_of(deployment).label,
         "model": _model(deployment),
         "profile": {
-            **describer.describe(recommended)["predicted"]["profile"],
+            **describer.describe(recommended, result)["predicted"]["profile"],
             "coverage": asdict(profile.coverage) if profile.coverage else None,
             "held_out_error": profile.held_out_error,
             "provenance": list(profile.provenance),

@@ -1,18 +1,20 @@
 """A fleet as a plan describes it: settings, commands, cost and predicted figures."""
 
+import shlex
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from planner.engines import launch_command
 from planner.metrics.buckets import as_sent
 from planner.metrics.notices import Notice
+from planner.metrics.results import SloRow
 from planner.metrics.summary import summary_and_notices
 from planner.metrics.verdict import backlog_row, finite
 from planner.replay import Replay, explains_quickly, replay
 from planner.sizing.design import pool_gpus
 from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.results import FleetSpec, JudgedFleet, PredictedFleet
-from planner.sizing.trial import Outcome, Trial
+from planner.sizing.trial import Conditions, Outcome, Trial
 from planner.trace.trace import Trace
 
 HOURS_PER_MONTH = 730
@@ -50,10 +52,13 @@ def fleet_spec(trial: Trial) -> FleetSpec:
 
 def judged_fleet(trial: Trial, outcome: Outcome) -> JudgedFleet:
     """A fleet that was replayed to the end, and its verdict."""
-    checks = [check.to_json() for check in outcome.checks]
-    if outcome.growth_per_s:
-        checks.append(backlog_row(outcome.growth_per_s))
+    checks = verdicts(outcome)
     return {**fleet_spec(trial), "met": outcome.met, "use": finite(outcome.use), "slo": checks}
+
+
+def verdicts(outcome: Outcome) -> list[SloRow]:
+    checks = [check.to_json() for check in outcome.checks]
+    return [*checks, backlog_row(outcome.growth_per_s)] if outcome.growth_per_s else checks
 
 
 @dataclass(frozen=True)
@@ -71,15 +76,29 @@ class FleetDescriber:
         slo = {"slo": self.question.slo, "slo_window": self.question.slo_window}
         return self.origin.command("replay", as_flags(trial.design.flags(trial.replicas) | slo))
 
-    def describe(self, trial: Trial) -> PredictedFleet:
-        return self._replayed(trial)[0]
+    def check_command(self, fleet: Trial, margins: Conditions) -> str:
+        """The replay that exits with 3 unless the fleet keeps every promise."""
+        slower, question = margins.band_position * fleet.design.cost.band, self.question
+        flags = {
+            "slower_steps": f"{100 * slower:.12g}%" if slower else None,
+            "headroom": question.headroom if margins.load > 1 else None,
+            "spare": question.spare or None,
+        }
+        return f"{self.replay_command(fleet)} {shlex.join(as_flags(flags))}".rstrip()
+
+    def describe(self, trial: Trial, result: Replay | None = None) -> PredictedFleet:
+        """`result` is its explained replay, if that is at hand."""
+        return self._replayed(trial, result)[0]
 
     def notices(self, trial: Trial) -> list[Notice]:
         return self._replayed(trial)[1]
 
-    def _replayed(self, trial: Trial) -> tuple[PredictedFleet, list[Notice]]:
+    def _replayed(
+        self, trial: Trial, result: Replay | None = None
+    ) -> tuple[PredictedFleet, list[Notice]]:
         if trial not in self._described:
-            result = self.replay(trial, explain=explains_quickly(self.trace, trial.deployment))
+            explain = explains_quickly(self.trace, trial.deployment)
+            result = result if result and explain else self.replay(trial, explain=explain)
             self._described[trial] = self.describe_replay(trial, result)
         return self._described[trial]
 

@@ -1,5 +1,6 @@
 """A family of designs: one layout under each of the scheduler's limits with which it starts."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
@@ -51,6 +52,8 @@ def family_of(
         limits = {**limits, BUDGET: (*budgets, whole)}
     elif budgets is LIMITS[BUDGET] and first.prefill_replicas and model and model.experts:
         limits = {**limits, BUDGET: PREFILL_BUDGETS}
+    if any(len(values) > 1 and None not in values for values in limits.values()):
+        limits = _nearest_first(limits, deploy(named))
     found: dict[Deployment, Design] = {}
     errors = []
     for chosen in combinations(limits):
@@ -60,10 +63,21 @@ def family_of(
             errors.append(error)
             continue
         stated = {name: getattr(deployment, name) for name in (*LIMITS, "max_model_len")}
-        found.setdefault(deployment, Design(settings | stated, deployment, cost))
+        moved = tuple((name, value) for name, value in chosen.items() if value != limits[name][0])
+        found.setdefault(deployment, Design(settings | stated, deployment, cost, moved=moved))
     if not found:
         raise errors[0]
     return list(found.values())
+
+
+def _nearest_first(limits: Mapping[str, Any], default: Deployment) -> dict[str, Any]:
+    """Of the values that the user listed, the nearest to the engine's default stands for it."""
+    return {
+        name: values
+        if None in values
+        else sorted(values, key=lambda value: abs(math.log(value / getattr(default, name))))
+        for name, values in limits.items()
+    }
 
 
 def _check_fit(named: Mapping[str, Any], first: Deployment, limits: Mapping[str, Any]) -> None:

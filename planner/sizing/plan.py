@@ -13,14 +13,14 @@ from planner.errors import InputError, unknown
 from planner.metrics.buckets import check_scope
 from planner.metrics.guesses import reuse_could_matter
 from planner.metrics.notices import guesses, sentences
-from planner.replay.clients import has_pauses
 from planner.sizing import FORMAT, autoscaling, clients, evidence, rivals, stress
+from planner.sizing.alternatives import alternatives
 from planner.sizing.bursts import unseen_bursts
 from planner.sizing.caching import Setups
 from planner.sizing.current import assess_current
 from planner.sizing.design import Design, design_of
 from planner.sizing.fleets import FleetDescriber, judged_fleet
-from planner.sizing.promises import broken_promise, each_and_all, with_spares
+from planner.sizing.promises import broken_promise, check_can_grow, each_and_all, with_spares
 from planner.sizing.question import Origin, Question
 from planner.sizing.results import (
     CapacityPlan,
@@ -34,6 +34,7 @@ from planner.sizing.space import Space, build_space
 from planner.sizing.speculation import assess_speculation
 from planner.sizing.traffic import traffic_notices, traffic_range
 from planner.sizing.trial import Conditions, Evaluator, Trial
+from planner.sizing.tuning import changed_limits, with_more_headroom
 from planner.sizing.unattainable import Unattainable
 from planner.sizing.warnings import fleet_notices, missed, plan_notices, reuse_decides
 from planner.sizing.workers import workers
@@ -73,12 +74,7 @@ def make_plan(
     objectives, bar = question.objectives(), _Progress(progress)
     for objective in objectives:
         check_scope(trace, objective)
-    waiting = question.given().get("concurrency") or has_pauses(trace)
-    if question.load() > 1 and not (trace.span_s or waiting):
-        raise InputError(
-            "--headroom plays the trace faster, and its requests all arrive at once. Leave it "
-            "out, and add requests with --copies."
-        )
+    check_can_grow(trace, question.load(), question.given().get("concurrency"))
     space = build_space(trace, question, costs)
     autoscaling.check_question(trace, question, space.designs)
     setups, today = Setups.of(trace, question, space.designs), question.today()
@@ -92,7 +88,7 @@ def make_plan(
         search, setups, narrowed = shortlisted(search, setups, cluster)
         if not (found := setups.cheapest(search, Conditions())):
             raise Unattainable.of(setups.fullest(search), Conditions(), describer, space.left_out)
-        minimum = setups.tuned(search, found)
+        minimum = setups.plainest(search, found)
         search = setups.like(search, minimum)
         bar.stage(0.75)
         # Steps beyond what the profile measured widen its band.
@@ -110,14 +106,25 @@ def make_plan(
         recommended = with_spares(search, robust, question.spare, promised) or Trial(
             robust.design, robust.replicas + question.spare
         )
+        tuning = setups.like(search, robust)
+        design = with_more_headroom(tuning, robust, recommended, question.spare)
+        if robust.conditions == minimum.conditions and not question.spare:
+            minimum = replace(robust, design=design)
+        robust, recommended = (replace(each, design=design) for each in (robust, recommended))
         with_reuse = _with_most_reuse(search, minimum)
         notices = [
             *missed(broken_promise(search, recommended, question.spare, promised)),
             *reuse_decides(minimum, with_reuse),
         ]
         bar.stage(1.0)
-        free = replace(search, replicas=None)
-        candidates = rivals.candidates(search, minimum, recommended)
+        free, inputs = replace(search, replicas=None), evidence.of_inputs(describer, recommended)
+        changed = changed_limits(replace(tuning, replicas=None), robust, recommended, question)
+        dearer = search.expense(minimum if question.spare else robust)
+        bought = replace(search, spare=question.spare, at_least=dearer)
+        others, fleets = alternatives(
+            bought, setups, space, describer, robust.conditions, recommended
+        )
+        candidates = rivals.candidates(search, minimum, recommended, fleets)
         current_fleet = assess_current(free, current, describer, costs, setups) if current else None
         caching = setups.compared(free, robust, question.spare)
         capacities = _session_capacities(free, recommended, current, describer, band_scale)
@@ -156,6 +163,9 @@ def make_plan(
             "larger_layouts": rivals.larger_layouts(search, minimum),
         },
         "candidates": candidates,
+        "alternatives": others,
+        "changed_limits": changed,
+        "check_command": describer.check_command(recommended, robust.conditions),
         "speculation": drafts,
         "clients": clients.waiting_clients(describer, recommended, asked),
         "session_capacity": capacities,
@@ -164,7 +174,7 @@ def make_plan(
         "gpus_range_reuse": [min(with_reuse.gpus, minimum.gpus), minimum.gpus]
         if with_reuse
         else None,
-        **evidence.of_inputs(describer, recommended),
+        **inputs,
         "unseen_bursts": bursts,
         "guesses": [],
         "warnings": [],
@@ -237,8 +247,8 @@ def _robust(
     found = _slowest(search, setups, minimum, load, band_scale)
     if found and (found.design, found.replicas) != (minimum.design, minimum.replicas):
         search = replace(search, at_least=replace(search, spare=0).expense(minimum))
-        return setups.tuned(search, found)
-    return found
+        found = setups.plainest(search, found)
+    return found and setups.to_run(search, found)
 
 
 def _session_capacities(

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from planner.deployment import MAX_REPLICAS
+from planner.errors import InputError
+from planner.replay.clients import has_pauses
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Trial
+from planner.trace.trace import Trace
 
 MOST_LOST = 8  # every number of lost replicas up to this is replayed, and then all the spares
 CONSECUTIVE = 64  # sizes that are tried one by one, before each is a tenth larger than the last
@@ -21,14 +24,25 @@ def each_and_all(margins: Conditions) -> list[Conditions]:
     return list(dict.fromkeys([margins, *alone, Conditions()]))
 
 
+def check_can_grow(trace: Trace, load: float, clients: int | None) -> None:
+    if load > 1 and not (trace.span_s or clients or has_pauses(trace)):
+        raise InputError(
+            "--headroom plays the trace faster, and its requests all arrive at once. Leave it "
+            "out, and add requests with --copies."
+        )
+
+
+def cases(fleet: Trial, spare: int, conditions: Conditions) -> list[Trial]:
+    losses = dict.fromkeys([spare, *range(min(spare, MOST_LOST) + 1)])
+    return [Trial(fleet.design, fleet.replicas - lost, conditions) for lost in losses]
+
+
 def broken_promise(
     search: Search, fleet: Trial, spare: int, promised: Sequence[Conditions]
 ) -> Trial | None:
     """A case in which the fleet misses, with or without its spares."""
-    losses = dict.fromkeys([spare, *range(min(spare, MOST_LOST) + 1)])
     for conditions in promised:
-        cases = (Trial(fleet.design, fleet.replicas - lost, conditions) for lost in losses)
-        for case, outcome in search.run(cases).items():
+        for case, outcome in search.run(cases(fleet, spare, conditions)).items():
             if not outcome.met:
                 return case
     return None

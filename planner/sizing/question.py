@@ -79,11 +79,7 @@ class Question:
 
     def load(self) -> float:
         """The multiple of the trace's traffic that the recommended fleet must carry."""
-        text = str(self.headroom).strip()
-        share = _number(text.removesuffix("%"), "--headroom") / (100 if "%" in text else 1)
-        if not 0 <= share <= (10 if "%" in text else 1):
-            raise InputError(f"--headroom is {text}. Write 20% or 0.2, and at most 1000%.")
-        return 1 + share
+        return 1 + read_share(self.headroom, "--headroom")
 
     def choices(self) -> dict[str, list[Any]]:
         """The values to try for each setting that `--search` names; none, for the usual splits."""
@@ -180,6 +176,14 @@ class Origin:
         at = words.index(name) if name in words else len(words)
         words[at : at + 2] = name, value
         return Origin(words, self.files)
+
+
+def read_share(value: str | float, name: str) -> float:
+    text = str(value).strip()
+    share = _number(text.removesuffix("%"), name) / (100 if "%" in text else 1)
+    if not 0 <= share <= (10 if "%" in text else 1):
+        raise InputError(f"{name} is {text}. Write 20% or 0.2, and at most 1000%.")
+    return share
 
 
 def as_flags(options: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,8 @@ from planner.metrics.results import (
     SloRow,
 )
 
+POOLS = "pools"  # the setting of the alternatives of --search split, which lists no sizes
+
 Role = Literal[
     "recommended", "minimum", "misses", "less simple", "less sure", "less headroom", "costs more"
 ]
@@ -50,6 +52,35 @@ class JudgedFleet(FleetSpec):
 
 class Candidate(JudgedFleet):
     role: Role
+
+
+class AlternativeFleet(JudgedFleet):
+    """Its verdicts are at the central step cost, with every spare in service."""
+
+    slowdown: float  # that it covers: the same share of its own error band
+    launch_command: str
+    check_command: str
+
+
+class Alternative(TypedDict):
+    """A value that was searched, and the fleet to buy with it under the plan's margins."""
+
+    setting: str
+    value: Any
+    chosen: bool
+    recommended: AlternativeFleet | None
+    reason: str | None  # why there is none
+
+
+class ChangedLimit(TypedDict):
+    """A limit of the recommended fleet that is not the default, and what putting it back does."""
+
+    setting: str
+    value: int
+    instead_of: int | None  # None if that would not start, or not hold the longest request
+    listed: bool  # the values were the user's, and `instead_of` is the nearest to the default
+    gpus_without: int | None  # under the same margins; None if no number does
+    holds_to_load_without: float | None  # if it takes no more GPUs
 
 
 class PredictedFleet(FleetSpec):
@@ -360,6 +391,9 @@ class CapacityPlan(PlanHeader, StressResults, Evidence):
     current: CurrentFleet | None
     search: SearchSummary
     candidates: list[Candidate]
+    alternatives: NotRequired[list[Alternative]]
+    changed_limits: NotRequired[list[ChangedLimit]]
+    check_command: NotRequired[str]
     speculation: NotRequired[Speculation | None]
     clients: NotRequired[WaitingClients | None]
     session_capacity: NotRequired[SessionCapacities | None]

@@ -1,6 +1,6 @@
 """The fleets that came nearest to the chosen ones, and why each lost."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from planner.sizing.design import Design
@@ -13,15 +13,22 @@ MAX_FAMILIES = 8
 MAX_EXPENSE_RATIO = 4
 
 
-def candidates(search: Search, minimum: Trial, recommended: Trial) -> list[Candidate]:
-    """The chosen fleets, the engine's defaults, and the best that other families have to offer."""
+def candidates(
+    search: Search, minimum: Trial, recommended: Trial, alternatives: Sequence[Trial]
+) -> list[Candidate]:
+    """The chosen fleets, the engine's defaults, other layouts, and the alternatives' designs."""
     chosen: dict[Trial, Role] = {
         minimum.to_completion(): "minimum",
         recommended.to_completion(): "recommended",
     }
     defaults = next(d for d in search.designs if d.family == minimum.design.family)
     trials = [*reversed(chosen), Trial(defaults, minimum.replicas)]
-    for fleet in (minimum, *_runners_up(search, minimum)):
+    others = (
+        search.fewest(replace(fleet, conditions=Conditions())) or fleet
+        for fleet in alternatives
+        if fleet.design.variant not in (minimum.design.variant, recommended.design.variant)
+    )
+    for fleet in (minimum, *_other_layouts(search, minimum), *others):
         steps = (0,) if search.replicas else (-1, 0, 1) if fleet is minimum else (-1, 0)
         trials += [Trial(fleet.design, fleet.replicas + n) for n in steps if fleet.replicas + n]
     outcomes = search.run(trial.to_completion() for trial in trials)
@@ -56,35 +63,32 @@ def _within_reach(search: Search, design: Design, minimum: Trial) -> bool:
     return search.expense(Trial(design, search.replicas or 1)) <= search.expense(minimum)
 
 
-def _runners_up(search: Search, minimum: Trial) -> list[Trial]:
-    """The cheapest other families, each sized with its likely limits and with the winner's.
+def _other_layouts(search: Search, minimum: Trial) -> list[Trial]:
+    """Each of the winner's variant, sized with its likely limits and with the winner's.
 
-    An expert model has many. Each layout of the winner's variant is sized, under every limit if it
-    is one pool, and each other variant in its best layout.
+    An expert model's are sized under every limit, if they are one pool.
     """
 
     def group(design: Design) -> Hashable:
-        if _rivals_layout(design, minimum):
-            return design.deployment.split
-        return design.variant if design.has_experts else design.family
+        return design.deployment.split if design.has_experts else design.family
 
     likely: dict[Hashable, list[Design]] = {}
-    for design in [*search.likely_designs(), *search.sharing_limits(minimum)]:
-        if not _rivals_layout(design, minimum) or _within_reach(search, design, minimum):
+    for design in dict.fromkeys([*search.likely_designs(), *search.sharing_limits(minimum)]):
+        if design.variant == minimum.design.variant and (
+            not design.has_experts or _within_reach(search, design, minimum)
+        ):
             likely.setdefault(group(design), []).append(design)
     del likely[group(minimum.design)]
-    sized, failed = [], []
+    sized, failed, least = [], [], search.expense(minimum)
     for key, designs in likely.items():
-        family = replace(search, designs=designs, at_least=search.expense(minimum), lookback=1)
-        # A family that needs many times the expense is no runner-up, and may never pass.
-        if found := family.best_of(
-            family.within(designs, Conditions(), MAX_EXPENSE_RATIO * search.expense(minimum))
-        ):
-            if _rivals_layout(found.design, minimum) and not found.deployment.prefill_replicas:
-                family = replace(family, designs=[d for d in search.designs if group(d) == key])
+        family = replace(search, designs=designs, at_least=least, lookback=1)
+        # A layout that needs many times the expense is no runner-up, and may never pass.
+        if found := family.by_doubling(Conditions(), MAX_EXPENSE_RATIO * least):
+            if found.design.has_experts and not found.deployment.prefill_replicas:
+                own = (d for d in search.designs if _rivals_layout(d, minimum) and group(d) == key)
+                family = replace(family, designs=list(own))
             sized.append(family.cheapest(Conditions(), found) or found)
         else:
             failed.append(Trial(designs[0], family.sizes(designs[0], Conditions())[0]))
     ranked = [*sorted(sized, key=search.expense), *failed]
-    layouts = [trial for trial in ranked if _rivals_layout(trial.design, minimum)]
-    return [*layouts, *[trial for trial in ranked if trial not in layouts][:MAX_FAMILIES]]
+    return ranked if minimum.design.has_experts else ranked[:MAX_FAMILIES]

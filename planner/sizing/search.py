@@ -1,12 +1,12 @@
 """Finds the cheapest fleet that meets the SLO.
 
-Latency is not monotone in a scheduler limit, so every design gets its own replay. It is nearly
-monotone in replicas, so a few likely designs find a first answer by bisection, and then every
-design is tried at the sizes that would beat it. The order in which replays finish never matters.
+Latency is nearly monotone in replicas, so a few likely designs find a first answer by bisection.
+It is not monotone in a scheduler limit, so every design is then tried at the size that would beat
+that, but for what `ladders.py` rules out. The order in which replays finish never matters.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +14,9 @@ from typing import NamedTuple
 from planner.deployment import NO_BUDGET
 from planner.engines import engine_of
 from planner.sizing import bounds
+from planner.sizing.bounds import CLEARLY
 from planner.sizing.design import Design
+from planner.sizing.ladders import ladders, rules_out
 from planner.sizing.trial import Conditions, Evaluator, Outcome, Trial, Workers
 
 # A router can deal a periodic trace better to fewer replicas, so look beyond the first failure.
@@ -72,6 +74,29 @@ class Search:
         """Of those that pass: the cheapest, the preferred, the furthest within its limits."""
         return next(iter(self.ranked(trials)), None)
 
+    def first_passing(self, trials: Iterable[Trial]) -> Trial | None:
+        """Some trial that passes. One that does costs most, so they go in growing batches."""
+        for rung in self._rungs(trials):
+            for power in range(len(rung).bit_length()):
+                if passed := self.best_of(rung[2**power - 1 : 2 ** (power + 1) - 1]):
+                    return passed
+        return None
+
+    def highest_passing(self, trials: Iterable[Trial]) -> list[Trial]:
+        """All that pass on the first rung on which any does, ranked."""
+        return next(filter(None, map(self.ranked, self._rungs(trials))), [])
+
+    def _rungs(self, trials: Iterable[Trial]) -> Iterator[list[Trial]]:
+        """Go down all ladders together. Each rung must have missed before the next is taken."""
+        left = ladders(trials)
+        while left:
+            yield [top for top, *_ in left]
+            below = (
+                [t for t in rest if not rules_out(top.design, self.tried[top], t.design)]
+                for top, *rest in left
+            )
+            left = list(filter(None, below))
+
     def ranked(self, trials: Iterable[Trial]) -> list[Trial]:
         outcomes = self.run(trials)
         passed = [trial for trial, outcome in outcomes.items() if outcome.met]
@@ -114,8 +139,8 @@ class Search:
         return range(fewest, max(fewest, self._max_useful[key]) + 1)
 
     def _fewest_possible(self, design: Design, conditions: Conditions) -> int:
-        if conditions.period_s or conditions.most_reuse:  # other traffic
-            return 1
+        if conditions.period_s or conditions.most_reuse or conditions.sample is not None:
+            return 1  # other traffic
         if (design, conditions) not in self._fewest:
             if bounds.clients_wait(self.evaluator.trace, design.deployment):
                 return 1
@@ -146,17 +171,40 @@ class Search:
     def cheapest(self, conditions: Conditions, hint: Trial | None = None) -> Trial | None:
         """A fleet that passes at the least expense. `hint` passed under other conditions."""
         best = self.fewest(replace(hint, conditions=conditions)) if hint else None
-        best, depth = best or self._first(conditions), 0
-        while best and depth < self.lookback:
-            budget = self.expense(best) - EPSILON
-            # A likely design that passes saves trying all the others at this size.
-            better = self.best_of(self.within(self.likely_designs(), conditions, budget, depth))
-            # Passing below a miss is the router's doing, and an expert model has too many designs
-            # to ask that of every one.
-            rest = self.sharing_limits(best) if depth and best.design.has_experts else self.designs
-            better = better or self.best_of(self.within(rest, conditions, budget, depth))
-            best, depth = (self.fewest(better), 0) if better else (best, depth + 1)
+        best = best or self._first(conditions)
+        while best and (better := self._cheaper(best)):
+            best = self.fewest(better)
         return best
+
+    def _cheaper(self, best: Trial) -> Trial | None:
+        conditions, budget = best.conditions, self.expense(best) - EPSILON
+        likely = list(dict.fromkeys([*self.likely_designs(), *self.sharing_limits(best)]))
+        for fewer in range(self.lookback):
+            # A likely design that passes saves trying all the others at this size.
+            scouts = self.within(likely, conditions, budget, fewer)
+            if better := self.first_passing(scouts):
+                return better
+            trials = self.within(self.designs, conditions, budget, fewer)
+            if fewer:
+                hopeful = {scout.design.family for scout in scouts if self._holds_up(scout)}
+                trials = [t for t in trials if t.design.family in hopeful or self._came_close(t)]
+            if better := self.first_passing(trials):
+                return better
+        return None
+
+    def _holds_up(self, trial: Trial) -> bool:
+        """Whether a fleet comes close, or nearer than with one replica more."""
+        own, more = self.outcome(trial), self.outcome(replace(trial, replicas=trial.replicas + 1))
+        if not (own.clear_miss and more.clear_miss):
+            return not own.clear_miss
+        if own.checks and more.checks:
+            return CLEARLY * own.use < more.use
+        return own.clear_miss.ended > CLEARLY * more.clear_miss.ended
+
+    def _came_close(self, trial: Trial) -> bool:
+        """With one replica more."""
+        outcome = self.tried.get(replace(trial, replicas=trial.replicas + 1))
+        return bool(outcome and not outcome.clear_miss)
 
     @property
     def most_load(self) -> float:
@@ -192,31 +240,6 @@ class Search:
                 return (holds if holds < 1 else load), 1.0  # it may pass again above a miss
         return None, 1.0
 
-    def most_headroom(self, best: Trial) -> Trial:
-        """Of the preferred fleets that cost the same as `best`, the one that takes most traffic.
-
-        The lowest latency would be a worse guide: a tight sequence limit shaves a little off it,
-        and falls off a cliff as soon as traffic grows.
-        """
-        tiers: dict[Preference, list[Trial]] = {self.preference(best): []}
-        for trial in self.within(self.designs, best.conditions, self.expense(best) + EPSILON):
-            if self.expense(trial) == self.expense(best):
-                tiers.setdefault(self.preference(trial), []).append(trial)
-        better = (
-            self.best_of(tiers[tier]) for tier in sorted(tiers) if tier < self.preference(best)
-        )
-        best = next(filter(None, better), best)
-        equals, likely = tiers[self.preference(best)], self.likely_designs()
-        # Likely designs go first: the load that they set stops the others' replays sooner.
-        for contenders in ([trial for trial in equals if trial.design in likely], equals):
-            while contenders and (load := self.breaking_load(best)[1]):
-                stressed = self.ranked(trial.loaded(load) for trial in contenders)
-                contenders = [replace(trial, conditions=best.conditions) for trial in stressed]
-                while contenders and not self.outcome(contenders[0]).met:
-                    contenders.pop(0)
-                best = contenders.pop(0) if contenders else best
-        return best
-
     def likely_designs(self) -> list[Design]:
         """In each family, the engine's defaults and a small token budget."""
         likely: dict[tuple[int, bool], Design] = {}
@@ -247,7 +270,12 @@ class Search:
         return trials
 
     def _first(self, conditions: Conditions) -> Trial | None:
-        """Some fleet that passes, found by doubling the expense."""
+        largest = (replace(trial, stop_early=True) for trial in self.best_attainable(conditions))
+        found = self.by_doubling(conditions) or self.first_passing(largest)
+        return self.fewest(found) if found else None
+
+    def by_doubling(self, conditions: Conditions, most: float = math.inf) -> Trial | None:
+        """Some likely fleet that passes, found by doubling the expense up to about `most`."""
         likely = self.likely_designs()
         ends = [
             self.expense(Trial(d, self.sizes(d, conditions)[end]))
@@ -255,13 +283,10 @@ class Search:
             for end in (0, -1)
         ]
         budget, found = min(ends), None
-        while not found and budget < 2 * max(ends):
-            found, budget = (
-                self.best_of(self.within(likely, conditions, budget + EPSILON)),
-                budget * 2,
-            )
-        found = found or self.best_of(self.best_attainable(conditions))
-        return self.fewest(found) if found else None
+        while not found and budget < 2 * min(max(ends), most):
+            found = self.first_passing(self.within(likely, conditions, budget + EPSILON))
+            budget *= 2
+        return found
 
     def within(
         self, designs: Iterable[Design], conditions: Conditions, budget: float, fewer: int = 0

@@ -32,7 +32,7 @@ def shortlisted(
             evaluator, search.designs, run, search.by_cost, search.replicas, tick=search.tick
         )
         found = setups.cheapest(brief, Conditions(question.load(), band_position=1.0))
-        best = setups.tuned(brief, found) if found else None
+        best = setups.to_run(brief, setups.plainest(brief, found)) if found else None
     if not (best and search.fewest(Trial(best.design, best.replicas))):
         return search, setups, []
     text = (

@@ -9,7 +9,9 @@ import numpy as np
 
 from planner.metrics.attribution import attribution
 from planner.metrics.buckets import as_sent, usual_window_s
+from planner.metrics.groups import counts
 from planner.metrics.results import BACKLOG
+from planner.metrics.verdict import judge
 from planner.sizing.bounds import clients_wait
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.promises import with_spares
@@ -82,13 +84,15 @@ def _loss(fleet: Trial, describer: FleetDescriber) -> ReplicaLoss:
     arrival = sent.arrival_ns
     first, _ = fullest(arrival, round(usual_window_s(sent) * NS))
     at_s = round(int(arrival[first] - arrival[0]) / NS, 3)
-    after = describer.describe(replace(fleet, design=fleet.design.changed(fail_replica_at_s=at_s)))
+    failing = replace(fleet, design=fleet.design.changed(fail_replica_at_s=at_s))
+    after = describer.replay(failing)
+    checks, _ = judge(after, describer.question.objectives())
     return {
         "at_s": at_s,
-        "met": after["met"],
-        "slo": after["predicted"]["slo"],
-        "unserved": after["predicted"]["requests"]["rejected"],
-        "replay_command": after["replay_command"],
+        "met": all(check["met"] for check in checks),
+        "slo": checks,
+        "unserved": counts(after.completed)["rejected"],
+        "replay_command": describer.replay_command(failing),
     }
 
 
@@ -165,8 +169,8 @@ def _periods(search: Search) -> list[tuple[float, float, int]]:
         return []
     starts = np.arange(round(trace.span_s / width)) * int(width)  # a short rest joins the last one
     firsts = np.searchsorted(trace.arrival_ns, trace.arrival_ns[0] + starts * NS)
-    ends, counts = [*starts[1:].tolist(), trace.span_s + 1], np.diff(firsts, append=len(trace))
-    return list(zip(starts.tolist(), ends, counts.tolist(), strict=True))
+    ends, sizes = [*starts[1:].tolist(), trace.span_s + 1], np.diff(firsts, append=len(trace))
+    return list(zip(starts.tolist(), ends, sizes.tolist(), strict=True))
 
 
 def _schedule(

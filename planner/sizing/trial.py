@@ -1,29 +1,35 @@
-"""One replay of one fleet, judged against the SLO and stopped as soon as it cannot pass."""
+"""One replay of one fleet, judged against the SLO and stopped as soon as it clearly misses."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from planner.deployment import Deployment
 from planner.deployment.setting import MAX_COUNT
 from planner.deployment.slo import Objective
+from planner.engines import capacity
 from planner.metrics import backlog
 from planner.metrics.buckets import buckets_of, split_into_buckets
 from planner.metrics.scaling import paid_seconds
 from planner.metrics.verdict import SloCheck, worst
 from planner.replay import replay
 from planner.simulator.jit import Array
-from planner.sizing.bounds import ErrorBudget, clients_wait
+from planner.simulator.request import COMPLETED
+from planner.simulator.run import SoFar
+from planner.sizing.bounds import CLEARLY, ErrorBudget, clients_wait
 from planner.sizing.design import Design
 from planner.trace.active import ActiveSessions
+from planner.trace.bootstrap import bootstrap
 from planner.trace.reuse import with_most_reuse
 from planner.trace.shape import scale_rate, window
 from planner.trace.trace import Trace
 
 FASTEST = 0.1  # of the central step cost, however wide the band
 KEPT_TRACES = 4
+LOOK_AGAIN = 1.12  # times the work done: each look is at every request so far
 
 
 def multiplied(clients: int, load: float) -> int:
@@ -36,11 +42,14 @@ class Conditions:
     band_position: float = 0.0  # in the step cost's error band: -1 is the fast end, 1 the slow
     period_s: tuple[float, float] | None = None  # a stretch of the trace, replayed alone
     most_reuse: bool = False  # with as many cache hits as the prompts' lengths make plausible
+    sample: int | None = None  # the seed of another sample of the same traffic
 
     def slowdown(self, design: Design) -> float:
         return max(1 + self.band_position * design.cost.band, FASTEST)
 
     def traffic(self, trace: Trace) -> Trace:
+        if self.sample is not None:
+            trace = bootstrap(trace, self.sample)
         if not isinstance(trace, ActiveSessions):
             trace = scale_rate(window(trace, *self.period_s) if self.period_s else trace, self.load)
         elif self.load != 1:
@@ -85,12 +94,22 @@ class Trial:
         return replace(self, conditions=replace(self.conditions, load=load))
 
 
+class ClearMiss(NamedTuple):
+    """What a fleet had done by the time that it was certain to miss by a tenth."""
+
+    ended: int  # requests
+    peak_running: int  # on any rank
+    filled_memory: bool  # so far that some request might not have fitted
+    queued: bool  # waiting alone made it miss, and nobody was preempted
+
+
 @dataclass(frozen=True)
 class Outcome:
     checks: tuple[SloCheck, ...] = ()  # none if the replay was stopped
     growth_per_s: float = 0.0  # of the backlog; looked for only where every check is met
     hit_rate: float = 0.0  # the share of prompt tokens
     paid_s: tuple[float, ...] = ()  # with an autoscaler, the time with 0, 1, 2… replicas
+    clear_miss: ClearMiss | None = None
 
     @property
     def use(self) -> float:
@@ -108,58 +127,87 @@ class _StoppedEarly(Exception):
     pass
 
 
+class _Prepared(NamedTuple):
+    trace: Trace
+    budgets: list[ErrorBudget]
+    idle_times: dict[Hashable, Array]
+
+
 class Evaluator:
     """Holds the trace, so that a trial is small enough to send to another machine."""
 
     def __init__(self, trace: Trace, objectives: Sequence[Objective]) -> None:
         self.trace, self.objectives = trace, objectives
         self.abandoned = False
-        self._prepared: dict[Conditions, tuple[Trace, list[ErrorBudget]]] = {}
+        self._prepared: dict[Conditions, _Prepared] = {}
 
     def run(self, trial: Trial) -> Outcome:
-        trace, budgets = self._prepare(trial.of_trace)
-        buckets = [budget.buckets for budget in budgets]
-        if clients_wait(trace, trial.design.deployment):  # a request's window is not known ahead
+        trace, budgets, idle_times = self._prepare(trial.of_trace)
+        buckets, deployment = [budget.buckets for budget in budgets], trial.deployment
+        if clients_wait(trace, deployment):  # a request's window is not known ahead
             budgets = [budget for budget in budgets if not budget.buckets.objective.window_s]
         known = (budget.buckets for budget in budgets)
         divided = [c for c in known if c.objective.metric == "itl" and c.of_request.any()]
 
         # A request that is retried starts its stream again, so its pace so far proves nothing.
-        stoppable = trial.stop_early and trial.design.deployment.fail_replica_at_s is None
+        stoppable, next_look = trial.stop_early and deployment.fail_replica_at_s is None, 0.0
 
-        def watch(requests: Array) -> None:
-            if self.abandoned or (stoppable and any(b.spent(requests) for b in budgets)):
-                raise _StoppedEarly
+        def watch(so_far: SoFar) -> None:
+            nonlocal next_look
+            if self.abandoned:
+                raise _StoppedEarly(None)
+            if stoppable and (work := sum(t.request_steps for t in so_far.totals)) >= next_look:
+                next_look = LOOK_AGAIN * work
+                if any(budget.spent(so_far) for budget in budgets):
+                    raise _StoppedEarly(_clear_miss(trial.design, so_far, budgets))
 
         cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
         groups = divided[0].groups() if divided else None
         try:
-            result = replay(trace, trial.deployment, cost, groups=groups, watch=watch)
-        except _StoppedEarly:
-            return Outcome()
+            result = replay(trace, deployment, cost, groups=groups, watch=watch)
+        except _StoppedEarly as stopped:
+            return Outcome(clear_miss=stopped.args[0])
+        result = replace(result, idle_times=idle_times)
         if not np.array_equal(result.requests["arrival"], trace.arrival_ns):
             buckets = [buckets_of(result, objective) for objective in self.objectives]
         hit_rate = int(result.requests["cached"].sum()) / int(result.requests["prompt"].sum())
         outcome = Outcome(tuple(worst(result, each) for each in buckets), hit_rate=hit_rate)
         if result.lives:
             outcome = replace(outcome, paid_s=tuple(paid_seconds(result).tolist()))
-        return (
-            replace(outcome, growth_per_s=backlog.growth_per_s(result)) if outcome.met else outcome
-        )
+        if outcome.met:
+            outcome = replace(outcome, growth_per_s=backlog.growth_per_s(result))
+        behind = outcome.growth_per_s * trace.span_s > (CLEARLY - 1) * len(trace)
+        if outcome.use <= CLEARLY and not behind:
+            return outcome
+        totals = tuple(pool.measured.totals for pool in (result, result.prefill) if pool)
+        whole = SoFar(result.requests, result.requests["arrival"], totals)
+        return replace(outcome, clear_miss=_clear_miss(trial.design, whole, budgets, behind))
 
     def traffic(self, conditions: Conditions) -> Trace:
-        return self._prepare(conditions)[0]
+        return self._prepare(conditions).trace
 
-    def _prepare(self, conditions: Conditions) -> tuple[Trace, list[ErrorBudget]]:
+    def _prepare(self, conditions: Conditions) -> _Prepared:
         if not (prepared := self._prepared.get(conditions)):
             trace = conditions.traffic(self.trace)
-            prepared = (
-                trace,
-                [
-                    ErrorBudget(split_into_buckets(trace, o, trace.arrival_ns))
-                    for o in self.objectives
-                ],
-            )
+            buckets = (split_into_buckets(trace, o, trace.arrival_ns) for o in self.objectives)
+            prepared = _Prepared(trace, list(map(ErrorBudget, buckets)), {})
             # Replaced, not changed, since other threads are reading it.
             self._prepared = dict([*self._prepared.items(), (conditions, prepared)][-KEPT_TRACES:])
         return prepared
+
+
+def _clear_miss(
+    design: Design, so_far: SoFar, budgets: Sequence[ErrorBudget], behind: bool = False
+) -> ClearMiss:
+    requests, filled = so_far.requests, False
+    for pool, totals in zip(design.pools, so_far.totals, strict=True):
+        room = capacity(pool)
+        longest = room.plan.blocks_for(int(requests["length"].max()))
+        filled |= bool(room.blocks and totals.peak_blocks + longest >= room.blocks)
+    waited = behind or any(budget.spent(so_far, by_waiting=True) for budget in budgets)
+    return ClearMiss(
+        ended=int(np.count_nonzero(requests["status"] >= COMPLETED)),
+        peak_running=max(int(totals.peak_running) for totals in so_far.totals),
+        filled_memory=filled,
+        queued=waited and not requests["preemptions"].any(),
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 from planner.deployment import NO_BUDGET, flag
@@ -82,6 +83,25 @@ class Unattainable(Exception):
                 "warnings": [*sentences(doubts), *left_out],
             }
         )
+
+
+def nearest_miss(search: Search, margins: Conditions) -> tuple[Trial, str]:
+    """Of the largest fleets, the one that held out longest, and why it is no answer."""
+    stopped = search.run(replace(t, stop_early=True) for t in search.best_attainable(margins))
+
+    def distance(trial: Trial) -> tuple[float, int]:
+        miss = stopped[trial].clear_miss
+        return stopped[trial].use, -miss.ended if miss else 0
+
+    closest = min(stopped, key=distance)
+    outcome, slower = search.outcome(closest.to_completion()), margins.slowdown(closest.design) - 1
+    short = [f"{_value(check)} for {check.objective}" for check in outcome.checks if not check.met]
+    under = f" with steps {slower:.0%} slower" if slower else ""
+    under += f" at {margins.load:g}× the traffic" if margins.load != 1 else ""
+    if outcome.met:
+        return closest, f"A fleet meets the SLO{under}, but none also does without that margin."
+    result = f"give {' and '.join(short)}" if short else "fall ever further behind"
+    return closest, f"No fleet meets the SLO{under}. Even {closest.gpus:,} GPUs {result}."
 
 
 def _value(check: SloCheck) -> str:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -74,6 +75,22 @@ class Prefixes:
     @property
     def counts(self) -> Ints:
         return np.diff(self.offsets)
+
+    @cached_property
+    def owners(self) -> Ints:
+        """By id, how many requests have it."""
+        return np.bincount(self.ids)
+
+    @cached_property
+    def shared(self) -> Ints:
+        """How many of each request's leading ids another request has too."""
+        # Owners only dwindle along a prompt, so all requests are bisected at once.
+        low, high = self.offsets[:-1].copy(), self.offsets[1:].copy()
+        while len(rows := np.flatnonzero(low < high)):
+            middle = (low[rows] + high[rows]) // 2
+            shared = self.owners[self.ids[middle]] > 1
+            low[rows[shared]], high[rows[~shared]] = middle[shared] + 1, middle[~shared]
+        return low - self.offsets[:-1]
 
     def take(self, rows: Ints, raised: Ints | None = None, common: int = 0) -> "Prefixes":
         """Each row's ids from `common` on may be `raised`, which makes them another text's."""

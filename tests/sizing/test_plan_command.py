@@ -219,7 +219,7 @@ def test_the_gpu_that_lost_is_shown(plan):
     needed = plan(*SLO, *FIXED, "--json").json["minimum"]["gpus"]
     shown = " ".join(plan(*SLO, *FIXED, *gpus).out.split())
     assert f"Recommended: {needed} × H200" in shown and f"Runner-up {needed} × H100" in shown
-    assert f"${needed * 3 * 730:,} a month" in shown
+    assert f"${needed * 3 * 730:,} a month against ${needed * 2 * 730:,}" in shown
 
 
 def test_a_failed_search_says_that_the_report_is_not_new(plan, tmp_path):

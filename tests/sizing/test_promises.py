@@ -36,10 +36,10 @@ def test_spares_count_towards_the_cheapest_fleet():
     """Of two fleets of as many GPUs, the one of smaller replicas has the cheaper spare."""
     trace, slo, free = chat(100, rate=100), "tpot.p90=8ms", LLAMA | {"tp": None}
     gpus = {
-        tp: planner.plan(trace, slo, spare=8, **LLAMA | {"tp": tp}).data["recommended"]["gpus"]
+        tp: planner.plan(trace, slo, spare=20, **LLAMA | {"tp": tp}).data["recommended"]["gpus"]
         for tp in (1, 2)
     }
-    plan = planner.plan(trace, slo, spare=8, **free).data
+    plan = planner.plan(trace, slo, spare=20, **free).data
     assert plan["minimum"]["tp"] != plan["recommended"]["tp"]
     assert plan["recommended"]["gpus"] == min(gpus.values())
 
@@ -47,7 +47,7 @@ def test_spares_count_towards_the_cheapest_fleet():
 def test_a_looser_slo_gets_more_gpus_only_after_a_first_line_without_margin(servecast):
     lines = [
         servecast("plan", LOGS / "w3.csv", *FLAGS, "--slo", f"tpot.p99={ms}ms").out.splitlines()[0]
-        for ms in (6.6, 6.7, 7.5)
+        for ms in (6.7, 7.2, 9)
     ]
     gpus = [int(line.split()[1]) for line in lines]
     assert gpus != sorted(gpus, reverse=True) and "no margin" not in lines[-1]

@@ -113,18 +113,6 @@ def test_the_split_is_that_of_brute_force():
     assert least["prefill_replicas"] and least["gpus"] == min(totals)
 
 
-def test_among_equals_the_one_with_most_headroom_wins():
-    trace, question = tenants(1), Question({}, SLOS[2], search=SMALL)
-    plan = make_plan(trace, question, costs())
-    _, equals = brute_force(trace, question, costs(), LIMITS)
-    holding, broken = (
-        scale_rate(trace, k) for k in (plan["holds_to_load"], plan["breaks"]["load"])
-    )
-    assert passes(holding, question, costs(), **plan["minimum"]["settings"])
-    assert not all(passes(holding, question, costs(), **fleet) for fleet in equals)
-    assert not any(passes(broken, question, costs(), **fleet) for fleet in equals)
-
-
 def test_range_margins_and_growth_are_those_of_brute_force():
     trace, prices = tenants(3, rate=130), costs(band=0.3)
     question = Question({}, SLOS[0], search=SMALL, headroom="25%", spare=2)
