@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from planner.deployment.duration import duration_ms
 from planner.deployment.parse import parse_value
-from planner.deployment.setting import MAX_COUNT
 from planner.errors import InputError, check_range, unknown
 
 METRICS = ("requests", "waiting", "kv")
@@ -16,7 +15,7 @@ EXAMPLE = "min=1,max=8,metric=requests,target=32,startup=180s"
 _LIMITS = {
     "min": (1, MOST_SCALED),
     "max": (1, MOST_SCALED),
-    "target": (0.001, MAX_COUNT),  # Kubernetes counts in thousandths
+    "target": (0.001, 10**9),  # Kubernetes counts in thousandths
     "startup_s": (0, 86_400),
     "interval_s": (0.001, 86_400),
     "cooldown_s": (0, 86_400),
