@@ -156,3 +156,8 @@ def test_a_long_traces_design_is_chosen_at_its_peak(hill, searched, monkeypatch)
     assert plan["recommended"]["max_num_seqs"] == 8
     assert plan["autoscaling"]["rule"] == searched.data["autoscaling"]["rule"]
     assert any("busiest 500 requests" in warning for warning in plan["warnings"])
+
+
+def test_a_check_says_that_it_leaves_the_rule_out(hill, searched, servecast):
+    checked = servecast("plans", "check", searched.save("scaled"), hill, "--json").json
+    assert any(searched.data["autoscaling"]["rule"] in text for text in checked["warnings"])

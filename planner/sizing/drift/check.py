@@ -86,6 +86,10 @@ def check_plan(
     notices += burst_notices(trace, bursts, least.gpus if least else 0)
     notices += [notice for notice in describer.notices(fleet) if notice.code not in SUPERSEDED]
     notices += _unlike(plan, trace, fleet)
+    if (scaling := plan.get("autoscaling")) and scaling["met"]:
+        text = "This checks the plan's fixed fleet, and not its scaling rule."
+        remedy = f"For that, replay this trace with --autoscale {scaling['rule']}."
+        notices.append(Notice(Code.AUTOSCALING, text, remedy))
     if step_costs:
         notices += _serving_fleet(seen, served, fleet)
     measured = [judge_measured(trace, objective) for objective in objectives]
