@@ -57,7 +57,8 @@ gpu-check:
 # Calibrates vLLM's CPU build, then predicts its server. About 4 minutes, on two idle cores.
 engine-check: .venv/.base
 	@test -n "$(ENGINES_PYTHON)" || { echo "Set ENGINES_PYTHON; see docs/calibration.md." >&2; exit 2; }
-	$(BIN)/python -m benchmarks.vllm_steps --python "$(ENGINES_PYTHON)" --out "$(OUT)"
+	$(BIN)/python -m benchmarks.vllm_steps --python "$(ENGINES_PYTHON)" --out "$(OUT)" \
+		$(if $(MODEL),--model "$(MODEL)")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -66,7 +66,13 @@ def bursty(rate: float, seed: int) -> Trace:
 
 @contextmanager
 def serving(
-    vllm: str, core: int, seqs: int, tokens: int, log: Path, front_end: Sequence[int] = ()
+    vllm: str,
+    core: int,
+    seqs: int,
+    tokens: int,
+    log: Path,
+    front_end: Sequence[int] = (),
+    model: str = MODEL,
 ) -> Iterator[str]:
     """`front_end` holds other cores for the API server, which otherwise shares the engine's."""
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -74,7 +80,7 @@ def serving(
     flags = (
         f"--host 127.0.0.1 --port {port} --max-num-seqs {seqs} --max-num-batched-tokens {tokens}"
     )
-    command = ["taskset", "-c", str(core), vllm, "serve", MODEL, *FLAGS, *flags.split()]
+    command = ["taskset", "-c", str(core), vllm, "serve", model, *FLAGS, *flags.split()]
     with log.open("w") as output:
         server = subprocess.Popen(
             command, env=os.environ | ENVIRONMENT, stdout=output, stderr=output, process_group=0

@@ -27,11 +27,11 @@ from planner.trace.write import write_trace
 GREEDY = ("--override-generation-config", '{"temperature": 0}')  # as `validate --endpoint` asks
 
 
-def calibrate(python: str, folder: Path, budget: str) -> str:
+def calibrate(python: str, model: str, folder: Path, budget: str) -> str:
     seqs, tokens = CONFIGURATIONS[CALIBRATED]
     [profile] = servecast(
         folder,
-        *("calibrate", "run", "--engine", "vllm", "--engine-python", python, "--model", MODEL),
+        *("calibrate", "run", "--engine", "vllm", "--engine-python", python, "--model", model),
         *(
             "--max-num-seqs",
             seqs,
@@ -57,19 +57,20 @@ def main() -> None:
     parser.add_argument("--python", required=True, help="the interpreter of vLLM's environment")
     parser.add_argument("--out", required=True, type=Path)
     parser.add_argument("--budget", default="100s", help="of the calibration, with vLLM's start")
+    parser.add_argument("--model", default=MODEL, help="or a folder that holds it")
     options = parser.parse_args()
     folder = options.out
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(ENVIRONMENT)
     *others, core = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [core])
-    profile = calibrate(options.python, folder, options.budget)
+    profile = calibrate(options.python, options.model, folder, options.budget)
 
     os.sched_setaffinity(0, others or [core])
     print("| Load | Mean | Measured ms | Predicted ms | Error | Load average |")
     print("|---|---|--:|--:|--:|--:|")
     vllm, log = str(Path(options.python).with_name("vllm")), folder / "server.log"
-    with serving(vllm, core, *CONFIGURATIONS[CALIBRATED], log, front_end=others) as url:
+    with serving(vllm, core, *CONFIGURATIONS[CALIBRATED], log, others, options.model) as url:
         for seed, (load, rate) in enumerate(LOADS.items()):
             write_trace(bursty(rate, seed), trace := folder / f"{load}.csv")
             flags = "--endpoint", url, "--yes", "--profile", profile, "--from-vllm", log
