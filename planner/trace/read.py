@@ -18,8 +18,9 @@ from planner.trace.log import Log, understand
 from planner.trace.merge import merge
 from planner.trace.options import ReadOptions
 from planner.trace.prometheus import fleet, replies
-from planner.trace.source import MAX_DOCUMENT, MAX_LINE, opened
+from planner.trace.source import MAX_DOCUMENT, MAX_LINE, LogFile, opened
 from planner.trace.synthesis import synthesize
+from planner.trace.table import Table
 from planner.trace.trace import Trace
 
 if TYPE_CHECKING:
@@ -111,20 +112,28 @@ def _read(
             tabular.read_frame(table, source)
             return buckets.as_buckets(table, chosen, options) or understand(table, chosen, options)
         with opened(source) as stream:
-            if stream.head.startswith(b"PAR1"):
-                tabular.read_parquet(table, stream.seekable_copy())
-            elif stream.head.startswith(b"PK\x03\x04"):
-                tabular.read_workbook(table, stream.seekable_copy(), is_header)
-            elif records.looks_like_json(stream.head) and replies.is_reply(stream.head):
+            if holds_metrics(stream):
                 return replies.read_replies(table, stream.blocks(records.BLOCK, MAX_DOCUMENT))
-            elif records.looks_like_json(stream.head):
-                records.read_json(table, stream.blocks(records.BLOCK, MAX_DOCUMENT), options.run)
-            else:
-                totals.check_head(stream.head)
-                tabular.read_delimited(table, stream.blocks(tabular.BLOCK, MAX_LINE), is_header)
+            fill(table, stream, is_header, options.run)
         if not isinstance(source, bytes):
             headers = [*headers, Path(source).with_name(Path(source).name.split(".")[0] + ".yaml")]
         summed = buckets.as_buckets(table, chosen, options)
         return summed or understand(table, chosen, options, headers)
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
+
+
+def holds_metrics(stream: LogFile) -> bool:
+    return records.looks_like_json(stream.head) and replies.is_reply(stream.head)
+
+
+def fill(table: Table, stream: LogFile, is_header: tabular.IsHeader, run: int | None) -> None:
+    if stream.head.startswith(b"PAR1"):
+        tabular.read_parquet(table, stream.seekable_copy())
+    elif stream.head.startswith(b"PK\x03\x04"):
+        tabular.read_workbook(table, stream.seekable_copy(), is_header)
+    elif records.looks_like_json(stream.head):
+        records.read_json(table, stream.blocks(records.BLOCK, MAX_DOCUMENT), run)
+    else:
+        totals.check_head(stream.head)
+        tabular.read_delimited(table, stream.blocks(tabular.BLOCK, MAX_LINE), is_header)

@@ -142,9 +142,12 @@ class Table:
         entry.count += count
         entry.first = (entry.first + lines)[:SHOWN]
 
-    def safe_names(self) -> str:
+    def safe_columns(self) -> list[str]:
         """The column names, less any that could be a prompt or a key taken for one."""
         names = [name for name in self.names if 0 < len(name.strip()) <= 80]
         names = [name for name in names if not SECRET.search(name)]
         names = [name for name in names if not re.search(r"\.\S*/", name)]  # a map of paths
-        return ", ".join(map(printable, sorted(names, key=lambda name: name.count("."))[:30]))
+        return sorted(names, key=lambda name: name.count("."))
+
+    def safe_names(self) -> str:
+        return ", ".join(map(printable, self.safe_columns()[:30]))
