@@ -59,6 +59,11 @@ def find_model(name: str) -> Model:
     return _from_files(*fetch_config(name), name=name, source=name)
 
 
+def is_built_in(name: str) -> bool:
+    """Whether it can be found without a file or the network."""
+    return _built_in(name) is not None
+
+
 def _built_in(name: str) -> Model | None:
     """The built-in model that `name` stands for, if the name alone leaves no doubt."""
     if model := _BY_ID.get(name.lower()) or _BY_SHORT_NAME.get(name.lower()):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -85,14 +85,42 @@ def read_server(
         if start:
             reading = settings_of(*start, given)
             return _config(start[0], reading.settings, reading.warnings, given)
-        servers, objects = _servers(head, Path(path))
-        if name and name not in (names := [each.name for each in servers]):
-            raise unknown("server", name, names)
-        chosen = [each for each in servers if name in ("", each.name)]
-        config = _of_servers(chosen, head, given, counts_copies)
-        flagged = [(each, _flags(each, head)[0]) for each in chosen]
-        fleet, doubts = around(objects, flagged, servers, config.settings, given, counts_copies)
-        return ServerConfig(config.settings | fleet, (*config.warnings, *doubts))
+        found = _servers(head, Path(path).suffix, _beside(Path(path).parent))
+        return _of_file(*found, name, head, given, counts_copies)
+
+
+def read_pasted(text: str, name: str, model_for: Callable[[str | None], str]) -> ServerConfig:
+    """From someone who may not read this machine's files, so nothing that it names is opened.
+
+    `name` chooses among its servers. `model_for` turns the model that it names into one to look up.
+    """
+    text = _plain(text)
+    with _at("The pasted text"):
+        if start := None if text.startswith("#!") else logs.last_start([text]):
+            given = {"model": model_for(start[1].get("model"))}
+            reading = settings_of(*start, given)
+            return _config(start[0], reading.settings, reading.warnings, given)
+        servers, objects = _servers(text, "", lambda _: None)
+        named = (_flags(s, text)[0].get("model") for s in servers if name in ("", s.name))
+        given = {"model": model_for(next(named, None))}
+        return _of_file(servers, objects, name, text, given, counts_copies=True)
+
+
+def _of_file(
+    servers: list[Server],
+    objects: list[Document],
+    name: str,
+    text: str,
+    given: Mapping[str, Any],
+    counts_copies: bool,
+) -> ServerConfig:
+    if name and name not in (names := [each.name for each in servers]):
+        raise unknown("server", name, names)
+    chosen = [each for each in servers if name in ("", each.name)]
+    config = _of_servers(chosen, text, given, counts_copies)
+    flagged = [(each, _flags(each, text)[0]) for each in chosen]
+    fleet, doubts = around(objects, flagged, servers, config.settings, given, counts_copies)
+    return ServerConfig(config.settings | fleet, (*config.warnings, *doubts))
 
 
 @contextmanager
@@ -130,21 +158,21 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\S\n\t]", " ", lines).translate({0: None, 1: None})
 
 
-def _servers(text: str, path: Path) -> tuple[list[Server], list[Document]]:
+def _servers(text: str, suffix: str, files: Files) -> tuple[list[Server], list[Document]]:
     """With all of the file's objects, if it is YAML."""
     if len(text) > MOST_CHARACTERS:
         raise InputError(
             f"It holds no start-up lines, and is over {_LIMIT}, the limit for a script or "
             "manifest. Give the log from its beginning, or the server's part alone."
         )
-    is_script = text.startswith("#!") or path.suffix == ".sh"
-    if path.suffix not in (".yaml", ".yml") and (is_script or not _IS_YAML.search(text)):
-        return in_script(text, {}, _beside(path.parent)), []
+    is_script = text.startswith("#!") or suffix == ".sh"
+    if suffix not in (".yaml", ".yml") and (is_script or not _IS_YAML.search(text)):
+        return in_script(text, {}, files), []
     if re.search(r"\{\{-? *(\.[A-Z]|include |if |range )", text) and ".Values" in text:
         raise InputError("It is a Helm template. Give its values, or what `helm template` prints.")
     items = (item for each in read_yaml(text) for item in as_list(at(each, "items")) or [each])
     objects = [each for each in items if isinstance(each, dict)]
-    return in_documents(objects, _beside(path.parent)), objects
+    return in_documents(objects, files), objects
 
 
 def _beside(folder: Path) -> Files:
