@@ -1,4 +1,4 @@
-"""Widgets for settings. The session holds the values, so that they outlive a change of page."""
+"""Widgets for settings. The state holds the values, so that they outlive a change of page."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -6,23 +6,14 @@ from typing import Any
 
 import streamlit as st
 
-from app import offered, profiles, session, ui
-from app.settings import ALL, DRAWING, OF_THE_FILE, as_text
+from app import profiles, session, ui
+from app.settings import ALL, LABELS, NONE, SEARCHED, as_text
+from app.state import BARE_FLEET, State, price_name
 from planner.catalog.gpus import GPUS
+from planner.deployment import flag
 from planner.deployment.slo import Objective
-from planner.errors import InputError
+from planner.sizing.question import EXAMPLE_PRICES
 
-SEARCHED = ("replicas", "tp", "max_num_seqs", "max_num_batched_tokens")
-FIRST = ("trace", "model", "gpu", "rate_scale", "scheduler", "router", *SEARCHED)
-LAYOUT = ("data_parallel_size", "pipeline_parallel_size", "enable_expert_parallel")
-GROUPS = {  # folded away until one of their settings is set
-    "Autoscaling": ("autoscale",),
-    "Sessions and cache": ("closed_loop", "active_sessions", "concurrency", "kv_offloading_size"),
-    "Layout": LAYOUT,
-    "Prefill pool": tuple(f"prefill_{name}" for name in ("replicas", "tp", *LAYOUT)),
-    "Speculation": ("num_speculative_tokens", "acceptance_length", "speculative_method"),
-}
-GROUPED = [name for names in GROUPS.values() for name in names]
 TAILS = ("ttft", "tpot")
 OTHER_OBJECTIVES = (
     "ttft.p50=200ms",
@@ -43,110 +34,141 @@ def bound(key: str, value: Any, store: Callable[[Any], None]) -> dict[str, Any]:
     return {"key": key, "on_change": lambda: store(st.session_state[key])}
 
 
-def control(name: str, unset: str = "default", step: float | None = None) -> None:
+def shown(searching: bool) -> State:
+    state = session.current().state
+    return state.as_searched() if searching else state
+
+
+def control(
+    name: str, unset: str = "default", step: float | None = None, searching: bool = False
+) -> None:
     """`unset` is what shows in the place of no value."""
-    visitor, setting = session.current(), ALL[name]
-    value, store = visitor.settings.get(name), partial(visitor.set, name)
-    needed = name in offered.defaults()
-    common: dict[str, Any] = {"label": setting.label, "help": setting.help, "placeholder": unset}
-    choices: Sequence[Any] | None = setting.choices() if setting.choices else None
-    labels = {key: gpu.label for key, gpu in GPUS.items()} if name.endswith("gpu") else {}
-    if name == "trace":
-        labels = {key: source.label for key, source in visitor.traces().items()}
-        choices = list(labels)
-    elif name == "profile":
-        choices = profiles.names()
-    if choices is not None:
+    setting, value = ALL[name], shown(searching).get(name)
+    held = searching and name in SEARCHED
+    store = partial(session.current().set, name, searching=searching)
+    key, needed = f"held {name}" if held else name, name in (*BARE_FLEET, "rate_scale", "spare")
+    tip = f"{setting.help} On the command line: `{flag(name)}`."
+    common: dict[str, Any] = {"label": setting.label, "help": tip, "placeholder": unset}
+    if setting.choices:
+        labels = {key: gpu.label for key, gpu in GPUS.items()} if name.endswith("gpu") else {}
         st.selectbox(
-            options=choices,
-            index=0 if needed and value in choices else None,  # None lets it be cleared
+            options=list(dict.fromkeys([*setting.choices(), *[value] * (value is not None)])),
+            index=0 if needed else None,  # None lets it be cleared
             format_func=lambda choice: labels.get(choice, as_text(choice)),
             **common,
-            **bound(name, value if value in choices else None, store),
+            **bound(key, value, store),
         )
     elif setting.kind is str:
-        st.text_input(**common, **bound(name, value or "", store))
+        st.text_input(**common, **bound(key, value or "", store))
     else:
         low, high = map(setting.kind, setting.within)
         st.number_input(
             min_value=low,
             max_value=high,
-            value="min" if needed else None,
+            value="min" if needed and not held else None,
             step=step,
             format="%g" if setting.kind is float else None,
             **common,
-            **bound(name, value, store),
+            **bound(key, value, store),
         )
 
 
 def row(*widgets: Callable[[], None]) -> None:
-    for column, widget in zip(st.columns(len(widgets), gap="xsmall"), widgets, strict=True):
+    columns = st.columns(len(widgets), gap="xsmall", vertical_alignment="bottom")
+    for column, widget in zip(columns, widgets, strict=True):
         with column:
             widget()
 
 
-def sidebar(searching: bool = False) -> None:
-    """With `searching`, it leaves out what a search chooses."""
-    with st.sidebar:
-        control("trace", "choose one")
-        control("model")
-        row(partial(control, "gpu"), partial(control, "rate_scale", step=0.25))
-        if not searching:
-            row(partial(control, "replicas"), partial(control, "tp"))
-        row(*(partial(_tail_limit, metric) for metric in TAILS))
-        router = "the best" if searching else "round-robin"
-        row(partial(control, "scheduler", "vllm"), partial(control, "router", router))
-        if not searching:
-            row(*(partial(control, name) for name in SEARCHED[2:]))
-        _other_objectives()
-        for label, names in GROUPS.items():
-            _group(label, names, searching)
-        elsewhere = {*FIRST, *GROUPED, *OF_THE_FILE} - set(DRAWING[1:])
-        more(name for name in ALL if name not in elsewhere)
-
-
-def _group(label: str, names: Sequence[str], searching: bool) -> None:
+def trace() -> None:
     visitor = session.current()
-    if any(name in visitor.settings for name in names):
-        visitor.added.add(label)  # so that it stays open when its last setting is cleared
-    with st.expander(label, expanded=label in visitor.added):
-        for name in names:
-            searched = searching and name in (*LAYOUT, "kv_offloading_size")
-            control(name, "searched" if searched else "default")
+    traces, name = visitor.traces(), visitor.find(visitor.state.trace)
+    st.selectbox(
+        LABELS["trace"],
+        list(traces),
+        0 if name else None,
+        lambda name: traces[name].label,
+        help="The Traces page takes uploads.",
+        placeholder="choose one",
+        **bound("trace", name, visitor.choose),
+    )
 
 
-def more(names: Iterable[str], label: str = "More settings") -> None:
+def profile() -> None:
+    visitor, refs = session.current(), profiles.refs()
+    found = visitor.state.profile and profiles.find(visitor.state.profile)
+    st.selectbox(
+        LABELS["profile"],
+        list(refs),
+        None,
+        help="Where step costs come from. By default the newest saved one that fits.",
+        placeholder="default",
+        **bound(
+            "profile",
+            found.name if found and found.name in refs else None,
+            lambda name: visitor.set("profile", refs.get(name)),
+        ),
+    )
+
+
+def price(gpu: str, kind: str = "price", label: str = "") -> None:
+    """Each GPU has its own, which stays with it when another is chosen."""
+    visitor, name = session.current(), price_name(gpu)
+    example = EXAMPLE_PRICES.get(name) if kind == "price" else None
+
+    def store(dollars: float | None) -> None:
+        prices = {**visitor.state.get(kind), name: dollars}
+        visitor.set(kind, {each: price for each, price in prices.items() if price})
+
+    st.number_input(
+        label or f"{LABELS[kind]} of {gpu_label(gpu)} ($/h)",
+        0.0,
+        1e6,
+        None,
+        0.1,
+        "%g",
+        help="What you pay for one GPU-hour, in dollars. Each GPU has its own.",
+        placeholder=f"{example:g}, an example" if example else "none",
+        **bound(f"{kind} {name}", visitor.state.get(kind).get(name), store),
+    )
+
+
+def gpu_label(gpu: str) -> str:
+    return GPUS[gpu].label if gpu in GPUS else "a GPU" if gpu == NONE else price_name(gpu)
+
+
+def more(names: Iterable[str], label: str, searching: bool = False) -> None:
     """Any that is set stays in sight. The others are added from a list."""
-    visitor, names = session.current(), sorted(names)
-    shown = [name for name in names if name in visitor.settings or name in visitor.added]
-    for name in shown:
-        visitor.added.add(name)
-        control(name)
-        ui.text("", ALL[name].help)
+    visitor, names = session.current(), sorted(names, key=LABELS.__getitem__)
+    visitor.added.update(shown(searching).pick(names))
+    for name in names:
+        if name in visitor.added:
+            control(name, searching=searching)
+            ui.text("", ALL[name].help)
     st.selectbox(
         label,
-        [name for name in names if name not in shown],
+        [name for name in names if name not in visitor.added],
         None,
-        lambda name: ALL[name].label,
-        placeholder="Add a flag",
+        LABELS.__getitem__,
+        placeholder="Add a setting",
         help="The command line's other flags. Clear one to return to its default.",
         **bound(label, None, visitor.added.add),
     )
 
 
-def _is_tail(text: str, metrics: Sequence[str] = TAILS) -> bool:
+def is_tail(text: str, metrics: Sequence[str] = TAILS) -> bool:
     return text.startswith(tuple(f"{metric}.p99=" for metric in metrics)) and "@" not in text
 
 
-def _tail_limit(metric: str) -> None:
+def tail_limit(metric: str) -> None:
     visitor = session.current()
-    slo = visitor.settings["slo"]
-    own = [text for text in slo if _is_tail(text, [metric])]
+    slo = visitor.state.slo
+    own = [text for text in slo if is_tail(text, [metric])]
 
     def store(limit: float | None) -> None:
         place = slo.index(own[0]) if own else len(slo)
         new = [f"{metric}.p99={limit:.3f}ms"] if limit else []
-        _set_slo([*slo[:place], *new, *(text for text in slo[place:] if text not in own)])
+        visitor.enter("slo", [*slo[:place], *new, *(t for t in slo[place:] if t not in own)])
 
     meaning = {"ttft": "their first token", "tpot": "each later token, on average"}[metric]
     st.number_input(
@@ -161,32 +183,14 @@ def _tail_limit(metric: str) -> None:
     )
 
 
-def _other_objectives() -> None:
-    slo = session.current().settings["slo"]
-    tails, others = ([text for text in slo if _is_tail(text) == tail] for tail in (True, False))
+def other_objectives() -> None:
+    visitor = session.current()
+    tails, others = ([t for t in visitor.state.slo if is_tail(t) == tail] for tail in (True, False))
     st.multiselect(
-        "Other objectives",
+        LABELS["slo"],
         list(dict.fromkeys([*OTHER_OBJECTIVES, *others])),
         accept_new_options=True,
         placeholder="Pick or type one",
         help="Anything that `--slo` takes, such as `e2e.mean=5s@tenant`.",
-        **bound("objectives", others, lambda texts: _set_slo([*tails, *texts])),
+        **bound("objectives", others, lambda texts: visitor.enter("slo", [*tails, *texts])),
     )
-
-
-def _set_slo(texts: Sequence[str]) -> None:
-    visitor = session.current()
-    try:
-        visitor.set("slo", list(dict.fromkeys(str(Objective.parse(text)) for text in texts)))
-    except InputError as error:
-        visitor.problems = [str(error)]
-
-
-def stop_at_problems() -> None:
-    """No figures are shown for settings other than those that were asked for."""
-    visitor = session.current()
-    for problem in visitor.problems:
-        ui.notice("error", problem)
-    if visitor.problems:
-        st.button("Continue with the settings shown", on_click=visitor.problems.clear)
-        st.stop()

@@ -2,12 +2,13 @@
 
 import streamlit as st
 
-from app import session, ui
+from app import session, ui, url
 from planner.errors import InputError
 
 PAGES = {
     "what_if": "What-if",
     "size": "Size",
+    "frontier": "Cost and speed",
     "traces": "Traces",
     "calibration": "Calibration",
     "saved_plans": "Saved plans",
@@ -18,8 +19,8 @@ pages = [st.Page(f"views/{name}.py", title=title) for name, title in PAGES.items
 page = st.navigation(pages, position="top")
 ui.style()
 try:
-    session.follow_url()
-    session.current().page = page.title
+    url.follow()
+    session.current().arrive(page.title)
     page.run()
 except InputError as error:
     ui.notice("error", str(error))

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from planner.assets import asset
@@ -21,19 +22,25 @@ class Source:
     """A trace's file."""
 
     path: str  # as a command would name it
-    version: str  # changes with its content, so that it can key a cache
-    label: str
+    label: str = field(repr=False)
     content: Path | bytes = field(repr=False, compare=False)
 
-    @classmethod
-    def of_upload(cls, name: str, content: bytes) -> "Source":
-        name = file_name(name)
-        return cls(name, hashlib.sha256(content).hexdigest(), f"{name} (your upload)", content)
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of its content, which is what links, plans and caches know it by."""
+        if isinstance(self.content, bytes):
+            return hashlib.sha256(self.content).hexdigest()
+        try:
+            status = self.content.stat()
+            return _file_digest(self.content.absolute(), status.st_mtime_ns, status.st_size)
+        except OSError:  # reading it says why
+            return ""
 
-    @classmethod
-    def of_path(cls, path: Path, label: str) -> "Source":
-        changed = path.stat().st_mtime_ns if path.exists() else None
-        return cls(str(path), f"{path} {changed}", label, path)
+
+@lru_cache(256)
+def _file_digest(path: Path, changed: int, size: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_name(name: str) -> str:
@@ -47,10 +54,10 @@ def traces() -> dict[str, Source]:
     found: dict[str, Source] = {}
     for path in map(Path, _added("trace")):
         name = str(path) if path.name in (*found, *BUNDLED) else path.name
-        found[name] = Source.of_path(path, name)
+        found[name] = Source(str(path), name, path)
     if bundled.is_relative_to(Path.cwd()):
         bundled = bundled.relative_to(Path.cwd())
-    return found | {name: Source.of_path(bundled / name, text) for name, text in BUNDLED.items()}
+    return found | {n: Source(str(bundled / n), text, bundled / n) for n, text in BUNDLED.items()}
 
 
 def models() -> list[str]:
@@ -65,13 +72,5 @@ def _added(kind: str) -> list[str]:
     return list(json.loads(os.environ.get(OFFERED, "{}")).get(kind, ()))
 
 
-def defaults() -> dict[str, object]:
-    return {
-        "trace": next(iter(traces())),
-        "model": next(iter(_added("model")), "llama-3.1-8b"),
-        "gpu": gpus()[0],
-        "replicas": 3,
-        "tp": 1,
-        "rate_scale": 1.0,
-        "slo": ["ttft.p99=500ms", "tpot.p99=50ms"],
-    }
+def first_model() -> str:
+    return next(iter(_added("model")), "llama-3.1-8b")

@@ -1,17 +1,19 @@
 """A plan on the screen, drawn from the same outline as its report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import streamlit as st
 
-from app import offered, session, ui
+from app import links, offered, profiles, session, ui
+from app.links import Read
+from app.state import Flags
 from planner.manifests.contents import NOT_RUN, contents
 from planner.manifests.render import manifests_of
-from planner.metrics.results import BACKLOG
+from planner.metrics.results import SloRow
 from planner.report import document, outline
 from planner.report.outline import Block
+from planner.report.wording import count
 from planner.sizing.results import Candidate, CapacityPlan
 
 FIRST = ("alternatives", "autoscaling", "caching")  # sections that are shown unasked
@@ -22,28 +24,16 @@ DOWNLOADS = {
 }
 
 
-def show(plan: CapacityPlan) -> None:
-    """The decision and the frontier, then the rest of the report on request."""
-    with st.container(horizontal=True, vertical_alignment="center"):
-        ui.title(f"Recommended: {outline.title(plan)}", outline.byline(plan))
-        for suffix, (label, mime) in DOWNLOADS.items():
-            st.download_button(
-                label,
-                partial(document.FORMATS[suffix], plan),
-                offered.file_name(plan["name"]) + suffix,
-                mime,
-                on_click="ignore",
-                type="primary" if suffix == ".html" else "secondary",
-            )
-        if contents(plan):
-            st.download_button(
-                "Manifests",
-                lambda: manifests_of(plan).zipped(),
-                offered.file_name(plan["name"]) + "-manifests.zip",
-                "application/zip",
-                help=NOT_RUN,
-                on_click="ignore",
-            )
+def state_of(plan: CapacityPlan) -> Read:
+    """The question that a saved plan answered, whichever release or front end asked it."""
+    state, problems = links.of_command(plan["reproduce"]["command"], plan["reproduce"]["files"])
+    return profiles.as_planned(state, plan), problems
+
+
+def show(plan: CapacityPlan, asked: Callable[[], Read]) -> None:
+    """The decision and the runners-up, then the rest of the report on request."""
+    ui.title(f"Recommended: {outline.title(plan)}", outline.byline(plan))
+    _downloads(plan)
     sections = {section.id: section for section in outline.outline(plan)}
     for block in sections.pop("decision").blocks:
         _draw(block)
@@ -53,22 +43,45 @@ def show(plan: CapacityPlan) -> None:
         ui.heading(section.heading)
         for block in section.blocks:
             _draw(block, 320)
+        scaled = plan.get("autoscaling") if section.id == "autoscaling" else None
+        if scaled and st.button("Replay this rule in What-if", "rule"):
+            rule = links.of_command(scaled["replay_command"], {})[0]
+            try_out(asked(), rule.fleet, scaled["predicted"]["slo"], rule.slo_window)
     frontier = sections.pop("frontier")
     ui.heading(frontier.heading)
     for block in frontier.blocks:
         if block.kind == "table":
-            _candidates(plan["candidates"], block)
-            trace = session.current().settings["trace"]
-            ui.text("", f"What-if replays a fleet on the trace that is chosen now, {trace}.")
+            _candidates(plan["candidates"], block, asked)
         else:
             _draw(block, 340)
     ui.heading("The rest of the report")
     for section in sections.values():
-        with (
-            expander := st.expander(section.heading, key=f"section {section.id}", on_change="rerun")
-        ):
-            for block in section.blocks if expander.open else ():
+        with ui.folded(section.heading, f"section {section.id}") as opened:
+            for block in section.blocks if opened else ():
                 _draw(block)
+
+
+def _downloads(plan: CapacityPlan) -> None:
+    name = offered.file_name(plan["name"])
+    with st.container(horizontal=True):
+        for suffix, (label, mime) in DOWNLOADS.items():
+            st.download_button(
+                label,
+                partial(document.FORMATS[suffix], plan),
+                name + suffix,
+                mime,
+                on_click="ignore",
+                type="primary" if suffix == ".html" else "secondary",
+            )
+        if contents(plan):
+            st.download_button(
+                "Manifests",
+                lambda: manifests_of(plan).zipped(),
+                f"{name}-manifests.zip",
+                "application/zip",
+                help=NOT_RUN,
+                on_click="ignore",
+            )
 
 
 def _draw(block: Block, height: int = 240) -> None:
@@ -83,26 +96,26 @@ def _draw(block: Block, height: int = 240) -> None:
             getattr(ui, block.kind)(block.body)
 
 
-def _candidates(candidates: Sequence[Candidate], table: Block) -> None:
-    widths = (0.6, 2.2, 1.3, 1, 4, 1.2)
-    for column, name in zip(st.columns(widths), table.header, strict=False):
-        with column:
-            ui.text("", name)
-    with st.container(gap="xsmall"):
-        for index, (fleet, cells) in enumerate(zip(candidates, table.body, strict=True)):
-            *columns, last = st.columns(widths, vertical_alignment="center")
-            for column, cell in zip(columns, cells, strict=True):
-                with column:
-                    ui.text(cell)
-            kind: Any = "primary" if fleet["role"] == "recommended" else "secondary"
-            if last.button("What-if", f"candidate {index}", type=kind, width="stretch"):
-                _open(fleet)
+def _candidates(candidates: Sequence[Candidate], table: Block, asked: Callable[[], Read]) -> None:
+    for index, (fleet, cells) in enumerate(zip(candidates, table.body, strict=True)):
+        _, layout, limits, cost, outcome = cells
+        with st.container(horizontal=True, vertical_alignment="center"):
+            chosen = fleet["role"] == "recommended"
+            pressed = st.button(
+                "What-if", f"candidate {index}", type="primary" if chosen else "secondary"
+            )
+            priced = f" · {cost} a month" if fleet["cost_per_month"] else ""
+            note = f"{outcome} · sequences / tokens {limits}"
+            ui.text(f"{count(fleet['gpus'], 'GPU')}{priced} · {layout}", note)
+        if pressed:
+            try_out(asked(), fleet["settings"], fleet["slo"])
 
 
-def _open(fleet: Candidate) -> None:
-    visitor = session.current()
-    checks = [check for check in fleet["slo"] if check["slo"] != BACKLOG]
-    window = checks[0].get("window_s")
-    visitor.set("slo_window", f"{window:.15g}s" if window else None)
-    visitor.adopt(fleet["settings"] | {"slo": [check["slo"] for check in checks]})
+def try_out(asked: Read, fleet: Flags, found: list[SloRow], slo_window: str | None = None) -> None:
+    """Open a search's fleet in What-if, under that search's whole question."""
+    visitor, (state, problems) = session.current(), asked
+    flags, others = links.checked(fleet)
+    tried = state.trying(flags, slo_window or state.as_searched().slo_window)
+    visitor.open(tried, list(dict.fromkeys(problems + others)))
+    visitor.expected = tried, found
     st.switch_page("views/what_if.py")

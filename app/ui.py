@@ -1,7 +1,8 @@
 """The pieces that pages are made of. All text is escaped, since Markdown would act on a file's."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from html import escape
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any, Literal, NamedTuple
 import altair
 import streamlit as st
 
+from app.messages import with_controls
 from planner.report.theme import chart_spec
 from planner.report.wording import Marked, count, verdict
 
 LINE = 100  # characters of a command that fit a laptop's screen
 WARNINGS_SHOWN = 3
+NARROW_TABLE = 3  # columns that fit a phone
 
 # Checking every chart against Vega-Lite's schema would take most of a redraw.
 altair.utils.schemapi.disable_debug_mode()
@@ -40,6 +43,10 @@ def _tag(name: str, text: str) -> str:
     return f"<{name}>{escape(text)}</{name}>" if text else ""
 
 
+def _advice(name: str, text: str) -> str:
+    return _tag(name, with_controls(text))
+
+
 def _marked(text: str) -> str:
     if isinstance(text, Marked):
         return f'<span class="{text.mark}">{escape(text)}</span>'
@@ -55,16 +62,16 @@ def heading(text: str, note: str = "") -> None:
 
 
 def text(body: str, note: str = "") -> None:
-    _show(_tag("p", body) + _tag("small", note))
+    _show(_advice("p", body) + _advice("small", note))
 
 
 def notice(kind: Literal["info", "warning", "error"], body: str) -> None:
     role = "alert" if kind == "error" else "status"
-    _show(f'<p class="notice {kind}" role="{role}">{escape(body)}</p>')
+    _show(f'<p class="notice {kind}" role="{role}">{escape(with_controls(body))}</p>')
 
 
 def caution(body: str) -> None:
-    _show(f'<p class="caution">{escape(body)}</p>')
+    _show(f'<p class="caution">{escape(with_controls(body))}</p>')
 
 
 def warnings(found: Sequence[str]) -> None:
@@ -82,31 +89,38 @@ def items(lines: Iterable[str]) -> None:
 
 
 def facts(rows: Iterable[tuple[str, str]]) -> None:
-    _show(f"<dl>{''.join(f'<dt>{escape(k)}</dt><dd>{escape(v)}</dd>' for k, v in rows)}</dl>")
+    cells = (f"<dt>{escape(name)}</dt><dd>{escape(with_controls(v))}</dd>" for name, v in rows)
+    _show(f"<dl>{''.join(cells)}</dl>")
 
 
 def tiles(shown: Iterable[Tile]) -> None:
     cells = (
         f"<div>{'' if t.met is None else _marked(verdict(t.met))}{_tag('small', t.name)}"
-        f"{_tag('b', t.value)}{_tag('em', t.change)}{_tag('small', t.note)}</div>"
+        f"{_tag('b', t.value)}{_tag('em', t.change)}{_advice('small', t.note)}</div>"
         for t in shown
     )
     _show(f'<div class="tiles">{"".join(cells)}</div>')
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """On a phone, each row of a wide one becomes a card, whose cells carry their columns' names."""
+
+    def cell(name: str, text: str) -> str:
+        return f'<td data-column="{escape(name)}">{_marked(text)}</td>'
+
     head = "".join(f"<th>{escape(name)}</th>" for name in header)
-    body = "".join(f"<tr>{''.join(f'<td>{_marked(c)}</td>' for c in row)}</tr>" for row in rows)
-    _show(f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>')
+    body = "".join(f"<tr>{''.join(map(cell, header, row))}</tr>" for row in rows)
+    kind = "wide" if len(header) > NARROW_TABLE else "narrow"
+    _show(f'<div class="scroll"><table class="{kind}"><tr>{head}</tr>{body}</table></div>')
 
 
 def code(lines: str) -> None:
     """A box for each command, since each node's is copied by itself."""
     for line in lines.splitlines():
-        st.code(_folded(line), language=None, wrap_lines=True)
+        st.code(_continued(line), language=None, wrap_lines=True)
 
 
-def _folded(line: str) -> str:
+def _continued(line: str) -> str:
     """Continued before a flag, since a browser would break the line at a flag's own hyphens."""
     rows = [""]
     for part in re.findall(r"(?:'[^']*'|\"[^\"]*\"|#.*|(?! --).)+| ", line):
@@ -115,6 +129,28 @@ def _folded(line: str) -> str:
             rows.append("  ")
         rows[-1] += part
     return "\n".join(rows)
+
+
+@contextmanager
+def folded(label: str, key: str, opened: bool = False) -> Iterator[bool]:
+    """Yields whether it is open. What is closed need not be worked out, sent or drawn."""
+    with (box := st.expander(label, opened, key=key, on_change="rerun")):
+        yield bool(box.open)
+
+
+@contextmanager
+def progress(doing: str) -> Iterator[Callable[[float], None]]:
+    """Drawing is also where Streamlit stops a run that the visitor has moved on from."""
+    place = st.empty()
+
+    def advance(done: float) -> None:
+        place.progress(done, f"{doing}. Moving any control stops it.")
+
+    advance(0.0)
+    try:
+        yield advance
+    finally:
+        place.empty()
 
 
 def command(*lines: str) -> None:

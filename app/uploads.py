@@ -1,10 +1,9 @@
 """A visitor's files. Commands name each as it is named on the visitor's own disk."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from app.offered import Source, file_name
+from app.offered import Source
 from planner.report.escape import one_line
 
 if TYPE_CHECKING:
@@ -21,11 +20,6 @@ class Fitted:
     content: bytes
     calibration: "Calibration"
 
-    @property
-    def export(self) -> str:
-        """The file that commands name its profile by."""
-        return f"{Path(file_name(self.file)).stem}.profile.json"
-
 
 def shown_name(name: str) -> str:
     """Only ever shown. A file on the server goes by `file_name`."""
@@ -34,4 +28,4 @@ def shown_name(name: str) -> str:
 
 def request_log(name: str, content: bytes) -> Source:
     name = shown_name(name)
-    return replace(Source.of_upload(name, content), path=name, label=f"{name} (your upload)")
+    return Source(name, name, content)

@@ -6,18 +6,21 @@ from planner.report import findings, wording
 from planner.sizing.results import ExaminedFleet, Headroom
 from planner.sizing.search import LIGHTER_LOADS
 
+USELESS_BAND = 0.5
+
 
 def tiles(
     fleet: ExaminedFleet,
     headroom: Headroom | None,
     before: ExaminedFleet | None,
     headroom_before: Headroom | None,
+    pending: str,
 ) -> list[Tile]:
-    """`headroom` is None until the headroom is known."""
+    """`headroom` is None until the headroom is known, and `pending` then says why."""
     earlier = {check["slo"]: check for check in before["predicted"]["slo"]} if before else {}
     checks = [_check(check, earlier.get(check["slo"])) for check in fleet["predicted"]["slo"]]
-    cost, margin = _cost(fleet, before), _headroom(headroom, headroom_before)
-    return [*checks, *_given_up(fleet, before), cost, margin]
+    margin = _headroom(headroom, headroom_before) if headroom else Tile("Headroom", "…", pending)
+    return [*checks, *_given_up(fleet, before), _cost(fleet, before), margin]
 
 
 def _given_up(fleet: ExaminedFleet, before: ExaminedFleet | None) -> list[Tile]:
@@ -48,9 +51,7 @@ def _cost(fleet: ExaminedFleet, before: ExaminedFleet | None) -> Tile:
     return Tile("Cost a month", findings.money(cost), findings.price(fleet), change)
 
 
-def _headroom(headroom: Headroom | None, headroom_before: Headroom | None) -> Tile:
-    if not headroom:
-        return Tile("Headroom", "…", "replaying other loads")
+def _headroom(headroom: Headroom, headroom_before: Headroom | None) -> Tile:
     holds = headroom["holds_to_load"]
     if holds is None:
         note = f"misses even at {LIGHTER_LOADS[-1]:.0%} of this traffic"
@@ -86,6 +87,8 @@ def basis(fleet: ExaminedFleet, headroom: Headroom | None) -> str:
     """Where the figures came from, and whether the error of step costs could turn the verdict."""
     profile = fleet["predicted"]["profile"]
     text = f"Predicted by simulation. Step costs {wording.step_costs(profile)}."
+    if profile["band"] >= USELESS_BAND:
+        return f"{text} That error is too wide for the verdict to mean much. Measure again."
     if not headroom or headroom["steady"] is None:
         return text
     steps = f"if steps are {profile['band']:.0%} {'slower' if fleet['met'] else 'faster'}"

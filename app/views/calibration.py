@@ -1,15 +1,16 @@
 """Where step costs come from, how well they fit, and whether they cover the traffic."""
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import streamlit as st
 
-from app import offered, profiles, session, ui
+from app import controls, gate, links, offered, profiles, session, ui
 from app.scenario import KEPT_FOR, WhatIf
-from app.settings import NONE, deployment
+from app.settings import LABELS, NONE, as_text
+from app.state import Ref
 from calibration.cli.display import profile_facts, profile_lines
-from calibration.serving.runs import LABELS
+from calibration.serving import runs
 from calibration.steps.composed import architecture
 from calibration.steps.profile import RAW, Calibration, fit_run
 from calibration.steps.residuals import fit_chart, residual_panels
@@ -17,6 +18,7 @@ from calibration.steps.summary import summarize, summary_lines
 from planner.catalog.gpus import GPUS
 from planner.cost.bundled import ENGINES, bundled_profile, serving
 from planner.cost.profile import Profile
+from planner.engines import deploy
 from planner.errors import InputError
 from planner.report import findings, wording
 from planner.report.escape import as_argument
@@ -26,6 +28,10 @@ from planner.store.tables import Run
 
 EXTENTS = {"tokens": "Batched tokens", "sequences": "Sequences", "kv_tokens": "KV tokens"}
 VALIDATED = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "tpot_p99_ms", "throughput_rps")
+USUAL = (
+    *(("quantization", "none"), ("kv_cache_dtype", "auto")),
+    *(("enable_expert_parallel", False), ("data_parallel_size", 1)),
+)
 UPLOADED, SAVED = "your upload", "saved"
 
 
@@ -33,7 +39,11 @@ def page() -> None:
     visitor = session.current()
     with st.sidebar:
         choice = st.container()
-        _import()
+        gate.upload_steps("steps")
+        ui.text("", "It is fitted for this browser tab alone, until you save it.")
+    gate.notes()
+    for problem in visitor.problems:
+        ui.notice("error", problem)
     with open_store() as store:
         saved = {row.name: row for row in store.list_profiles()}
     listed = {
@@ -45,10 +55,24 @@ def page() -> None:
         },
     }
     labels = {f"{name} ({kind})": (kind, name) for kind, name in listed}
-    tip = "Bundled ones serve every model; the others are fitted to your own measurements."
-    kind, name = labels[choice.selectbox("Profile", list(labels), key="shown", help=tip)]
+    in_use = _in_use()
+    wanted = (
+        visitor.inspected,
+        visitor.state.profile and in_use,
+        *reversed(visitor.fitted),
+        in_use,
+    )
+    matches = (label for name in wanted for label, shown in labels.items() if shown[1] == name)
+    label = next(matches, next(iter(labels)))
+    choice.selectbox(
+        "Profile",
+        list(labels),
+        help="Bundled ones serve every model; the others are fitted to your own measurements.",
+        **controls.bound("shown", label, lambda k: setattr(visitor, "inspected", labels[k][1])),
+    )
+    kind, name = labels[label]
     profile = listed[kind, name]
-    _heading(profile, kind, name)
+    _heading(profile, kind, name, name == in_use)
     ui.facts(profile_lines(profile_facts(profile, None))[1:-1])
     calibration = visitor.fitted[name].calibration if kind == UPLOADED else None
     if kind == SAVED and (run_id := saved[name].run_id):
@@ -57,7 +81,7 @@ def page() -> None:
         calibration = _refit(f"{run.digest} {run.updated_at}", name.endswith(RAW), run)
     if kind != BUNDLED:
         _summary(profile, calibration, stored=kind == SAVED)
-    ui.warnings(profile.caveats)
+    ui.warnings(list(dict.fromkeys(_doubts(profile, calibration))))
     if calibration:
         _fit(calibration)
     else:
@@ -72,30 +96,29 @@ def page() -> None:
     _commands(kind, name)
 
 
-def _import() -> None:
-    visitor, key = session.current(), f"steps {st.session_state.get('imports', 0)}"
-    tip = "The .jsonl that `python -m calibration.harness` writes on your GPU."
-    file = st.file_uploader("Import a harness file", key=key, help=tip)
-    ui.text("", "It is fitted for this browser tab alone, until you save it.")
-    if not file:
-        return
+def _in_use() -> str | None:
+    """The name of the profile that prices the What-if fleet."""
+    state = session.current().state
     try:
-        with st.spinner("Fitting"):
-            fitted = profiles.fit_upload(file.name, file.getvalue())
-    except InputError as error:
-        ui.notice("error", str(error))
-        return
-    session.keep(visitor.fitted, fitted.export, fitted)
-    st.session_state.imports = st.session_state.get("imports", 0) + 1
-    st.session_state.shown = f"{fitted.export} ({UPLOADED})"
-    st.rerun()
+        profile = profiles.costs(state).of(deploy(state.deployment())).profile
+    except InputError:
+        return state.profile.name if state.profile else None
+    return profile.name.removesuffix("-datasheet")
 
 
-def _heading(profile: Profile, kind: str, name: str) -> None:
-    visitor = session.current()
-    with st.container(horizontal=True, vertical_alignment="center"):
-        source = wording.SOURCES.get(profile.source, profile.source)
-        ui.title(f"Profile {profile.name}", f"Step costs {source}.")
+def _doubts(profile: Profile, calibration: Calibration | None) -> list[str]:
+    """As `calibrate fit` prints them, with those of the fit itself first."""
+    of_the_fit = (
+        [w for w in calibration.warnings if w not in profile.caveats] if calibration else []
+    )
+    return [*(w.replace("--plot", "The chart below") for w in of_the_fit), *profile.caveats]
+
+
+def _heading(profile: Profile, kind: str, name: str, in_use: bool) -> None:
+    source = wording.SOURCES.get(profile.source, profile.source)
+    used = "What-if and Size use it now." if in_use else "It is not in use."
+    ui.title(f"Profile {profile.name}", f"Step costs {source}. {used}")
+    with st.container(horizontal=True):
         tip = "What-if and Size then price steps with it, on its model and GPU."
         use = st.button("Use in What-if", "use", tip, type="primary")
         st.download_button(
@@ -111,16 +134,29 @@ def _heading(profile: Profile, kind: str, name: str) -> None:
         may_insist = kind == UPLOADED and profile.withheld and not profile.withheld.final
         insist = bool(may_insist) and st.button("Make it the default anyway", "insist")
     if save or insist:
-        ui.notice("info", profiles.save(visitor.fitted[name], insist))
+        profiles.save(name, insist)
+        st.rerun()
     if use:
-        flags = deployment(visitor.settings) | (asdict(profile.target) if profile.target else {})
-        flags["gpu"] = profile.gpu if profile.gpu in offered.gpus() else NONE
-        flags["model"] = flags["model"] if flags.get("model") in offered.models() else NONE
-        usual = (("quantization", "none"), ("kv_cache_dtype", "auto"))
-        visitor.set("step_cost", None)
-        visitor.set("profile", BUNDLED if kind == BUNDLED else name)
-        visitor.adopt({k: v for k, v in flags.items() if (k, v) not in usual})
-        st.switch_page("views/what_if.py")
+        _use(profile, Ref(BUNDLED) if kind == BUNDLED else Ref(name, profiles.digest(profile)))
+
+
+def _use(profile: Profile, ref: Ref) -> None:
+    """On the model and GPU that it is for, which the search then holds too."""
+    visitor = session.current()
+    flags = asdict(profile.target) if profile.target else {}
+    if profile.target and profile.target.model not in offered.models():
+        flags["model"] = NONE
+    flags["gpu"] = profile.gpu if profile.gpu in offered.gpus() else NONE
+    read, problems = links.checked(flags)
+    state, moved = replace(visitor.state, profile=ref, step_cost=None), []
+    for name in flags:
+        value = None if (name, read[name]) in USUAL else read[name]
+        if value != state.get(name):
+            moved.append(f"{LABELS[name]} {as_text(read[name])}")
+        state = state.chosen(name, value)
+    notes = [f"Set to what the profile is for: {', '.join(moved)}."] if moved else []
+    visitor.open(state, problems, notes)
+    st.switch_page("views/what_if.py")
 
 
 @st.cache_resource(max_entries=4, ttl=KEPT_FOR, show_spinner="Fitting")
@@ -158,9 +194,10 @@ def _coverage(profile: Profile) -> None:
     if not profile.coverage:
         ui.text("This profile does not say which steps were measured.")
         return
-    settings = session.current().settings
+    state = session.current().state
     try:
-        fleet = WhatIf.of(settings).examine()
+        what_if = WhatIf.of(state)
+        fleet = what_if.examine(explain=not what_if.is_long)
     except InputError as error:
         ui.notice("warning", f"The What-if fleet cannot be replayed. {error}")
         return
@@ -178,7 +215,7 @@ def _coverage(profile: Profile) -> None:
     used = fleet["predicted"]["profile"]
     ui.text(
         "",
-        f"Needs are simulated: {settings['trace']} on the What-if fleet, {findings.size(fleet)}, "
+        f"Needs are simulated: {state.trace.name} on the What-if fleet, {findings.size(fleet)}, "
         f"with shared KV blocks counted once. That replay used the step costs {used['name']}, and "
         f"{used['time_outside_range']:.1%} of its time was outside their range.",
     )
@@ -199,7 +236,7 @@ def _validation() -> None:
         for name, errors in serving().held_out_error.items()
         if name.endswith("/all")
     ]
-    ui.table(("Data", "Runs", *(LABELS[metric] for metric in VALIDATED)), rows)
+    ui.table(("Data", "Runs", *(runs.LABELS[metric] for metric in VALIDATED)), rows)
     ui.text(
         "",
         "Past saturation a small error in step cost moves latency far more than throughput. The "

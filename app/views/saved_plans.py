@@ -4,7 +4,7 @@ import shlex
 
 import streamlit as st
 
-from app import plan, ui
+from app import checked_plan, plan, ui
 from planner.report import comparison, saved
 from planner.store.store import open_store
 
@@ -13,7 +13,7 @@ COLUMNS = ("created", "model", "traffic", "recommended", "nodes", "gpus_range", 
 
 def page() -> None:
     plans = {found["name"]: found for found in saved.list_plans()}
-    ui.title("Saved plans", "As they were when saved. Nothing is replayed.")
+    ui.title("Saved plans", "As they were when saved. Only a check replays anything.")
     if not plans:
         ui.notice("info", "No plans are saved. The Size page and `servecast plan` save them.")
         ui.command("servecast plans list")
@@ -41,7 +41,9 @@ def page() -> None:
                 store.delete_plan(name)
         st.rerun()
     if len(chosen) == 1:
-        plan.show(plans[chosen[0]])
+        found = plans[chosen[0]]
+        checked_plan.show(found)
+        plan.show(found, lambda: plan.state_of(found))
     elif chosen:
         ui.table(("", *chosen), comparison.side_by_side([plans[name] for name in chosen]))
     ui.command(_command(("list", "show", "compare")[min(len(chosen), 2)], *chosen))

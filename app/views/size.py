@@ -1,16 +1,15 @@
 """The search for the cheapest fleet that meets the SLO."""
 
-from collections.abc import Callable
-from typing import Any
-
 import streamlit as st
 
-from app import controls, offered, plan, profiles, scenario, session, ui
-from app.settings import ALL, Settings, as_text, pick
+from app import controls, gate, plan, scenario, session, sidebar, ui
+from app.scenario import Sizing
+from app.settings import LABELS, as_text, parameter
+from app.state import State
+from planner.errors import InputError
 from planner.report import saved
 from planner.sizing.caching import HOST_GIB_PER_GPU
 from planner.sizing.plan import default_name, make_plan
-from planner.sizing.question import MEASURES, Question
 from planner.sizing.results import CapacityPlan
 from planner.sizing.unattainable import Unattainable
 
@@ -22,151 +21,111 @@ ALSO = {
     "kv-cache-dtype=auto,fp8": "fp8 KV cache",
     "spec-tokens=0": "No speculation",
 }
-KEPT: dict[str, Any] = {"persist_state": "session"}  # while another page is open
+NOT_OF_TODAY = ("model", "closed_loop", "concurrency")
 
 
 def page() -> None:
     visitor = session.current()
-    controls.sidebar(searching=True)
-    controls.stop_at_problems()
+    sidebar.show(searching=True)
+    gate.check()
     ui.title(
         "Size a fleet",
-        "Searches replicas, the layout and the two scheduler limits for the cheapest fleet that "
-        "meets the SLO in the sidebar, and the router and offload size if prompts share prefixes. "
-        "What is set there is held.",
+        "Finds the cheapest fleet that meets the SLO in the sidebar. What is set there is held, "
+        "and what says “searched” is chosen for you.",
     )
-    settings = visitor.settings
-    start, question = _ask(settings)
-    traffic, origin = scenario.Traffic.of(settings), scenario.origin(settings)
-    inputs = repr((traffic, question, origin))
+    start, state = _ask(), visitor.state
+    sizing = Sizing.of(state)
     if start:
         visitor.sized = None
-        if found := _search(traffic, question, settings):
-            visitor.sized = inputs, found
+    if found := _search(sizing) if start else scenario.recalled(sizing.key):
+        visitor.sized = state, found
+    elif visitor.sized:
+        ui.notice("warning", "The settings have changed since this search. Run it again.")
+    elif not start:
+        ui.notice("info", "No search has been run with these settings in the last hour.")
     if visitor.sized:
         asked, found = visitor.sized
-        if asked != inputs:
-            ui.notice("warning", "The settings have changed since this search. Run it again.")
-        plan.show(found)
+        plan.show(found, lambda: (asked, []))
         _save(found)
-    ui.command(origin.command("plan", question.words()))
+    ui.command(sizing.origin.command("plan", sizing.question.words()))
 
 
-def _ask(settings: Settings) -> tuple[bool, Question]:
-    """Whether to search now, and for what."""
-    first, second, third, fourth = st.columns((1, 1, 2, 1), vertical_alignment="bottom")
-    headroom = first.number_input(
-        "Headroom (%)", 0, 1000, step=10, key="headroom", help="Carry this much more.", **KEPT
-    )
-    spare = second.number_input(
-        "Spare replicas", 0, 1000, key="spare", help="That may be out of service.", **KEPT
-    )
-    also = third.multiselect(
-        "Also search",
-        list(ALSO),
-        format_func=ALSO.__getitem__,
-        key="also",
-        help="Each makes the search several times longer.",
-        placeholder="Nothing else",
-        **KEPT,
-    )
-    start = fourth.button("Run the search", "search", type="primary", width="stretch")
-    with st.expander("Other GPUs, prices, host memory and today's fleet"):
-        asked, fixed = _further(settings)
-    free = {k: v for k, v in settings.items() if k not in controls.SEARCHED or k in fixed}
-    asked["search"] = [*(word for word in ALSO if word in also), *asked.get("search", ())]
-    return start, scenario.question(
-        free, headroom=f"{headroom}%" if headroom else 0, spare=spare, **asked
-    )
-
-
-def _further(settings: Settings) -> tuple[dict[str, Any], list[str]]:
-    """More of the question, and the settings to hold fixed."""
-    asked: dict[str, Any] = {}
-    left, right = st.columns(2)
-    others = left.multiselect(
-        "Other GPUs",
-        offered.gpus(),
-        key="gpus",
-        help="Compared by cost if all have a price.",
-        **KEPT,
-    )
-    if others:
-        asked["search"] = [f"gpu={','.join(gpu for gpu in offered.gpus() if gpu in others)}"]
-        prices = left.text_input(
-            "Prices per GPU-hour",
-            key="prices",
-            placeholder="h100=2.5,h200=3.4",
-            help="In dollars. Some have an example price. If one has none, the fewest GPUs win.",
-            **KEPT,
-        )
-        if prices:
-            asked["price"] = [prices]
-    asked["minimize"] = left.selectbox(
-        "Minimize", MEASURES, None, key="minimize", help="By default, cost if GPUs differ.", **KEPT
-    )
-    asked["host_memory"] = left.number_input(
-        "Host memory a node (GiB)",
+def _ask() -> bool:
+    """Whether to search now."""
+    visitor, state = session.current(), controls.shown(searching=True)
+    first, second, third = st.columns((1, 1, 2), vertical_alignment="bottom")
+    first.number_input(
+        LABELS["headroom"],
         0.0,
-        1e5,
-        None,
-        128.0,
-        "%g",
-        "host_memory",
-        "The most that KV offloading may use, where prompts share prefixes. 0 allows none.",
-        placeholder=f"{HOST_GIB_PER_GPU} for each GPU",
-        **KEPT,
+        1000.0,
+        step=10.0,
+        format="%g",
+        help="Carry this much more traffic.",
+        **controls.bound("headroom", state.headroom, lambda pct: visitor.set("headroom", pct)),
     )
-    reserved = right.text_input(
-        "Reserved price per GPU-hour",
-        key="reserved",
-        help="In dollars. With autoscaling, says what to reserve. `--price` is then on demand.",
-        **KEPT,
+    with second:
+        controls.control("spare")
+    gpus = [f"gpu={gpu}" for gpu in state.other_gpus]
+    third.multiselect(
+        LABELS["search"],
+        list(dict.fromkeys([*ALSO, *state.search])),
+        format_func=lambda word: ALSO.get(word, word),
+        help="Each makes the search several times longer. Type others as `--search` takes them.",
+        placeholder="Nothing else",
+        accept_new_options=True,
+        **controls.bound(
+            "also", list(state.search), lambda w: visitor.enter("search", [*w, *gpus])
+        ),
     )
-    asked["reserved_price"] = [reserved] if reserved else []
-    today = pick(settings, controls.SEARCHED)
-    fixed = right.multiselect(
-        "Hold as in What-if",
-        list(today),
-        format_func=lambda name: ALL[name].label,
-        key="fixed",
-        help="The search leaves these alone.",
-        **KEPT,
-    )
-    tip = "Says whether it holds, and whether flags alone would make it."
-    if right.checkbox("Judge the What-if fleet as today's", key="today", help=tip, **KEPT):
-        asked["current"] = ",".join(f"{name}={as_text(value)}" for name, value in today.items())
-    return asked, fixed
-
-
-def _search(
-    traffic: scenario.Traffic, question: Question, settings: Settings
-) -> CapacityPlan | None:
-    trace, costs, place = traffic.load(), profiles.costs(settings), st.empty()
-    try:
-        found = make_plan(
-            trace, question, costs, origin=scenario.origin(settings), progress=_bar(place)
+    sidebar.other_gpus()
+    if "autoscale" in state.search or "autoscale" in state.fleet:
+        sidebar.prices(state.gpus(), "reserved_price")
+    in_use = bool(state.pick(("current", "minimize", "host_memory")))
+    with st.expander("Today's fleet, host memory, and what to minimize", in_use):
+        _today(visitor.state)
+        controls.row(
+            lambda: controls.control("host_memory", f"{HOST_GIB_PER_GPU} for each GPU", 128.0),
+            lambda: controls.control("minimize", "cost, if GPUs differ"),
         )
+    return st.button("Run the search", "search", type="primary")
+
+
+def _today(state: State) -> None:
+    visitor, searched = session.current(), state.as_searched()
+
+    def store(text: str) -> None:
+        visitor.enter("current", [text]) if text.strip() else visitor.set("current", None)
+
+    own = (
+        f"{parameter(name)}={as_text(value).replace(',', ';' if name == 'autoscale' else ',')}"
+        for name, value in state.deployment().items()
+        if name not in NOT_OF_TODAY and (value != searched.get(name) or name == "gpu")
+    )
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        st.text_input(
+            LABELS["current"],
+            placeholder="such as replicas=6,tp=1",
+            help="The plan then says whether it holds, and whether flags alone would make it.",
+            **controls.bound("current", state.current or "", store),
+        )
+        st.button("Take the What-if fleet", "today", on_click=store, args=(",".join(own),))
+
+
+def _search(sizing: Sizing) -> CapacityPlan | None:
+    source, trace = sizing.traffic.source, sizing.traffic.load()
+    try:
+        with ui.progress("Searching") as advance:
+            found = make_plan(
+                trace, sizing.question, sizing.costs, origin=sizing.origin, progress=advance
+            )
     except Unattainable as error:
-        place.empty()
         ui.notice("error", str(error))
         ui.warnings(error.details["warnings"])
         return None
-    place.empty()
-    if isinstance(traffic.source.content, bytes):  # an upload has no file to take a digest of
-        found["reproduce"]["files"][traffic.source.path] = traffic.source.version
+    found["reproduce"]["files"][source.path] = source.digest  # an upload has no file to read
     found["name"] = default_name(found)
+    scenario.remember(sizing.key, found)
     return found
-
-
-def _bar(place: Any) -> Callable[[float], None]:
-    """Drawing is also where Streamlit stops a run that the visitor has moved on from."""
-
-    def advance(done: float) -> None:
-        place.progress(done, "Searching. Moving any control stops it.")
-
-    advance(0.0)
-    return advance
 
 
 def _save(found: CapacityPlan) -> None:
@@ -175,11 +134,27 @@ def _save(found: CapacityPlan) -> None:
         "Everyone who uses this database can then read the report. The trace is not kept.",
     )
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        name = st.text_input("Name", found["name"], help="It replaces any plan of that name.")
+        name = st.text_input("Name", found["name"], key=f"name {found['name']}").strip()
         pressed = st.button("Save plan", "save")
-    if pressed:
+    other = next((p for p in saved.list_plans() if p["name"] == name), None) if pressed else None
+    if other:
+        made = f"{other['created'][:10]}, for {other['recommended']['gpus']:,} GPUs"
+        ui.notice(
+            "warning", f"A plan named {name} exists ({made}). Replace it, or change the name?"
+        )
+        st.button("Replace it for everyone", "replace", on_click=_store, args=(found, name))
+    elif pressed:
+        _store(found, name)
+    if said := st.session_state.pop("saved", None):
+        ui.notice(*said)
+
+
+def _store(found: CapacityPlan, name: str) -> None:
+    try:
         saved.save_plan(found, name)
-        ui.notice("info", f"Saved as plan {name}.")
+        st.session_state.saved = "info", f"Saved as plan {name}."
+    except InputError as error:
+        st.session_state.saved = "error", str(error)
 
 
 page()

@@ -7,14 +7,14 @@ from typing import Any
 
 import streamlit as st
 
-from app import controls, session, ui, uploads
+from app import controls, gate, scenario, session, ui
 from app.scenario import Traffic
-from app.settings import DRAWING, OF_THE_FILE, SHAPING
+from app.settings import DRAWING, READING, SHAPING, STRETCH
 from planner.cli.trace import facts
 from planner.errors import InputError
-from planner.report import cache_charts, charts
+from planner.report import cache_charts, charts, findings
 from planner.sizing.results import TrafficSummary
-from planner.trace.fields import parse_columns
+from planner.trace.fields import ALIASES, parse_columns
 from planner.trace.options import parse_duration
 
 FIELDS = {
@@ -22,59 +22,44 @@ FIELDS = {
     "prompt_tokens": "Prompt tokens",
     "output_tokens": "Output tokens",
 }
-STRETCH = ("window", "busiest")
+FURTHER_FIELDS = {"session_id": "Session", "tenant": "Tenant", "cached_tokens": "Cached tokens"}
+BUSIEST_S = {"10s": 10, "1m": 60, "10m": 600, "1h": 3600, "24h": 86_400}
+PREVIEWED = 30  # columns
 
 
 def page() -> None:
     visitor = session.current()
     with st.sidebar:
-        controls.control("trace", "choose one")
-        st.file_uploader(
-            "Upload a request log or metrics",
-            key=_uploader(),
-            on_change=_take_upload,
-            help="CSV, JSON, Parquet or xlsx, or Prometheus' replies; plain, gzip or zstd.",
-        )
+        controls.trace()
+        gate.upload_log("log")
         ui.text("", "An upload is held in memory for this browser tab alone.")
-        controls.more(
-            (n for n in OF_THE_FILE if n not in ("columns", *DRAWING)), "More ways to read it"
-        )
-    controls.stop_at_problems()
-    settings = {k: v for k, v in visitor.settings.items() if k not in (*SHAPING, *DRAWING)}
-    traffic = Traffic.of(settings)
-    note = "As it was read, before any traffic multiple. What-if and Size use this trace."
+        controls.more((name for name in READING if name != "columns"), "More ways to read it")
+    gate.check(needs_costs=False)
+    state = visitor.state.changed(dict.fromkeys(("rate_scale", *SHAPING, *DRAWING)))
+    traffic, whole = Traffic.of(state), Traffic.of(state.changed(dict.fromkeys(STRETCH)))
+    note = "As it was read, before any traffic multiple. The other pages use this trace."
     ui.title(traffic.source.label, note)
     try:
-        whole = Traffic.of({k: v for k, v in settings.items() if k not in STRETCH}).describe()
+        summary = whole.describe()
     except InputError as error:
         ui.notice("error", str(error))
-        _columns(expanded=True)
+        _columns(traffic)
     else:
-        if whole["synthetic"]:
+        if summary["synthetic"]:
             ui.notice("info", "This trace is synthetic, not real traffic. Upload your own.")
-        elif whole.get("interval_s"):
+        elif summary.get("interval_s"):
             ui.notice("info", "These requests are synthesized from counts. Short bursts are lost.")
-        _window(whole["span_s"])
+        with ui.folded("Map columns", "mapping", "columns" in state.reading) as opened:
+            if opened:
+                _columns(traffic)
+        _stretch(summary, Traffic.of(state.changed({"busiest": None})))
         _show(traffic.describe(), traffic.hit_rates())
-        _columns(expanded="columns" in settings)
-    seed = ["--seed", str(settings["seed"])] if "seed" in settings else []
+    seed = ["--seed", str(state.fleet["seed"])] if "seed" in state.fleet else []
     ui.command(shlex.join(["servecast", "trace", "inspect", *traffic.words, *seed]))
 
 
-def _uploader() -> str:
-    return f"log {st.session_state.get('logs', 0)}"
-
-
-def _take_upload() -> None:
-    if file := st.session_state[_uploader()]:
-        session.current().upload(uploads.request_log(file.name, file.getvalue()))
-        # A new key empties the widget, which is then ready for the next file.
-        st.session_state.logs = st.session_state.get("logs", 0) + 1
-
-
 def _show(summary: TrafficSummary, cache: dict[str, Any] | None) -> None:
-    kinds = [charts.arrivals] if summary["rate_series"] else []
-    drawn = [chart(summary) for chart in (*kinds, charts.lengths)]
+    drawn = [charts.lengths(summary)]
     ui.side_by_side([*drawn, cache_charts.hits_against_size(cache)] if cache else drawn, 260)
     if cache and cache["requests"] < summary["requests"]:
         ui.text("", f"The hit rates are those of the first {cache['requests']:,} requests.")
@@ -93,42 +78,76 @@ def _show(summary: TrafficSummary, cache: dict[str, Any] | None) -> None:
     ui.warnings(summary["warnings"])
 
 
-def _window(span_s: float) -> None:
-    visitor, last = session.current(), math.floor(span_s) + 1
-    start, _, end = visitor.settings.get("window", ":").partition(":")
-    ends = (parse_duration(text, "--window") for text in (start or "0", end or f"{last}s"))
+def _stretch(whole: TrafficSummary, windowed: Traffic) -> None:
+    """The whole log's arrivals, with the part that is kept marked on them."""
+    visitor, last = session.current(), math.floor(whole["span_s"]) + 1
+    state, chart = visitor.state, st.container()
 
-    def store(window: tuple[int, int]) -> None:
-        visitor.set("window", None if window == (0, last) else f"{window[0]}s:{window[1]}s")
+    def choose(window: str | None, busiest: str | None) -> None:
+        visitor.open(visitor.state.changed({"window": window, "busiest": busiest}))
 
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        lengths = [text for text, seconds in BUSIEST_S.items() if seconds < last]
+        for text in lengths[-3:]:
+            kind: Any = "primary" if state.busiest == text else "secondary"
+            label = f"Busiest {findings.duration(BUSIEST_S[text])}"
+            st.button(label, f"busiest {text}", on_click=choose, args=(None, text), type=kind)
+        cut = bool(state.window or state.busiest)
+        st.button("Whole log", "whole", on_click=choose, args=(None, None), disabled=not cut)
+    first, _, second = (state.window or ":").partition(":")
+    start, end = (parse_duration(text, "--window") for text in (first or "0", second or f"{last}s"))
+    if state.busiest:
+        length = parse_duration(state.busiest, "--busiest")
+        start += windowed.busiest_start_s(length)
+        end = min(start + length, end)
     st.slider(
         "Window, in seconds from the first arrival",
         0,
         last,
-        help="Keep only this stretch. `--busiest`, in the sidebar, finds the fullest one.",
-        **controls.bound("stretch", tuple(sorted(min(round(s), last) for s in ends)), store),
+        help="Keep only this stretch.",
+        **controls.bound(
+            "stretch",
+            tuple(sorted(min(round(s), last) for s in (start, end))),
+            lambda to: choose(None if to == (0, last) else f"{to[0]}s:{to[1]}s", None),
+        ),
     )
+    if whole["rate_series"]:
+        with chart:
+            ui.chart(charts.arrivals(whole, (start, end) if cut else None), 230)
 
 
-def _columns(expanded: bool) -> None:
+def _columns(traffic: Traffic) -> None:
     visitor = session.current()
     try:
-        chosen = parse_columns(visitor.settings.get("columns"))
+        stated = parse_columns(visitor.state.get("columns"))
+        chosen = {ALIASES.get(field, field): column for field, column in stated.items()}
     except InputError:  # which reading the trace has just shown
         chosen = {}
+    try:
+        own = scenario.columns(traffic.source)
+    except InputError:  # likewise
+        own = {}
 
-    def store(name: str, column: str) -> None:
-        named = (chosen | {name: column.strip()}).items()
+    def store(name: str, column: str | None) -> None:
+        named = (chosen | {name: (column or "").strip()}).items()
         visitor.set("columns", ",".join(f"{field}={text}" for field, text in named if text))
 
-    with st.expander("Map columns", expanded):
-        for place, (name, label) in zip(st.columns(3), FIELDS.items(), strict=True):
-            place.text_input(
+    for fields in (FIELDS, FURTHER_FIELDS):
+        for place, (name, label) in zip(st.columns(3), fields.items(), strict=True):
+            place.selectbox(
                 label,
+                list(dict.fromkeys([*own, *chosen.values()])),
+                None,
                 placeholder="detected",
-                help="The column's name in your file. Dots reach into nested JSON.",
-                **controls.bound(name, chosen.get(name, ""), partial(store, name)),
+                accept_new_options=True,
+                help="One of the file's columns. Type DATE+TIME to join two.",
+                **controls.bound(f"column {name}", chosen.get(name), partial(store, name)),
             )
+    roles = {column: (FIELDS | FURTHER_FIELDS).get(name, name) for name, column in chosen.items()}
+    shown = sorted(own, key=lambda name: name not in roles)[:PREVIEWED]
+    if rows := [(name, " · ".join(own[name]), roles.get(name, "")) for name in shown]:
+        ui.table(("Column", "First values", "Chosen as"), rows)
+        ui.text("", "Only numbers and times are shown, since text may be a prompt or a key.")
 
 
 page()

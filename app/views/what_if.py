@@ -1,15 +1,18 @@
 """One fleet on one trace, replayed whenever a control moves."""
 
+from dataclasses import replace
 from typing import Any
 
 import streamlit as st
 
-from app import controls, session, ui, verdict
+from app import gate, session, sidebar, ui, url, verdict
+from app.changes import changes
 from app.scenario import WhatIf
-from app.settings import changes, pick
+from app.settings import LABELS, SEARCHED
+from app.state import State
 from planner.deployment.slo import METRICS
 from planner.errors import InputError
-from planner.metrics.results import AutoscalerUse, LabelledAttribution, ReplaySummary
+from planner.metrics.results import AutoscalerUse, LabelledAttribution
 from planner.report import agents, autoscaling, charts, findings, replay_charts, wording
 from planner.simulator.run import is_compiled
 from planner.sizing.results import ExaminedFleet, Headroom, SlowestRequest
@@ -19,26 +22,46 @@ LENGTHS_S = (0.5, 1.0, 2.0, 5.0, 10.0)
 
 def page() -> None:
     visitor = session.current()
-    controls.sidebar()
-    controls.stop_at_problems()
-    what_if = WhatIf.of(visitor.settings)
+    sidebar.show()
+    gate.check()
+    what_if = WhatIf.of(visitor.state)
     top, notes = st.container(), st.container()
+    in_full = not what_if.is_long or st.session_state.get("in full") == what_if.key
     if not is_compiled():
         with (
             notes,
             st.spinner("Compiling the simulator. This happens once, and takes some seconds."),
         ):
-            what_if.examine()
+            what_if.examine(in_full)
+    fleet = what_if.examine(in_full)
+    with notes:
+        before, headroom_before = _baseline(what_if, in_full)
+        _beside_the_search(visitor.state, fleet)
+        ui.warnings(fleet["predicted"]["warnings"])
+    with top:
+        figures = _heading(what_if, fleet)
+    pending = "replaying other loads" if in_full else "not replayed yet"
+    _verdict(figures, fleet, None, before, headroom_before, pending)
+    if not in_full:
+        _in_brief(what_if, fleet, before)
+        return
     with what_if.headroom() as headroom:
-        fleet = what_if.examine()
-        with notes:
-            before, headroom_before = _baseline()
-            ui.warnings(fleet["predicted"]["warnings"])
-        with top:
-            figures = _heading(what_if, fleet)
-        _verdict(figures, fleet, None, before, headroom_before)
         _evidence(what_if, fleet, before)
         _verdict(figures, fleet, headroom(), before, headroom_before)
+
+
+def _in_brief(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
+    ui.text(
+        "",
+        "The verdict is of the whole trace. On one this long, headroom and the causes of latency "
+        "take about a dozen times longer. The busiest stretch, on the Traces page, is quicker.",
+    )
+    asked = {"in full": what_if.key}
+    st.button(
+        "Find headroom and causes", "explain", on_click=st.session_state.update, args=(asked,)
+    )
+    _latency(what_if, fleet, before)
+    _details(fleet)
 
 
 def _evidence(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
@@ -51,17 +74,14 @@ def _evidence(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | Non
     if fleet["attribution"] and fleet["slowest"]:
         _tail(fleet["attribution"])
         _steps(what_if, fleet["slowest"], fleet["predicted"].get("autoscaler"))
-    _details(fleet["predicted"])
-    ui.command(fleet["replay_command"])
-    ui.text("", "Start each replica with:")
-    ui.code(fleet["launch_command"])
+    _details(fleet)
 
 
 def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
     """Returns the place for the verdict's figures."""
     visitor, traffic = session.current(), what_if.traffic.describe()
     outcome = "meets the SLO" if fleet["met"] else "misses the SLO"
-    trace, rate = visitor.settings["trace"], traffic["requests_per_s"]["mean"]
+    trace, rate = _traffic_name(visitor.state), traffic["requests_per_s"]["mean"]
     span = findings.duration(traffic["span_s"]) + (f", {rate:,.1f} a second" if rate else "")
     if what_if.deployment.concurrency or what_if.deployment.closed_loop:
         served = fleet["predicted"]
@@ -80,32 +100,63 @@ def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
             key="pin",
             help="Show each later change against these settings.",
             on_click=setattr,
-            args=(visitor, "baseline", None if visitor.baseline else visitor.settings),
+            args=(visitor, "baseline", None if visitor.baseline else visitor.state),
         )
     if guesses := fleet["predicted"]["guesses"]:
         ui.caution(wording.rests_on(guesses))
     return st.empty()
 
 
-def _baseline() -> tuple[ExaminedFleet | None, Headroom | None]:
+def _traffic_name(state: State) -> str:
+    parts = (
+        state.trace.name,
+        state.window and f"window {state.window}",
+        state.busiest and f"its busiest {state.busiest}",
+        f"at {state.rate_scale:g}×" if state.rate_scale != 1 else "",
+    )
+    return ", ".join(filter(None, parts))
+
+
+def _beside_the_search(state: State, fleet: ExaminedFleet) -> None:
+    """Whatever would let this page and a plan seem to disagree."""
+    opened, checks = session.current().expected or (None, [])
+    then, now = (
+        {c["slo"]: findings.predicted(c) for c in each}
+        for each in (checks, fleet["predicted"]["slo"])
+    )
+    same = opened and url.identified(opened) == state
+    if same and (moved := [f"{k} at {v}" for k, v in then.items() if now.get(k) != v]):
+        ui.notice(
+            "warning",
+            f"The plan found {'; '.join(moved)} for this fleet. The step costs, the trace or "
+            "servecast itself have changed since, and the figures here are today's.",
+        )
+    if apart := [LABELS[name] for name in state.held if name not in SEARCHED]:
+        ui.text("", f"Chosen by the search, and not held on the Size page: {', '.join(apart)}.")
+    margins = (
+        state.headroom and f"{state.headroom:g}% more traffic",
+        state.spare and wording.count(state.spare, "spare replica"),
+    )
+    if asked := " and ".join(margin for margin in margins if margin):
+        ui.text("", f"The Size page adds margins ({asked}). This verdict is without them.")
+
+
+def _baseline(now: WhatIf, in_full: bool) -> tuple[ExaminedFleet | None, Headroom | None]:
     """Its figures and headroom. It is judged by today's SLO, so that the two can be compared."""
-    visitor = session.current()
-    if not visitor.baseline:
+    if not (baseline := session.current().baseline):
         return None, None
-    kept = {name: value for name, value in visitor.baseline.items() if name != "slo_window"}
-    settings = kept | pick(visitor.settings, ("slo", "slo_window"))
     try:
-        pinned = WhatIf.of(settings)
-        with pinned.headroom() as headroom:
-            found = pinned.examine(), headroom()
+        pinned = WhatIf.of(replace(baseline, slo=now.state.slo, slo_window=now.state.slo_window))
+        fleet, limits = pinned.examine(in_full), None
+        if in_full:
+            with pinned.headroom() as headroom:
+                limits = headroom()
     except InputError as error:
         ui.notice("warning", f"The baseline cannot be shown. {error}")
         return None, None
-    changed = ", ".join(changes(visitor.settings, settings))
-    ui.notice(
-        "info", f"Against the baseline, drawn in grey: {changed or 'nothing has changed yet'}."
-    )
-    return found
+    changed = ", ".join(changes(now, pinned)) or "nothing has changed yet"
+    ui.notice("info", f"Against the baseline, drawn in grey: {changed}.")
+    return fleet, limits
 
 
 def _verdict(
@@ -114,12 +165,13 @@ def _verdict(
     headroom: Headroom | None,
     before: ExaminedFleet | None,
     headroom_before: Headroom | None,
+    pending: str = "",
 ) -> None:
+    served = fleet["predicted"]["requests"]["completed"]
     with place.container():
-        ui.tiles(verdict.tiles(fleet, headroom, before, headroom_before))
-        ui.text(
-            fleet["bottleneck"] or "No request could be served.", verdict.basis(fleet, headroom)
-        )
+        ui.tiles(verdict.tiles(fleet, headroom, before, headroom_before, pending))
+        cause = (fleet["bottleneck"] or "") if served else "No request could be served."
+        ui.text(cause, verdict.basis(fleet, headroom))
 
 
 def _latency(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
@@ -139,14 +191,20 @@ def _tail(causes: LabelledAttribution) -> None:
 
 @st.fragment
 def _steps(what_if: WhatIf, slowest: SlowestRequest, scaled: AutoscalerUse | None) -> None:
+    with ui.folded("Steps of one replica", "steps") as opened:
+        if opened:
+            _timeline(what_if, slowest, scaled)
+
+
+def _timeline(what_if: WhatIf, slowest: SlowestRequest, scaled: AutoscalerUse | None) -> None:
     fleet = what_if.deployment
     note = "Each bar is a step, as wide as it lasted."
     if fleet.pipeline_parallel_size > 1:
         note += " Bars overlap, since each stage of the pipeline works on a batch of its own."
     if fleet.num_speculative_tokens:
         note += " Decode tokens include the drafts that are verified."
-    ui.heading(
-        "Steps of one replica",
+    ui.text(
+        "",
         f"{note} Decoding requests wait out every prefill above them. Drag to pan, pinch or "
         "Ctrl-scroll to zoom, and double-click to reset.",
     )
@@ -189,7 +247,8 @@ def _steps(what_if: WhatIf, slowest: SlowestRequest, scaled: AutoscalerUse | Non
     )
 
 
-def _details(summary: ReplaySummary) -> None:
+def _details(fleet: ExaminedFleet) -> None:
+    summary = fleet["predicted"]
     ui.heading("All figures")
     left, right = st.columns(2, gap="medium")
     with left:
@@ -198,6 +257,9 @@ def _details(summary: ReplaySummary) -> None:
             ui.table(*agents.session_table(sessions))
     with right:
         ui.facts(wording.facts(summary))
+    ui.command(fleet["replay_command"])
+    ui.text("", "Start each replica with:")
+    ui.code(fleet["launch_command"])
 
 
 page()

@@ -52,15 +52,21 @@ def level(value: float, label: str, colour: str = LIMIT) -> Any:
     return rule + name.encode(alt.XValue(0), alt.Text("label:N"))
 
 
-def arrivals(traffic: TrafficSummary) -> Any:
+def arrivals(traffic: TrafficSummary, marked_s: tuple[float, float] | None = None) -> Any:
     rates, (unit, x) = traffic["rate_series"], time_axis(traffic["span_s"])
     step = traffic["span_s"] / unit / max(len(rates), 1)
     rows = [{"time": i * step, "rate": rate} for i, rate in enumerate(rates + rates[-1:])]
-    return (
+    area = (
         panel(rows, "Arrivals")
         .mark_area(color=COLOURS[0], opacity=0.6, interpolate="step-after")
         .encode(x, alt.Y("rate:Q", title="Requests per second"))
     )
+    if not marked_s:
+        return area
+    start, end = (min(seconds, traffic["span_s"]) / unit for seconds in marked_s)
+    band = chart_of([{"time": start, "end": end}]).encode(x, alt.X2("end:Q"))
+    marked = band.mark_rect(color=COLOURS[1], fillOpacity=0.3, stroke=COLOURS[1])
+    return (area + marked).properties(title="Arrivals, with the chosen stretch marked")
 
 
 def lengths(traffic: TrafficSummary) -> Any:

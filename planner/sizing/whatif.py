@@ -33,19 +33,25 @@ SLOWER = np.array(
 )
 
 
-def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> ExaminedFleet:
-    """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size."""
+def examine(
+    trace: Trace, question: Question, costs: Costs, origin: Origin, explain: bool = True
+) -> ExaminedFleet:
+    """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size.
+
+    Without `explain` it has no attribution and no series, and a long replay is much faster.
+    """
     trial, describer = _trial(question, costs), FleetDescriber(trace, question, origin)
-    result = describer.replay(trial, explain=True)
+    result = describer.replay(trial, explain=explain)
     fleet, _ = describer.describe_replay(trial, result)
     of_sessions = {str(each) for each in question.objectives() if each.of_sessions}
     checks = [check for check in fleet["predicted"]["slo"] if check["slo"] not in of_sessions]
-    totals, causes = result.measured.totals, labelled_attribution(result, checks)
+    totals = result.measured.totals
+    causes = labelled_attribution(result, checks) if explain else None
     return {
         **fleet,
         "attribution": causes,
         "bottleneck": causes["sentence"] if causes else None,
-        "series": series(result, POINTS),
+        "series": series(result, POINTS) if explain else {},
         "distributions": {m: _distribution(samples(result, m).served()) for m in METRICS},
         "slowest": _slowest(result),
         "largest_step": {

@@ -20,12 +20,13 @@ class Visitor:
     def __init__(self, page=None, **query):
         self.app = AppTest.from_file(str(asset("app") / "main.py"), default_timeout=300)
         self.app.query_params.update(query)
-        self.run()
-        if page:
-            self.go(page)
+        self.unfolded = []
+        self.go(page or "what_if")
 
     def run(self):
         main = sys.modules["__main__"]
+        for key in self.unfolded:  # a browser would report them at every run
+            self.app.session_state[key] = True
         try:
             self.app.run()
         finally:  # Streamlit leaves the app there, and spawned processes would run it
@@ -38,6 +39,10 @@ class Visitor:
 
     def set(self, key, value):
         self.app.get_by_key(key).set_value(value)
+        self.run()
+
+    def unfold(self, *keys):
+        self.unfolded += keys
         self.run()
 
     def click(self, key):

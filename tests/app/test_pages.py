@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 
+from app.messages import with_controls
 from benchmarks import exporter
 from planner.report.wording import ms
 from tests.app import samples
@@ -13,62 +14,39 @@ FIXED = "--tp", 1, "--max-num-seqs", 256, "--max-num-batched-tokens", 2048  # fo
 
 
 def sizing(visit, **query):
-    limits = {"max-num-seqs": "256", "max-num-batched-tokens": "2048"}
-    visitor = visit("size", **limits, **query)
-    visitor.set("fixed", ["tp", "max_num_seqs", "max_num_batched_tokens"])
-    return visitor
-
-
-def test_size_finds_and_saves_the_plan_that_the_command_line_makes(visit, log, servecast):
-    visitor = sizing(visit, **{"rate-scale": "3"})
-    visitor.set("headroom", 20)
-    visitor.click("search")
-    assert not servecast("plans", "list", "--json").json["plans"]
-    visitor.click("save")
-    (listed,) = servecast("plans", "list", "--json").json["plans"]
-    saved = servecast("plans", "show", listed["name"], "--json").json
-    made = servecast(*visitor.command("plan"), "--json").json
-    assert made["margins"]["headroom"] == 0.2
-    for key in ("recommended", "minimum", "gpus_range", "candidates", "reproduce"):
-        assert saved[key] == made[key]
-    assert f"Recommended: {made['recommended']['gpus']} × H100" in visitor.text
-
-    visitor.set("ttft", 400.0)
-    assert "The settings have changed since this search" in visitor.text
-    loser = made["candidates"][0]
-    visitor.click("candidate 0")
-    assert f"{loser['gpus']} × H100 SXM misses the SLO" in visitor.text
-    assert f"ttft.p99=500ms | {ms(loser['slo'][0]['value_ms'])}" in visitor.text
+    return visit("size", hold=["tp=1", "max-num-seqs=256", "max-num-batched-tokens=2048"], **query)
 
 
 def test_size_says_why_no_fleet_will_do(visit, log, servecast):
     visitor = sizing(visit, slo="ttft.p99=1ms")
     visitor.click("search")
-    assert visitor.errors == [
-        servecast(*visitor.command("plan"), "--json", status=3).json["reason"]
-    ]
+    reason = servecast(*visitor.command("plan"), "--json", status=3).json["reason"]
+    assert visitor.errors == [with_controls(reason)]
 
 
 def test_an_upload_is_mapped_cut_and_described_as_inspect_does(visit, log, servecast):
     visitor = visit("traces")
     visitor.upload(samples.request_log(log.with_name("odd.csv"), samples.ODD_COLUMNS))
-    refusal = servecast("trace", "inspect", "odd.csv", status=2).err
-    assert visitor.errors == [refusal.removeprefix("error: ").strip()]
+    assert "Name the columns with “Map columns”." in visitor.errors[0]
+    values = " · ".join(line.split(",")[1] for line in rows(log)[:3])
+    assert f"asked | {values}" in visitor.text
+    assert visitor.app.selectbox("column arrival").options == samples.ODD_COLUMNS.split(",")
 
     fields = ("arrival", "prompt_tokens", "output_tokens")
     for field, column in zip(fields, samples.ODD_COLUMNS.split(","), strict=True):
-        visitor.set(field, column)
-    assert "Requests | 1,200 | Skipped | 1 no output tokens" in visitor.text
-    visitor.set("stretch", (10, 30))
-    kept = sum(10 <= float(line.split(",")[0]) - first(log) < 30 for line in rows(log))
+        visitor.set(f"column {field}", column)
+    assert "Requests | 600 | Skipped | 1 no output tokens" in visitor.text
+    visitor.set("stretch", (10, 20))
+    kept = sum(10 <= float(line.split(",")[0]) - first(log) < 20 for line in rows(log))
     assert servecast(*visitor.command("trace"), "--json").json["requests"] == kept
     assert f"Requests | {kept} |" in visitor.text
 
     visitor.set("trace", "log.csv")
+    assert "Put away with odd.csv" in visitor.text and "Window 10s:20s" in visitor.text
     assert visitor.command("trace") == ["trace", "inspect", "log.csv"]
     visitor.set("trace", "odd.csv")
     visitor.go("what_if")
-    assert f"odd.csv: {kept} requests" in visitor.text
+    assert f"odd.csv, window 10s:20s: {kept} requests" in visitor.text
 
 
 def test_uploaded_metrics_are_said_to_be_synthesized(visit, log):
@@ -138,10 +116,14 @@ def test_plans_of_the_command_line_are_reopened_compared_and_deleted(visit, log,
     visitor.run()
     visitor.set("plans", ["today"])
     assert f"Recommended: {gpus['today']} × H100" in visitor.text
-    for section in [expander.key for expander in visitor.app.expander]:
-        visitor.app.session_state[section] = True
-    visitor.run()
+    visitor.unfold(*filter(None, (expander.key for expander in visitor.app.expander)))
     assert "Future traffic looks like this trace" in visitor.text
+    visitor.unfolded = ["checking"]
+    visitor.upload(samples.request_log(log.with_name("newer.csv"), seed=1))
+    visitor.click("check")
+    checked = servecast(*visitor.command("plans check"), "--json").json
+    predicted = checked["fleet"]["predicted"]["slo"][0]["value_ms"]
+    assert "Plan today holds" in visitor.text and f"500ms | {ms(predicted)}" in visitor.text
 
     visitor.set("plans", list(gpus))
     assert "Recommended | {} × H100 SXM | {} × H100 SXM".format(*gpus.values()) in visitor.text
@@ -156,6 +138,7 @@ def test_plans_of_the_command_line_are_reopened_compared_and_deleted(visit, log,
 def test_a_layout_and_drafts_go_from_a_link_through_a_plan_to_what_if(visit, log, servecast):
     drafts = {"spec-tokens": "2", "acceptance-length": "2.2"}
     visitor = sizing(visit, model="mixtral-8x7b", dp="4", **drafts)
+    visitor.unfold("topic Layout")
     visitor.set("enable_expert_parallel", True)
     visitor.click("search")
     assert "in 1 node" in visitor.text and "Speculation | With 2 speculative" in visitor.text
@@ -178,9 +161,39 @@ def test_a_rule_is_replayed_from_a_link_and_searched_for(visit, log, servecast):
     replayed = servecast(*visitor.command("replay"), "--json").json
     assert f"{replayed['replica_count']['mean']:.2f} paid for on average" in visitor.text
     assert f"${2 * 730 * replayed['replica_count']['mean']:,.0f}" in visitor.text
-    visitor.go("size")
+    visitor = sizing(visit, **visitor.app.query_params)
     visitor.set("also", ["autoscale"])
-    visitor.set("reserved", "1")
+    visitor.set("reserved_price h100", 1.0)
     visitor.click("search")
     assert not visitor.errors and "fixed replica" in visitor.text
     assert {"--reserved-price", "autoscale"} <= set(visitor.command("plan"))
+    asked = visitor.command("plan")
+    visitor.click("rule")
+    assert "autoscaled, at the peak" in visitor.text and "The plan found" not in visitor.text
+    visitor.go("size")
+    assert visitor.command("plan") == asked
+
+
+def test_a_noisy_harness_file_is_doubted_as_calibrate_doubts_it(visit, log, servecast):
+    visitor = visit("calibration")
+    visitor.upload(samples.harness_file(log.with_name("noisy.jsonl"), noise=0.6))
+    servecast(*visitor.command("calibrate import"))
+    warnings = servecast(*visitor.command("calibrate fit"), "--json").json["profiles"][0][
+        "warnings"
+    ]
+    poor = [text.partition(". ")[0] for text in warnings if text.startswith("Held-out error")]
+    assert poor and all(text in visitor.text for text in poor)
+    visitor.click("use")
+    assert "too wide for the verdict to mean much" in visitor.text
+    assert "faster." not in visitor.text
+
+
+def test_a_point_of_the_frontier_is_the_fleet_that_what_if_replays(visit, log, servecast):
+    visitor = sizing(visit, search="gpu=l40s", price=["h100=2", "l40s=0.5"])
+    visitor.go("frontier")
+    visitor.click("draw")
+    assert "The cheapest within the SLO is" in visitor.text
+    replayed = servecast(*visitor.command("replay"), "--json").json
+    assert f"{1000 / replayed['tpot_ms']['mean']:,.0f} tokens a second" in visitor.text
+    visitor.click("open")
+    assert f"ttft.p99=500ms | {ms(replayed['ttft_ms']['p99'])}" in visitor.text

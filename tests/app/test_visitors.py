@@ -23,7 +23,7 @@ def files(log):
 
 def test_uploads_and_settings_stay_with_their_visitor(visit, log):
     owner, other = visit("traces"), visit()
-    owner.upload(log, "mine.csv")
+    owner.upload(samples.request_log(log.with_name("mine.csv"), seed=1))
     owner.go("what_if")
     owner.set("replicas", 7)
     other.run()
@@ -50,6 +50,7 @@ def test_only_the_latest_uploads_are_held(visit, log):
     visitor = visit("traces")
     for number in range(MAX_UPLOADS + 1):
         visitor.upload(log, f"{number}.csv")
+    assert "so 0.csv was let go" in visitor.text
     held = [option for option in visitor.app.selectbox("trace").options if "upload" in option]
     assert held == [f"{number + 1}.csv (your upload)" for number in range(MAX_UPLOADS)]
 
@@ -66,6 +67,10 @@ def test_only_the_latest_uploads_are_held(visit, log):
         {"from-vllm": "private.csv"},
         {"db": "other.db"},
         {"baseline": "model=model.json"},
+        {"hold": "model=model.json"},
+        {"search": "gpu=h200,gpu.json"},
+        {"search": "prefill_gpu=gpu.json"},
+        {"current": "replicas=2,model=model.json"},
     ],
     ids=str,
 )
@@ -79,10 +84,21 @@ def test_a_link_cannot_name_a_file_on_the_server(visit, files, query):
     assert "the SLO" not in visitor.text
 
 
+def test_a_pasted_command_opens_no_file_that_it_names(visit, files, log):
+    log.with_name("engine.yaml").write_text("max-num-seqs: 7")
+    visitor = visit("size")
+    visitor.unfold("topic paste")
+    visitor.app.text_area("pasted").set_value("vllm serve model.json --config engine.yaml")
+    visitor.click("read pasted")
+    assert "which is not offered here" in visitor.text and "is not at hand" in visitor.text
+    assert visitor.app.query_params["model"] == "llama-3.1-8b"
+    assert "max-num-seqs" not in visitor.app.query_params
+
+
 def test_a_value_that_no_list_offers_is_not_taken(files):
     visitor = Session()
     visitor.set("model", "model.json")
-    assert visitor.settings["model"] == "llama-3.1-8b"
+    assert visitor.state.fleet["model"] == "llama-3.1-8b"
     assert "Unknown --model" in visitor.problems[0]
 
 
