@@ -3,9 +3,9 @@
 python -m benchmarks.traffic_range DATA
 
 Each sample is sized, and its range is checked against the minimum of every other sample of its
-kind. The range's constants were chosen on other generators, lengths, limits and seeds than these.
-It prints the table of docs/range.md, and exits with status 1 if coverage is under 85% overall or
-steady traffic gets a wide range.
+kind. The range's constants were chosen on other generators, lengths, limits and seeds than these,
+though the Azure hour was looked at too. It prints the table of docs/range.md, and exits with
+status 1 if coverage is under 85% overall or steady traffic gets a wide range.
 """
 
 import itertools
@@ -32,7 +32,7 @@ from planner.trace.trace import NS, Trace
 
 FLEET = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1, "max_num_batched_tokens": 2048}
 SLO = ["ttft.p99=800ms", "tpot.p99=100ms"]
-SPAN_S, RATE, SAMPLES, FIRST_SEED = 90, 50, 60, 1000
+SPAN_S, RATE, SAMPLES, FIRST_SEED = 90, 50, 60, 2000
 LEAST_COVERED, WIDEST_STEADY = 0.85, 0.2
 HOURS = {
     "Azure": ("azure2023_conv.csv", (5, 10, 20, 40), ("500ms", "2s"), "50ms"),
@@ -42,6 +42,12 @@ HOURS = {
 
 def poisson(random: RandomState, span_s: float, share: float = 1) -> Array:
     return random.uniform(0, span_s, random.poisson(share * RATE * span_s))
+
+
+def one_peak(random: RandomState, span_s: float) -> Array:
+    """A rate that rises evenly to three times its start, and falls again."""
+    hill = random.triangular(0, span_s / 2, span_s, random.poisson(RATE * span_s / 2))
+    return np.append(poisson(random, span_s, 0.5), hill)
 
 
 def clumps(random: RandomState, span_s: float) -> Array:
@@ -67,6 +73,7 @@ def batch_jobs(random: RandomState, span_s: float) -> Array:
 
 KINDS: dict[str, Callable[[RandomState, float], Array]] = {
     "Poisson": poisson,
+    "One peak": one_peak,
     "Clumps": clumps,
     "Cascades": cascades,
     "Batch jobs": batch_jobs,

@@ -18,7 +18,8 @@ from planner.sizing.stretches import Stretches
 DRAWS = 1000
 EACH_SIDE = 0.04  # the share of draws that is left out at either end
 WORST = 4  # stretches whose needs give the tail's scale
-REACH = 7.0  # times that scale, beyond their mean; four stretches give it only roughly
+REACH = 7.0  # times that scale, beyond the worst; so few stretches give it only roughly
+ABRUPT = 0.6  # among independent stretches, about the scale over the height of the two peaks
 FARTHEST = 4  # times the minimum: a stretch that misses on so many is not short of replicas
 SPREAD = 2.5  # standard errors between two samples' means, nine times in ten
 PRECISION = 4  # an end is found to within this part of its distance from the minimum
@@ -71,9 +72,17 @@ def _first(holds: Callable[[int], bool], start: int, stop: int) -> int:
 
 
 def _unseen(stretches: Stretches) -> float:
-    """What the worst stretch of another sample may need, if needs have an exponential tail."""
-    needs = np.sort(_needs(stretches))[::-1][: WORST + 1]
-    return float(needs[:-1].mean() + REACH * (needs[:-1] - needs[-1]).mean())
+    """What the worst stretch of another sample may need, if needs have an exponential tail.
+
+    A smooth rise, such as a day's, spreads the needs too, but comes again. So the tail's scale is
+    held to how far the worst stretches stand above their neighbours.
+    """
+    needs = _needs(stretches)
+    *worst, threshold = np.argsort(needs)[::-1][: WORST + 1]
+    around = np.pad(needs, 1, mode="reflect")
+    standing_out = np.sort((needs - (around[:-2] + around[2:]) / 2)[worst].clip(0))[-2:]
+    scale = min(needs[worst].mean() - needs[threshold], ABRUPT * standing_out.mean())
+    return float(needs.max() + REACH * scale)
 
 
 def _needs(stretches: Stretches) -> Array:

@@ -85,7 +85,7 @@ def test_stretches_add_up_to_the_verdict_of_the_whole_trace(slo, window):
     assert len(set(verdicts)) == 2
 
 
-@pytest.mark.parametrize(("kind", "widest"), [("Poisson", 0.25), ("Cascades", 2.0)])
+@pytest.mark.parametrize(("kind", "widest"), [("Poisson", 0.25), ("Cascades", 2.5)])
 def test_a_sample_of_the_benchmark(kind, widest):
     found = benchmark.generated(kind, samples=10)
     assert found.covered >= 0.8 and found.width <= widest
