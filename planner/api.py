@@ -59,6 +59,17 @@ class Plan:
         return _frame(list(fleets.values())).set_axis(list(fleets))
 
     @property
+    def ranges(self) -> pd.DataFrame:
+        """The minimum's GPUs from `low` to `high`: overall, and from each source alone."""
+        found = {
+            "overall": findings.overall_range(self.data),
+            "step costs": self.data["gpus_range"],
+            "traffic": self.data.get("gpus_range_traffic"),
+        }
+        known = {source: ends for source, ends in found.items() if ends}
+        return pd.DataFrame.from_dict(known, "index", columns=["low", "high"])
+
+    @property
     def slo(self) -> pd.DataFrame:
         return _checks(self.data["recommended"]["predicted"])
 

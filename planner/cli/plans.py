@@ -76,7 +76,15 @@ def list_(db: DbOption = None, as_json: console.JsonFlag = False) -> None:
 
     plans = list_plans(db)
     if as_json:
-        keys = ("name", "created", "minimum", "recommended", "gpus_range")
+        keys = (
+            "name",
+            "created",
+            "minimum",
+            "recommended",
+            "gpus_range",
+            "gpus_range_traffic",
+            "gpus_range_overall",
+        )
         console.print_json({"plans": [{k: v for k, v in p.items() if k in keys} for p in plans]})
     elif plans:
         rows = [(p["name"], made(p), size(p["recommended"]), gpus_range(p)) for p in plans]

@@ -52,7 +52,8 @@ def _money(found: Autoscaling, plan: CapacityPlan) -> list[Fact]:
         return []
     kept, fixed = found["reserved_replicas"], money(found["fixed_cost_per_month"])
     change = f"{money(abs(saving))} ({abs(found['saving']):.0%}) {'less' if saving > 0 else 'more'}"
-    text = f"{money(found['cost_per_month'])} a month: {change} than the fixed fleet's {fixed}"
+    same = count(found["fixed_replicas"], "fixed replica")
+    text = f"{money(found['cost_per_month'])} a month: {change} than the {fixed} of {same}"
     if kept is None:
         price = "an example price" if plan["recommended"]["price_is_example"] else "one price"
         return [("Its cost", f"{text}, at {price}. --reserved-price says what to reserve.")]

@@ -9,7 +9,7 @@ from planner.deployment.slo import Objective
 from planner.metrics.results import LatencyBreakdown
 from planner.report.findings import duration, figure_of, size
 from planner.report.rivals import family, outcome
-from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS
+from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS, PART_COLOURS
 from planner.sizing.results import (
     Candidate,
     LoadPoint,
@@ -221,11 +221,11 @@ def schedule(scaling: ScalingSchedule, fixed: int) -> Any:
     top = 1.2 * max(fixed, *(period["replicas"] or 0 for period in periods))
     axis, scale = alt.Axis(tickMinStep=1, format="d"), alt.Scale(domain=[0, top], nice=False)
     needed = (
-        panel(rows, f"Replicas needed in each {duration(scaling['period_s'])}", WIDE, 130)
+        panel(rows, f"If each {duration(scaling['period_s'])} were judged alone", WIDE, 130)
         .mark_area(color=COLOURS[0], opacity=0.6, interpolate="step-after")
         .encode(x, alt.Y("value:Q", title="Replicas", axis=axis, scale=scale))
     )
-    return needed + level(fixed, "fixed fleet")
+    return needed + level(fixed, "the fleet to buy")
 
 
 def attribution(split: LatencyBreakdown, labels: Mapping[str, str], title: str) -> Any:
@@ -238,7 +238,7 @@ def attribution(split: LatencyBreakdown, labels: Mapping[str, str], title: str) 
         for name, group in groups.items()
         for order, part in enumerate(shown)
     ]
-    colours = dict(zip(labels, MANY_COLOURS[::-1] * 2, strict=False))
+    colours = dict(zip(labels, PART_COLOURS, strict=False))
     scale = alt.Scale(domain=[labels[part] for part in shown], range=[colours[p] for p in shown])
     legend = alt.Legend(orient="bottom", columns=3, columnPadding=30, title=None)
     return (

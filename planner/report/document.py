@@ -52,6 +52,8 @@ def as_markdown(plan: CapacityPlan) -> str:
 def _markdown(block: "Block") -> str:
     body = block.body
     match block.kind:
+        case "heading":
+            return f"## {_text(body)}"
         case "text":
             return _text(body)
         case "caution":

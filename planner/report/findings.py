@@ -150,7 +150,7 @@ def margins(plan: CapacityPlan) -> str:
     parts = [
         f"steps {margin['slowdown']:.0%} slower than predicted" if margin["slowdown"] else "",
         f"{margin['headroom']:.0%} more traffic" if margin["headroom"] else "",
-        f"{_replicas(plan['recommended'], margin['spare'])} out of service"
+        f"{replicas(plan['recommended'], margin['spare'])} out of service"
         if margin["spare"]
         else "",
     ]
@@ -158,7 +158,7 @@ def margins(plan: CapacityPlan) -> str:
     return f"Meets the SLO with {held}." if held else "Meets the SLO, with no margin for error."
 
 
-def _replicas(fleet: FleetSpec, number: int) -> str:
+def replicas(fleet: FleetSpec, number: int) -> str:
     each = split_of(fleet).gpus
     return count(number, "replica") + (f" of {each:,} GPUs" if each > 1 else "")
 
@@ -185,9 +185,18 @@ def cost_basis(fleet: PredictedFleet) -> str:
     return "in and out over the whole log" if fleet.get("cost_is_of_whole_log") else "in and out"
 
 
-def gpus_range(plan: CapacityPlan) -> str:
-    low, high = plan["gpus_range"]
+def overall_range(plan: CapacityPlan) -> list[int]:
+    """Of the minimum. A plan that release 1 saved has only the range for step costs."""
+    return plan.get("gpus_range_overall", plan["gpus_range"])
+
+
+def span(ends: list[int]) -> str:
+    low, high = ends
     return f"{low:,}" if low == high else f"{low:,} to {high:,}"
+
+
+def gpus_range(plan: CapacityPlan) -> str:
+    return span(overall_range(plan))
 
 
 def price(fleet: PredictedFleet) -> str:
@@ -207,26 +216,6 @@ def minimum(plan: CapacityPlan) -> Fact:
     return "Minimum", text
 
 
-def decision(plan: CapacityPlan) -> list[Fact]:
-    """What stands beside the recommendation: the least that would do, the doubt and the cost."""
-    fleet, least = plan["recommended"], plan["minimum"]
-    band = least["predicted"]["profile"]["band"]
-    spread = f"{gpus_range(plan)} × {least['gpu_label']} {range_basis(plan)}"
-    if least["predicted"]["profile"]["time_outside_range"] > 0.01:
-        spread += ", widened for steps larger than any measured"
-    cost = price(fleet)
-    if fleet["cost_per_month"]:
-        cost = (
-            f"{money(fleet['cost_per_month'])} a month, {money(fleet['cost_per_million_tokens'])} "
-            f"per million tokens {cost_basis(fleet)}, at {cost}"
-        )
-    return [
-        minimum(plan),
-        ("Range", spread if band else f"none: {UNKNOWN_ERROR}"),
-        ("Cost", cost),
-    ]
-
-
 def stress_results(plan: CapacityPlan) -> list[Fact]:
     facts = [("Breaks at", _breaks(plan)), ("Losing a replica", _loss(plan))]
     grown = (f"{row['gpus'] or 'no number of'} at {row['load']:g}×" for row in plan["growth"])
@@ -234,7 +223,7 @@ def stress_results(plan: CapacityPlan) -> list[Fact]:
     facts.append(("GPUs for growth", growth if plan["traffic"]["span_s"] else NO_RATE))
     if plan["schedule"]:
         name = "Ideal scaling" if plan.get("autoscaling") else "Autoscaling"
-        facts.append((name, autoscaling(plan["schedule"])))
+        facts.append((name, autoscaling(plan["schedule"], plan["recommended"]["replicas"])))
     if plan["current"]:
         facts.insert(0, ("Today", today(plan["current"])))
     return facts
@@ -256,7 +245,7 @@ def _breaks(plan: CapacityPlan) -> str:
 def _loss(plan: CapacityPlan) -> str:
     loss = plan["replica_loss"]
     if plan["recommended"]["replicas"] == 1:
-        another = _replicas(plan["recommended"], 1)
+        another = replicas(plan["recommended"], 1)
         return f"stops the service, since there is only one. --spare 1 plans for losing {another}."
     when = f"at the peak ({clock(round(loss['at_s']))})"
     if loss["met"]:
@@ -267,7 +256,7 @@ def _loss(plan: CapacityPlan) -> str:
     return f"{when} misses the SLO ({misses(loss['slo'])}). --spare adds replicas for that."
 
 
-def autoscaling(schedule: ScalingSchedule) -> str:
+def autoscaling(schedule: ScalingSchedule, fixed: int) -> str:
     needed = [period["replicas"] for period in schedule["periods"] if period["replicas"]]
     each, saving = f"each {duration(schedule['period_s'])}", schedule["saving"]
     if not needed:
@@ -275,6 +264,8 @@ def autoscaling(schedule: ScalingSchedule) -> str:
     spread = " to ".join(map(str, sorted({min(needed), max(needed)})))
     gain = f"{saving:.0%} fewer GPU-hours than" if saving >= 0.005 else "no saving over"
     text = f"{spread} replicas, resized {each}: {gain} a fixed fleet"
+    if max(needed) > fixed:
+        text += f" of {fixed:,}, which is judged on the whole trace and not on each period"
     if unmet := len(schedule["periods"]) - len(needed):
         text += f"; no fleet meets the SLO in {count(unmet, 'period')} taken alone"
     return text

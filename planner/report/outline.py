@@ -9,7 +9,16 @@ from typing import Any, Literal
 from planner.engines.gateways import difference, gateway_for
 from planner.manifests.contents import NOT_RUN, contents
 from planner.metrics.results import BACKLOG
-from planner.report import agents, autoscaling, cache_charts, charts, findings, rivals, speculation
+from planner.report import (
+    agents,
+    autoscaling,
+    cache_charts,
+    charts,
+    decision,
+    findings,
+    rivals,
+    speculation,
+)
 from planner.report.findings import Fact, duration, money
 from planner.report.wording import count, latency_table, ms, prefix_hits, rests_on
 from planner.sizing.results import CapacityPlan
@@ -20,7 +29,9 @@ MAX_ROWS = 48
 
 @dataclass(frozen=True)
 class Block:
-    kind: Literal["text", "caution", "code", "tiles", "facts", "items", "table", "charts"]
+    kind: Literal[
+        "heading", "text", "caution", "code", "tiles", "facts", "items", "table", "charts"
+    ]
     body: Any
     header: Sequence[str] = ()
 
@@ -49,7 +60,7 @@ def byline(plan: CapacityPlan) -> str:
 def outline(plan: CapacityPlan) -> list[Section]:
     """A section with nothing to say is left out."""
     sections = [
-        Section("decision", "", [*_decision(plan)]),
+        Section("decision", "", [*_decision(plan), *_running(plan)]),
         Section("warnings", "Warnings", [*_warnings(plan)]),
         Section("alternatives", "What the alternatives would take", [*_alternatives(plan)]),
         Section("autoscaling", "Autoscaling", [*_autoscaling(plan)]),
@@ -72,26 +83,37 @@ def outline(plan: CapacityPlan) -> list[Section]:
 
 
 def _decision(plan: CapacityPlan) -> Iterator[Block]:
-    fleet, least = plan["recommended"], plan["minimum"]
-    band = least["predicted"]["profile"]["band"]
-    if guesses := plan.get("guesses"):
-        yield Block("caution", f"{rests_on(guesses)} The warnings below say what to do.")
-    yield Block(
-        "text",
-        f"Run {findings.layout(fleet)} behind {findings.router(fleet)}. {findings.margins(plan)} "
-        "Every latency here is predicted by replaying the trace in a simulator.",
-    )
-    doubt = findings.range_basis(plan) if band else findings.UNKNOWN_ERROR
+    """The first page, for whoever signs."""
+    fleet = plan["recommended"]
     output = f"{money(fleet['cost_per_million_output_tokens'])} per million output"
     output = f"{findings.cost_basis(fleet)}; {output}" if fleet["cost_per_month"] else "no price"
     yield Block(
         "tiles",
         [
-            ("Recommended", count(fleet["gpus"], "GPU"), f"the minimum is {findings.size(least)}"),
-            ("Range of the minimum", findings.gpus_range(plan), doubt),
+            ("To buy", count(fleet["gpus"], "GPU"), fleet["gpu_label"]),
             ("Cost a month", money(fleet["cost_per_month"]), findings.price(fleet)),
             ("Per million tokens", money(fleet["cost_per_million_tokens"]), output),
         ],
+    )
+    if renting := decision.renting(plan):
+        yield Block("facts", renting)
+    yield Block("heading", f"Why {fleet['gpus']:,}")
+    yield Block("table", decision.adding_up(plan), decision.SUM_HEADER)
+    yield Block("heading", "How sure it is")
+    yield Block("text", decision.range_of_need(plan))
+    yield Block("facts", decision.sources(plan))
+    yield Block("heading", "What it rests on")
+    if guesses := plan.get("guesses"):
+        yield Block("caution", f"{rests_on(guesses)} The warnings below say what to do.")
+    yield Block("facts", decision.basis(plan))
+
+
+def _running(plan: CapacityPlan) -> Iterator[Block]:
+    fleet = plan["recommended"]
+    yield Block("heading", "How to run it")
+    yield Block(
+        "text",
+        f"Run {findings.layout(fleet)} behind {findings.router(fleet)}. {findings.margins(plan)}",
     )
     yield Block("table", findings.slo_rows(fleet["predicted"]["slo"]), findings.SLO_HEADER)
     yield Block("text", "Start each replica with:")
@@ -131,7 +153,7 @@ def _alternatives(plan: CapacityPlan) -> Iterator[Block]:
 def _autoscaling(plan: CapacityPlan) -> Iterator[Block]:
     if not (found := plan.get("autoscaling")):
         return
-    marks = {"fixed fleet": found["fixed_replicas"]}
+    marks = {"fixed, to do the same": found["fixed_replicas"]}
     if found["reserved_replicas"] != found["fixed_replicas"]:
         marks["reserved"] = found["reserved_replicas"] or 0
     yield Block("facts", autoscaling.facts(plan))
@@ -163,15 +185,16 @@ def _stress(plan: CapacityPlan) -> Iterator[Block]:
         )
         for p in schedule["periods"]
     ]
-    header = ("From", "Requests per second", "Replicas needed")
+    header = ("From", "Requests per second", "Replicas, if judged alone")
     chart = partial(charts.schedule, schedule, plan["recommended"]["replicas"])
-    yield Block("charts", ([chart], rows[:MAX_ROWS]), header)
     yield Block(
         "text",
-        "Each period is replayed alone and must meet the SLO by itself, with the same settings and "
-        "margins, so the busiest may need more than a fleet that is judged on the whole trace. The "
-        "saving assumes that replicas start at once and cost nothing when stopped.",
+        "Below is a stricter test than the SLO: each period is replayed alone and must meet it by "
+        "itself, with the same settings and margins. A busy one may then need more than the fleet "
+        "to buy; --slo-window sizes for that. The saving assumes that replicas start at once and "
+        "cost nothing when stopped.",
     )
+    yield Block("charts", ([chart], rows[:MAX_ROWS]), header)
 
 
 def _traffic(plan: CapacityPlan) -> Iterator[Block]:

@@ -13,6 +13,11 @@ GUIDE = "#888888"
 LIMIT = COLOURS[5]  # the line that an SLO draws
 # For more categories than those.
 MANY_COLOURS = (*COLOURS, "#7B5EA7", "#8C613C", "#66C2A5", "#E7298A")
+# One for each part of a latency, in the ledger's order: waits are warm, and work is cool.
+PART_COLOURS = (
+    *("#E7298A", "#E69F00", "#D55E00", "#8C613C", "#F0E442", "#F4A6A0"),
+    *("#0072B2", "#56B4E9", "#66C2A5", "#007A59", "#7B5EA7", "#A31621", "#B8A900", "#999999"),
+)
 
 
 def themed(chart: Any) -> Any:

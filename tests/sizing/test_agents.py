@@ -10,6 +10,8 @@ import pytest
 import planner
 from planner.cli.main import main
 from planner.report import findings
+from planner.sizing import warnings
+from planner.sizing.question import Question
 from planner.sizing.search import MAX_LOAD, Search
 from planner.sizing.trial import Evaluator
 from tests.sizing.workloads import STEP, steady, trace_of, written
@@ -102,6 +104,15 @@ def test_a_minimum_names_the_setup_that_it_alone_needs(plan):
     other = fleet | {"settings": fleet["settings"] | {"router": "random"}}
     named = f"router {plan.data['minimum']['router']}"
     assert named in findings.minimum(plan.data | {"recommended": other})[1]
+
+
+def test_host_memory_is_a_guess_when_only_the_minimum_uses_it(plan):
+    options = [option | {"kv_offloading_size": 0.0} for option in plan.data["caching"]["options"]]
+    without = plan.data | {"caching": plan.data["caching"] | {"options": options}}
+    for size, given, named in ((64.0, None, True), (None, None, False), (64.0, 512, False)):
+        data = without | {"minimum": plan.data["minimum"] | {"kv_offloading_size": size}}
+        found = warnings._host_memory(data, Question({}, SLO, host_memory=given))
+        assert any("free host memory" in notice.guess for notice in found) == named
 
 
 def test_the_report_charts_gpus_against_hits_and_host_memory(plan, tmp_path):
