@@ -161,7 +161,7 @@ def _assumed(replay: Replay) -> list[Notice]:
         if engine.own_memory_rule:
             text = (
                 "This engine's pools for windows and recurrent states are sized by its own rule. "
-                "The first is taken never to fill, and a cache hit to need no recurrent state."
+                "Windows are taken never to run out first, and a hit to need no recurrent state."
             )
         remedy = "Compare with --scheduler vllm, whose pool is modelled."
         found.append(Notice(Code.HYBRID_CACHE_STANDS_IN, text, remedy))

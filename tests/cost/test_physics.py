@@ -119,7 +119,7 @@ def test_bands_widen_where_evidence_is_thin():
     four_bit, latent = cost_of("llama-3.1-8b", quantization="awq"), cost_of("deepseek-v2-lite")
     assert 0.02 < dense.band < cost_of("llama-3.1-8b", "a100").band
     assert cost_of("llama-3.1-8b", "a100").band < cost_of("llama-3.1-8b", RTX_4090).band
-    assert dense.band < cost_of("mixtral-8x7b", tp=2).band == latent.band
+    assert dense.band == latent.band < cost_of("llama-3.1-8b", scheduler="sglang").band
     assert four_bit.band > 0.2
     assert not (dense.caveats or latent.caveats)
     assert "gemm/int4_wo was not measured" in four_bit.caveats[0]

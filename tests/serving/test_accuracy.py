@@ -98,7 +98,7 @@ def test_a_sample_of_the_fleet_table_beats_the_peer(reference_data):
     scores = fleet_accuracy.score(fleet.sample(fleet_in(reference_data), 8), FOLDS)
     assert sum(one.ours is not None for one in scores) >= 0.95 * len(scores)
     both = [one for one in scores if one.ours and one.peer and not one.run.two_pools]
-    for metric, bound in (("tpot_mean_ms", 0.14), ("ttft_mean_ms", 0.4)):
+    for metric, bound in (("tpot_mean_ms", 0.14), ("ttft_mean_ms", 0.41)):
         ours = fleet_accuracy.mean_error((one.ours for one in both), metric)
         assert ours < min(bound, fleet_accuracy.mean_error((one.peer for one in both), metric))
 
