@@ -85,6 +85,8 @@ def outline(plan: CapacityPlan) -> list[Section]:
 def _decision(plan: CapacityPlan) -> Iterator[Block]:
     """The first page, for whoever signs."""
     fleet = plan["recommended"]
+    if guesses := plan.get("guesses"):
+        yield Block("caution", f"{rests_on(guesses)} The warnings below say what to do.")
     output = f"{money(fleet['cost_per_million_output_tokens'])} per million output"
     output = f"{findings.cost_basis(fleet)}; {output}" if fleet["cost_per_month"] else "no price"
     yield Block(
@@ -103,8 +105,6 @@ def _decision(plan: CapacityPlan) -> Iterator[Block]:
     yield Block("text", decision.range_of_need(plan))
     yield Block("facts", decision.sources(plan))
     yield Block("heading", "What it rests on")
-    if guesses := plan.get("guesses"):
-        yield Block("caution", f"{rests_on(guesses)} The warnings below say what to do.")
     yield Block("facts", decision.basis(plan))
 
 
