@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.search import SERVECAST, timed
+from benchmarks.search import timed
+from benchmarks.side_by_side import SERVECAST
 
 MAX_CPU_S = 180
 TRAFFIC = f"--service deepseek-r1 --duration 1d --rate {500_000 / 86_400}"
@@ -22,18 +23,18 @@ def main(curve: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         day = str(Path(folder, "day.csv"))
         generate = ["trace", "generate", "--load-curve", curve, *TRAFFIC.split(), "--out", day]
-        subprocess.run([*SERVECAST, *generate], check=True)
+        subprocess.run([SERVECAST, *generate], check=True)
         warm_up = ["replay", day, "--window", "0:1m", "--step-cost", "base_ms=1"]  # may compile
-        subprocess.run([*SERVECAST, *warm_up], check=True, capture_output=True)
-        cpu_s, wall_s, plan = timed(day, QUESTION, Path(folder, "plans.db"))
+        subprocess.run([SERVECAST, *warm_up], check=True, capture_output=True)
+        usage, plan = timed(Path(day), QUESTION, Path(folder))
     found = plan["autoscaling"]
     if not (found and found["met"]):
         sys.exit("No rule was found")
     print(f"{found['rule']}: {found['gpu_hours']:.1f} of {found['fixed_gpu_hours']:.1f} GPU-hours")
     print(f"Reserve {found['reserved_gpus']} GPUs, and save {found['saving']:.0%}")
     print(f"{plan['search']['replays']} replays for the design, {found['replays']} for the rule")
-    print(f"{cpu_s:.1f} CPU-seconds, {wall_s:.1f} s on the clock")
-    if cpu_s > MAX_CPU_S:
+    print(usage)
+    if usage.cpu_s > MAX_CPU_S:
         sys.exit(f"Over the budget of {MAX_CPU_S} CPU-seconds")
 
 

@@ -9,8 +9,10 @@ import os
 import random
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 from planner.cost.select import Costs
+from planner.sizing import trial
 from planner.sizing.question import Question
 from planner.sizing.search import EPSILON, LOOKBACK, Search
 from planner.sizing.space import build_space
@@ -38,8 +40,9 @@ SLOS = [
 
 def draw(seed: int, azure: Trace, mooncake: Trace) -> tuple[Trace, Question]:
     dice = random.Random(seed)
-    long_prompts, start = dice.random() < 0.3, dice.uniform(0, 3000)
-    trace = window(mooncake if long_prompts else azure, start, start + 200)
+    long_prompts, start = dice.random() < 0.3, dice.uniform(0, 2500)
+    length = dice.choice([200, 200, 900])  # of a long one, the peak is replayed first
+    trace = window(mooncake if long_prompts else azure, start, start + length)
     trace = scale_rate(trace, dice.uniform(0.5, 1.5) if long_prompts else dice.uniform(2, 8))
     first, each = dice.randint(300, 2000) * (10 if long_prompts else 1), dice.randint(20, 80)
     slo = dice.choice(SLOS).format(first=first, each=each, stall=2 * each, whole=first + 400 * each)
@@ -54,16 +57,19 @@ def draw(seed: int, azure: Trace, mooncake: Trace) -> tuple[Trace, Question]:
 
 
 def compare(trace: Trace, question: Question) -> tuple[int | None, int | None, int, int]:
-    """The GPUs that each search finds, and the replays that each takes."""
+    """The GPUs that each search finds, the replays of the first, and those of the check."""
     evaluator, central = Evaluator(trace, question.objectives()), Conditions()
     designs = build_space(trace, question, Costs()).designs
     search = Search(evaluator, designs, lambda trials: map(evaluator.run, trials))
     if not (found := search.cheapest(central)):
         return None, None, 0, 0
-    taken, budget = len({trial.to_completion() for trial in search.tried}), found.gpus - EPSILON
+    taken, budget = len({each.to_completion() for each in search.tried}), found.gpus - EPSILON
     smaller = [t for n in range(LOOKBACK) for t in search.within(designs, central, budget, n)]
-    best = search.best_of(smaller) or found
-    return found.gpus, best.gpus, taken, len({trial.to_completion() for trial in search.tried})
+    with patch.object(trial, "SHORTEST_PEAK", len(trace)):
+        evaluator = Evaluator(trace, question.objectives())
+        plain = Search(evaluator, designs, lambda trials: map(evaluator.run, trials))
+        best = plain.best_of(smaller) or found
+    return found.gpus, best.gpus, taken, len(smaller)
 
 
 def main(cases: int = 100, first: int = 0) -> None:

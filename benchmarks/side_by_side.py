@@ -1,7 +1,7 @@
 """Whole-process CPU time and peak memory of servecast and of NVIDIA's AISimulate, on the same work.
 
     python -m venv RIVAL && RIVAL/bin/pip install aisimulate==VERSION
-    python benchmarks/side_by_side.py --aisimulate RIVAL/bin/aisimulate [--week]
+    python -m benchmarks.side_by_side --aisimulate RIVAL/bin/aisimulate [--week] [--only TEXT]
 
 docs/speed.md names the version. Without --aisimulate, only servecast runs.
 """
@@ -24,7 +24,7 @@ from planner.trace.shape import scale_rate
 from planner.trace.trace import NS, Trace
 
 SERVECAST = str(Path(sys.executable).with_name("servecast"))
-ENGINE = "--model llama-3.1-8b --gpu h100 --max-num-seqs 256 --max-num-batched-tokens 2048"
+ENGINE = "--gpu h100 --max-num-seqs 256 --max-num-batched-tokens 2048"
 FASTER = "--rate-scale 125"
 ROUNDS = 3  # the first warms up
 WEEK_S = 7 * 24 * 3600
@@ -34,16 +34,33 @@ traffic:
   load: {{type: trace_timestamps}}
 engine:
   mode: aggregated
-  model: meta-llama/Meta-Llama-3.1-8B
+  model: {model}
   hardware: h100_sxm
   backend: vllm
   workers:
     aggregated:
-      parallelism: {{replicas: 8, tensor: 1}}
+      parallelism: {{replicas: 8, {layout}}}
       scheduler: {{max_batched_tokens: 2048, max_sequences: 256}}
 """
 
 Command = tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    """As each tool names it and its layout."""
+
+    ours: str
+    theirs: str
+    layout: str
+
+
+DENSE = Model("--model llama-3.1-8b", "meta-llama/Meta-Llama-3.1-8B", "tensor: 1")
+EXPERTS = Model(
+    "--model qwen3-30b-a3b --tp 2 --enable-expert-parallel",
+    "Qwen/Qwen3-30B-A3B",
+    "tensor: 2, moe_tensor: 1, moe_expert: 2",
+)
 
 
 @dataclass(frozen=True)
@@ -104,13 +121,14 @@ def as_mooncake(native: Path) -> Path:
     return path
 
 
-def ours(trace: Path, flags: str = "--replicas 8") -> Command:
-    return (SERVECAST, "replay", trace, *ENGINE.split(), *flags.split(), "--json")
+def ours(trace: Path, flags: str = "--replicas 8", model: Model = DENSE) -> Command:
+    return (SERVECAST, "replay", trace, *f"{model.ours} {ENGINE} {flags} --json".split())
 
 
-def main(data: Path, rival: str | None, week: bool, folder: Path) -> None:
-    def theirs(trace: Path) -> Command:
-        (config := folder / f"{trace.stem}.yaml").write_text(RIVAL_CONFIG.format(trace=trace))
+def main(data: Path, rival: str | None, week: bool, only: str | None, folder: Path) -> None:
+    def theirs(trace: Path, model: Model = DENSE) -> Command:
+        config = folder / f"{trace.stem}-{Path(model.theirs).name}.yaml"
+        config.write_text(RIVAL_CONFIG.format(trace=trace, model=model.theirs, layout=model.layout))
         return (rival, "predict", "-c", config, "--overwrite", "--output-dir", "out")
 
     azure = scale_rate(read_trace(data / "traces" / "azure2023_conv.csv"), 10)
@@ -120,6 +138,11 @@ def main(data: Path, rival: str | None, week: bool, folder: Path) -> None:
     rows = [
         Row("--help", (SERVECAST, "--help")),
         Row("Azure hour at 10×", ours(hour), theirs(as_mooncake(hour))),
+        Row(
+            "Azure hour at 10×, with experts",
+            ours(hour, model=EXPERTS),
+            theirs(as_mooncake(hour), EXPERTS),
+        ),
         Row("Tiled to 193,660", ours(ten), their_ten),
         Row("Tiled to 1.9 million, against their 193,660", ours(hundred), their_ten, scale=10),
         Row("The same, overloading one replica", ours(hundred, "--replicas 1")),
@@ -131,25 +154,29 @@ def main(data: Path, rival: str | None, week: bool, folder: Path) -> None:
         long = tiled(azure, 1400, folder / "week.csv", speed=1400 * azure.span_s / WEEK_S)
         rows.append(Row("27 million in a week, 64 replicas", ours(long, "--replicas 64")))
 
+    rows = [row for row in rows if (only or "") in row.work]
+
     # Whole rounds, so that a slow spell of the machine does not fall on one command alone.
     commands = dict.fromkeys(c for row in rows for c in (row.ours, rival and row.theirs) if c)
     rounds = [{command: measure(command, folder) for command in commands} for _ in range(ROUNDS)]
     least = {command: min(usages[command] for usages in rounds) for command in commands}
-    cold = measure(("env", f"NUMBA_CACHE_DIR={folder / 'cache'}", *ours(hour)), folder)
 
     print(f"{'':<48}{'servecast':<24}AISimulate")
     for row in rows:
         usage, other = least[row.ours], least.get(row.theirs)
         ratio = f"{other}; {row.scale * other.cpu_s / usage.cpu_s:,.1f}× the CPU" if other else ""
         print(f"{row.work:<48}{usage!s:<24}{ratio}")
-    print(f"{'First run, compiling':<48}{cold}")
+    if not only:
+        cold = measure(("env", f"NUMBA_CACHE_DIR={folder / 'cache'}", *ours(hour)), folder)
+        print(f"{'First run, compiling':<48}{cold}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--aisimulate", help="path of its command")
     parser.add_argument("--week", action="store_true", help="also replay 27 million requests")
+    parser.add_argument("--only", metavar="TEXT", help="only the rows with this in their names")
     arguments = parser.parse_args()
     reference = Path(os.environ.get("SERVECAST_REFERENCE_DATA", "../shared/data")).resolve()
     with tempfile.TemporaryDirectory() as scratch:
-        main(reference, arguments.aisimulate, arguments.week, Path(scratch))
+        main(reference, arguments.aisimulate, arguments.week, arguments.only, Path(scratch))

@@ -16,7 +16,7 @@ from planner.sizing.results import POOLS, Alternative, AlternativeFleet
 from planner.sizing.search import Search
 from planner.sizing.space import Space
 from planner.sizing.trial import Conditions, Trial
-from planner.sizing.unattainable import nearest_miss
+from planner.sizing.unattainable import why_none
 
 
 def alternatives(
@@ -39,8 +39,8 @@ def alternatives(
         if fleet:
             fleets.append(fleet)
         elif designs:
-            closest, reason = nearest_miss(setups.fullest(own), margins)
-            fleets.append(closest)
+            reason = why_none(setups.fullest(own), margins)
+            fleets.append(Trial(designs[0], search.replicas or 1))
         else:
             reason = untried.get(f"{flag(name)} {value}", "It does not run with these settings.")
         rows.append(

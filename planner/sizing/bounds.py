@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,12 +39,19 @@ class ErrorBudget:
         sizes = buckets.total()
         mean = objective.percentile is None
         self.allowed = sizes if mean else sizes - 1 - np.floor(rank(objective, sizes))
+        self.can_stop = objective.metric != "itl" and not objective.of_sessions
+
+    def of_rows(self, rows: slice) -> "ErrorBudget":
+        """For a replay of these requests alone, which may spend all of it."""
+        part = copy(self)
+        part.buckets = replace(self.buckets, of_request=self.buckets.of_request[rows])
+        return part
 
     def spent(self, so_far: SoFar, *, by_waiting: bool = False) -> bool:
         """Whether the requests so far prove a clear miss, or their waits for a first token do."""
         objective = self.buckets.objective
         limits = [(m, ms) for m, ms in objective.limits_ms if m != "tpot" or not by_waiting]
-        if objective.metric == "itl" or objective.of_sessions or not limits:
+        if not (self.can_stop and limits):
             return False
         use = np.maximum.reduce(
             [_so_far_ms(so_far, "ttft" if by_waiting else m) / (CLEARLY * ms) for m, ms in limits]
@@ -74,6 +83,23 @@ class Demand(NamedTuple):
 def clients_wait(trace: Trace, deployment: Deployment) -> bool:
     """Whether a replay decides when requests are sent, so that the trace's times prove nothing."""
     return bool(deployment.concurrency) or follows_sessions(trace, deployment)
+
+
+def starts_easier_empty(trace: Trace, deployment: Deployment) -> bool:
+    """Whether a stretch of the trace is no harder alone than after what came before it."""
+    return (
+        deployment.router in ("round-robin", "least-loaded")
+        and not (trace.prefixes or clients_wait(trace, deployment) or deployment.autoscale)
+        and not engine_of(deployment).whole_batches
+    )
+
+
+def heaviest_rows(trace: Trace, count: int) -> slice:
+    """So many consecutive requests that bring most tokens a second."""
+    tokens = np.cumsum(trace.prompt_tokens + trace.output_tokens.astype(float))
+    spans = trace.arrival_ns[count:] - trace.arrival_ns[:-count]
+    first = int(((tokens[count:] - tokens[:-count]) / (spans + 1)).argmax())
+    return slice(first, first + count)
 
 
 def demands(trace: Trace, objectives: Sequence[Objective], length_limit: int) -> list[Demand]:

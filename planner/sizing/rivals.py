@@ -23,14 +23,14 @@ def candidates(
     }
     defaults = next(d for d in search.designs if d.family == minimum.design.family)
     trials = [*reversed(chosen), Trial(defaults, minimum.replicas)]
-    others = (
-        search.fewest(replace(fleet, conditions=Conditions())) or fleet
-        for fleet in alternatives
-        if fleet.design.variant not in (minimum.design.variant, recommended.design.variant)
-    )
-    for fleet in (minimum, *_other_layouts(search, minimum), *others):
+    for fleet in (minimum, *_other_layouts(search, minimum)):
         steps = (0,) if search.replicas else (-1, 0, 1) if fleet is minimum else (-1, 0)
         trials += [Trial(fleet.design, fleet.replicas + n) for n in steps if fleet.replicas + n]
+    for fleet in alternatives:
+        if fleet.design.variant not in (minimum.design.variant, recommended.design.variant):
+            guess = round(fleet.replicas * minimum.gpus / recommended.gpus)
+            passes = search.outcome(fleet).met
+            trials.append((passes and search.fewest(Trial(fleet.design, guess))) or fleet)
     outcomes = search.run(trial.to_completion() for trial in trials)
 
     def role(trial: Trial) -> Role:

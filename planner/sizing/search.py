@@ -283,10 +283,17 @@ class Search:
             for end in (0, -1)
         ]
         budget, found = min(ends), None
-        while not found and budget < 2 * min(max(ends), most):
-            found = self.first_passing(self.within(likely, conditions, budget + EPSILON))
-            budget *= 2
+        while likely and not found and budget < 2 * min(max(ends), most):
+            trials = self.within(likely, conditions, budget + EPSILON)
+            found, budget = self.first_passing(trials), 2 * budget
+            hopeless = {trial.design for trial in trials if not found and self._alone(trial)}
+            likely = [design for design in likely if design not in hopeless]
         return found
+
+    def _alone(self, trial: Trial) -> bool:
+        """Whether it missed with one request at a time, so that more replicas promise little."""
+        miss = self.tried[trial].clear_miss
+        return bool(miss and miss.peak_running == 1 < trial.design.limits[0])
 
     def within(
         self, designs: Iterable[Design], conditions: Conditions, budget: float, fewer: int = 0

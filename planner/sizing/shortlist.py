@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from planner.metrics.notices import Code, Notice
-from planner.sizing.bounds import clients_wait
+from planner.sizing.bounds import clients_wait, heaviest_rows
 from planner.sizing.caching import Setups
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Evaluator, Trial
@@ -45,9 +43,6 @@ def shortlisted(
 
 
 def _peak(trace: Trace) -> Trace:
-    """The consecutive requests that bring most tokens a second."""
-    tokens = np.cumsum(trace.prompt_tokens + trace.output_tokens.astype(float))
-    spans = trace.arrival_ns[STRETCH:] - trace.arrival_ns[:-STRETCH]
-    first = int(((tokens[STRETCH:] - tokens[:-STRETCH]) / (spans + 1)).argmax())
-    start_s, end_s = (trace.arrival_ns[[first, first + STRETCH]] - trace.arrival_ns[0]) / NS
+    rows = heaviest_rows(trace, STRETCH)
+    start_s, end_s = (trace.arrival_ns[[rows.start, rows.stop]] - trace.arrival_ns[0]) / NS
     return window(trace, start_s, end_s + 1e-6)

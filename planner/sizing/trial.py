@@ -15,11 +15,17 @@ from planner.metrics import backlog
 from planner.metrics.buckets import buckets_of, split_into_buckets
 from planner.metrics.scaling import paid_seconds
 from planner.metrics.verdict import SloCheck, worst
-from planner.replay import replay
+from planner.replay import Replay, replay
 from planner.simulator.jit import Array
 from planner.simulator.request import COMPLETED
 from planner.simulator.run import SoFar
-from planner.sizing.bounds import CLEARLY, ErrorBudget, clients_wait
+from planner.sizing.bounds import (
+    CLEARLY,
+    ErrorBudget,
+    clients_wait,
+    heaviest_rows,
+    starts_easier_empty,
+)
 from planner.sizing.design import Design
 from planner.trace.active import ActiveSessions
 from planner.trace.bootstrap import bootstrap
@@ -29,6 +35,7 @@ from planner.trace.trace import Trace
 
 FASTEST = 0.1  # of the central step cost, however wide the band
 KEPT_TRACES = 4
+PEAKS, SHORTEST_PEAK = 8, 500  # the heaviest eighth is replayed first, if it has so many requests
 LOOK_AGAIN = 1.12  # times the work done: each look is at every request so far
 
 
@@ -127,10 +134,16 @@ class _StoppedEarly(Exception):
     pass
 
 
+class _Peak(NamedTuple):
+    trace: Trace
+    budgets: list[ErrorBudget]
+
+
 class _Prepared(NamedTuple):
     trace: Trace
     budgets: list[ErrorBudget]
     idle_times: dict[Hashable, Array]
+    peak: _Peak | None
 
 
 class Evaluator:
@@ -142,28 +155,22 @@ class Evaluator:
         self._prepared: dict[Conditions, _Prepared] = {}
 
     def run(self, trial: Trial) -> Outcome:
-        trace, budgets, idle_times = self._prepare(trial.of_trace)
+        trace, budgets, idle_times, peak = self._prepare(trial.of_trace)
         buckets, deployment = [budget.buckets for budget in budgets], trial.deployment
         if clients_wait(trace, deployment):  # a request's window is not known ahead
             budgets = [budget for budget in budgets if not budget.buckets.objective.window_s]
         known = (budget.buckets for budget in budgets)
         divided = [c for c in known if c.objective.metric == "itl" and c.of_request.any()]
-
-        # A request that is retried starts its stream again, so its pace so far proves nothing.
-        stoppable, next_look = trial.stop_early and deployment.fail_replica_at_s is None, 0.0
-
-        def watch(so_far: SoFar) -> None:
-            nonlocal next_look
-            if self.abandoned:
-                raise _StoppedEarly(None)
-            if stoppable and (work := sum(t.request_steps for t in so_far.totals)) >= next_look:
-                next_look = LOOK_AGAIN * work
-                if any(budget.spent(so_far) for budget in budgets):
-                    raise _StoppedEarly(_clear_miss(trial.design, so_far, budgets))
-
-        cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
         groups = divided[0].groups() if divided else None
+        cost = trial.design.cost.scaled(trial.conditions.slowdown(trial.design))
+        # A request that is retried starts its stream again, so its pace so far proves nothing.
+        stoppable = trial.stop_early and deployment.fail_replica_at_s is None
         try:
+            if peak and stoppable and starts_easier_empty(trace, deployment):
+                watch = self._watch(trial.design, peak.budgets)
+                alone = replay(peak.trace, deployment, cost, watch=watch)
+                _stop_if_spent(trial.design, _whole(alone), peak.budgets)
+            watch = self._watch(trial.design, budgets if stoppable else ())
             result = replay(trace, deployment, cost, groups=groups, watch=watch)
         except _StoppedEarly as stopped:
             return Outcome(clear_miss=stopped.args[0])
@@ -179,9 +186,21 @@ class Evaluator:
         behind = outcome.growth_per_s * trace.span_s > (CLEARLY - 1) * len(trace)
         if outcome.use <= CLEARLY and not behind:
             return outcome
-        totals = tuple(pool.measured.totals for pool in (result, result.prefill) if pool)
-        whole = SoFar(result.requests, result.requests["arrival"], totals)
-        return replace(outcome, clear_miss=_clear_miss(trial.design, whole, budgets, behind))
+        miss = _clear_miss(trial.design, _whole(result), budgets, behind)
+        return replace(outcome, clear_miss=miss)
+
+    def _watch(self, design: Design, budgets: Sequence[ErrorBudget]) -> Callable[[SoFar], None]:
+        next_look = 0.0
+
+        def watch(so_far: SoFar) -> None:
+            nonlocal next_look
+            if self.abandoned:
+                raise _StoppedEarly(None)
+            if (work := sum(totals.request_steps for totals in so_far.totals)) >= next_look:
+                next_look = LOOK_AGAIN * work
+                _stop_if_spent(design, so_far, budgets)
+
+        return watch
 
     def traffic(self, conditions: Conditions) -> Trace:
         return self._prepare(conditions).trace
@@ -190,10 +209,31 @@ class Evaluator:
         if not (prepared := self._prepared.get(conditions)):
             trace = conditions.traffic(self.trace)
             buckets = (split_into_buckets(trace, o, trace.arrival_ns) for o in self.objectives)
-            prepared = _Prepared(trace, list(map(ErrorBudget, buckets)), {})
+            budgets = list(map(ErrorBudget, buckets))
+            prepared = _Prepared(trace, budgets, {}, _peak(trace, budgets))
             # Replaced, not changed, since other threads are reading it.
             self._prepared = dict([*self._prepared.items(), (conditions, prepared)][-KEPT_TRACES:])
         return prepared
+
+
+def _peak(trace: Trace, budgets: Sequence[ErrorBudget]) -> _Peak | None:
+    """Most fleets that miss do so there, long after the trace has started."""
+    count = len(trace) // PEAKS
+    if count < SHORTEST_PEAK or trace.prefixes or not any(budget.can_stop for budget in budgets):
+        return None
+    rows = heaviest_rows(trace, count)
+    peak = trace.take(np.arange(rows.start, rows.stop))
+    return _Peak(peak, [budget.of_rows(rows) for budget in budgets])
+
+
+def _whole(result: Replay) -> SoFar:
+    totals = tuple(pool.measured.totals for pool in (result, result.prefill) if pool)
+    return SoFar(result.requests, result.requests["arrival"], totals)
+
+
+def _stop_if_spent(design: Design, so_far: SoFar, budgets: Sequence[ErrorBudget]) -> None:
+    if any(budget.spent(so_far) for budget in budgets):
+        raise _StoppedEarly(_clear_miss(design, so_far, budgets))
 
 
 def _clear_miss(

@@ -85,8 +85,8 @@ class Unattainable(Exception):
         )
 
 
-def nearest_miss(search: Search, margins: Conditions) -> tuple[Trial, str]:
-    """Of the largest fleets, the one that held out longest, and why it is no answer."""
+def why_none(search: Search, margins: Conditions) -> str:
+    """From the one of the largest fleets that held out longest."""
     stopped = search.run(replace(t, stop_early=True) for t in search.best_attainable(margins))
 
     def distance(trial: Trial) -> tuple[float, int]:
@@ -99,9 +99,10 @@ def nearest_miss(search: Search, margins: Conditions) -> tuple[Trial, str]:
     under = f" with steps {slower:.0%} slower" if slower else ""
     under += f" at {margins.load:g}× the traffic" if margins.load != 1 else ""
     if outcome.met:
-        return closest, f"A fleet meets the SLO{under}, but none also does without that margin."
-    result = f"give {' and '.join(short)}" if short else "fall ever further behind"
-    return closest, f"No fleet meets the SLO{under}. Even {closest.gpus:,} GPUs {result}."
+        return f"A fleet meets the SLO{under}, but none also does without that margin."
+    fleet = "The closest" if search.replicas else "Even the closest with replicas to spare"
+    result = f"gives {' and '.join(short)}" if short else "falls ever further behind"
+    return f"No fleet meets the SLO{under}. {fleet} {result}."
 
 
 def _value(check: SloCheck) -> str:

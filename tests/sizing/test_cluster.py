@@ -4,8 +4,10 @@ import os
 import signal
 import socket
 
+import numpy as np
 import pytest
 
+from planner.cost.select import Costs
 from planner.errors import InputError
 from planner.sizing import cluster as remote
 from planner.sizing.plan import make_plan
@@ -54,6 +56,46 @@ def test_a_cluster_gives_the_local_answer_and_is_sent_the_trace_once(
     assert planned(cluster=cluster.scheduler_address) == expected
     assert len(sent) == 1
     assert not [name for name in cluster.scheduler.worker_plugins if "servecast" in name]
+
+
+PLAIN = {"max_num_seqs": 64, "max_num_batched_tokens": 2048}
+SHARING = chat(36, 10, session_id=np.arange(36) % 9).assign(
+    prompt_tokens=4000 + 200 * (np.arange(36) // 9)
+)
+SMALL_CACHE = {"model": "llama-3.1-8b", "gpu": "l40s", "tp": 1, "kv_cache_tokens": 20_000}
+KINDS = {
+    "layouts": (
+        chat(60, 200),
+        Question(PLAIN | {"model": "mixtral-8x7b", "gpu": "h100", "tp": 4}, ["ttft.p90=150ms"]),
+        lambda plan: {fleet["ep"] for fleet in plan["candidates"]} > {1},
+    ),
+    "routers and offloading": (
+        SHARING,
+        Question(PLAIN | SMALL_CACHE, ["ttft.p50=1s"], host_memory=32),
+        lambda plan: any(each["kv_offloading_size"] for each in plan["caching"]["options"]),
+    ),
+    "resamples and runners-up": (
+        chat(100, 5),
+        Question({"max_num_seqs": 64}, ["itl.p90=20ms"], search=["scheduler=vllm,trtllm"]),
+        lambda plan: plan["changed_limits"][0]["holds_to_load_without"] and plan["alternatives"],
+    ),
+    "scaling rules": (
+        chat(300, 0.25),
+        Question(PLAIN, ["ttft.p90=1s"], search=["autoscale"]),
+        lambda plan: plan["autoscaling"],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_search_gives_the_local_answer(cluster, kind):
+    frame, question, was_searched = KINDS[kind]
+    prices = Costs() if "model" in question.settings else costs()
+    local, spread = (
+        make_plan(trace_of(frame), question, prices, cluster=address) | {"created": ""}
+        for address in (None, cluster.scheduler_address)
+    )
+    assert local == spread and was_searched(local)
 
 
 def test_a_worker_may_die_midway(cluster, expected):

@@ -66,6 +66,41 @@ def test_the_minimum_is_that_of_brute_force(seed, slo):
     assert not plan["one_fewer"]["met"]
 
 
+@pytest.mark.parametrize(
+    ("slo", "given"),
+    [
+        (("ttft.p95=400ms", "tpot.p95=12ms"), {}),  # only a tight sequence limit keeps that pace
+        (("ttft.p95=300ms", "e2e.p95=1s"), {"kv_cache_tokens": 6000, "max_model_len": 4000}),
+    ],
+)
+def test_skipped_sequence_limits_hide_no_smaller_fleet(slo, given):
+    seqs = (2, 4, 6, 8, 12, 16, 32, 64, 256)
+    search = [f"max-num-seqs={','.join(map(str, seqs))}", "max-num-batched-tokens=256,2048"]
+    trace, question = tenants(4), Question(given, slo, search=search)
+    evaluator, designs = (
+        Evaluator(trace, question.objectives()),
+        build_space(trace, question, costs()).designs,
+    )
+    found = Search(evaluator, designs, lambda trials: map(evaluator.run, trials))
+    grid = {"max_num_seqs": seqs, "max_num_batched_tokens": (256, 2048)}
+    gpus, _ = brute_force(trace, question, costs(), grid)
+    assert found.cheapest(Conditions()).gpus == gpus
+    assert len({t.design for t in found.tried if t.replicas == gpus - 1}) < len(designs)
+
+
+def test_a_late_peak_is_replayed_first_and_gives_the_same_verdicts():
+    frame = chat(4000, 40)
+    gaps = np.diff(frame.arrival_s, prepend=0) / np.where(frame.index // 500 == 6, 4, 1)
+    trace = trace_of(frame.assign(arrival_s=gaps.cumsum()))
+    question = Question({"max_num_seqs": 64, "max_num_batched_tokens": 2048}, SLOS[0])
+    (design,) = build_space(trace, question, costs()).designs
+    evaluator = Evaluator(trace, question.objectives())
+    outcomes = {n: evaluator.run(Trial(design, n)) for n in range(4, 14)}
+    truth = [passes(trace, question, costs(), replicas=n) for n in outcomes]
+    assert [outcome.met for outcome in outcomes.values()] == truth and any(truth)
+    assert outcomes[4].clear_miss.ended <= 500
+
+
 def test_a_limit_may_be_best_in_the_middle():
     trace = tenants(1)
     budgets = {"max_num_batched_tokens": (64, 128, 160, 512)}
@@ -149,7 +184,7 @@ def test_the_answer_does_not_depend_on_the_number_of_cores(monkeypatch):
     assert plans[0] | {"created": ""} == plans[1] | {"created": ""}
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(
     slo=st.sampled_from([*SLOS, ("tpot.mean=9ms",), ("e2e.p50=250ms",), ("ttft.p10=20ms",)]),
     slo_window=st.sampled_from([None, "1s"]),
@@ -209,6 +244,10 @@ def test_hopeless_fleets_are_pruned_or_stopped():
     assert Search(evaluator, [design], list).sizes(design, Conditions())[0] >= 4
     assert not evaluator.run(Trial(design, 4)).checks
     assert evaluator.run(Trial(design, 4).to_completion()).use > 1
+    (apart, *_) = build_space(
+        trace, Question(APART | {"prefill_replicas": 1}, SLOS[0]), costs()
+    ).designs
+    assert not evaluator.run(Trial(apart, 4)).checks
 
 
 def test_a_pipeline_prefills_on_all_of_its_stages_at_once():

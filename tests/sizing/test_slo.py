@@ -10,6 +10,7 @@ from planner.errors import InputError
 from planner.metrics import backlog, buckets
 from planner.metrics.verdict import check, judge
 from planner.replay import ClosedLoop, replay
+from planner.trace.shape import scale_rate
 from tests.sizing.workloads import STEP, chat, costs, profile, steady, trace_of, written
 
 
@@ -130,6 +131,21 @@ def test_a_batch_that_swells_without_a_queue_is_a_backlog():
     result = served(steady(600, 1 / 60, output=20), "base_ms=1,token_ms=1")
     assert one(result, "ttft.max=1s").met
     assert backlog.growth_per_s(result) > 0
+
+
+@pytest.mark.parametrize("step", ["base_ms=5,token_ms=0.05", "base_ms=1,token_ms=0.1"])
+@pytest.mark.parametrize("seqs", [4, 1024])
+def test_a_fleet_at_ease_would_have_passed_its_laps(step, seqs, monkeypatch):
+    deployment, cost = deploy({"max_num_seqs": seqs}), costs(step).of(deploy({}))
+    frame = chat(1000, 10)
+    rising = frame.assign(arrival_s=frame.arrival_s - frame.arrival_s**2 / 600)
+    results = [
+        replay(scale_rate(trace_of(rising), 1.2**power), deployment, cost) for power in range(10)
+    ]
+    quick = [backlog.growth_per_s(result) for result in results]
+    monkeypatch.setattr(backlog, "EASE", np.inf)
+    assert quick == [backlog.growth_per_s(result) for result in results]
+    assert not quick[0] and quick[-1]
 
 
 def test_traffic_that_rises_within_capacity_is_not_a_backlog():
