@@ -55,6 +55,16 @@ def test_a_limit_that_lengths_alone_nearly_miss_is_not_cured_by_replicas():
     assert any("more replicas would not help" in warning for warning in data["warnings"])
 
 
+def test_where_only_keeping_up_decides_the_range_follows_the_work():
+    """195 requests a second need 19.5 replicas, and this rate wanders by a tenth."""
+    gaps = np.repeat(1 / np.resize([175, 215], 12), np.resize([875, 1075], 12))
+    data = planner.plan(
+        steady(len(gaps), 0).assign(arrival_s=gaps.cumsum()), "e2e.p99=1h", **SERIAL
+    ).data
+    low, high = data["gpus_range_traffic"]
+    assert data["minimum"]["gpus"] == 20 and 17 <= low < 20 < high <= 23
+
+
 def test_requests_that_all_come_at_once_are_not_measured():
     data = planner.plan(steady(40, 0), "ttft.max=1050ms", **SERIAL).data
     assert data["gpus_range_traffic"] == [4, 4] and not data["sampling"]["measured"]
