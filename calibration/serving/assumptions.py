@@ -32,7 +32,8 @@ def with_assumptions(run: BenchmarkRun, blank: set[str]) -> BenchmarkRun:
     assert isinstance(load, Load)
     pool, notes = deploy(run.settings), []
     settings: dict[str, Any] = {"ignore_eos": True}
-    if not load.distinct_prompts:  # nothing would hit, and a cache of states takes memory
+    # Nothing would hit, and a cache of states takes memory. Offloading cannot be without one.
+    if not (load.distinct_prompts or pool.kv_offloading_size):
         settings["enable_prefix_caching"] = False
     if "length_spread" in blank and load.arrival == "closed":
         load = replace(load, length_spread=SPREAD)

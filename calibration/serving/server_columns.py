@@ -17,7 +17,7 @@ from planner.errors import InputError
 Row = Mapping[str, Any]
 
 COLUMNS: dict[str, type] = {
-    **dict.fromkeys(("config", "engine", "speculative"), str),
+    **dict.fromkeys(("config", "engine", "speculative", "speculative_config"), str),
     **dict.fromkeys(("prefix_caching", "disaggregated"), bool),
     **dict.fromkeys(("num_gpu_blocks", "draft_tokens", "workers", "prefill_workers"), int),
     **dict.fromkeys(("ep", "prefill_ep", "gpus_per_worker", "prefill_gpus_per_worker"), int),
@@ -43,7 +43,7 @@ def settings_of(row: Row, flags: Row, table: Path) -> dict[str, Any]:
     """`flags` win over the row."""
     found = {setting: row[column] for column, setting in _RENAMED.items() if column in row}
     found |= _experts(row, "") | _experts(row, "prefill_") | _speculation(row)
-    found |= {name: row[name] for name in SETTINGS if name in row}
+    found |= {name: row[name] for name in (*SETTINGS, "speculative_config") if name in row}
     if not release_of(found.get("engine_version", "")):  # it is only a label
         found.pop("engine_version", None)
     if "config" in row:

@@ -14,7 +14,7 @@ from planner.engines.settings import SETTINGS
 from planner.errors import InputError
 from planner.trace import numbers, tabular
 from planner.trace.source import MAX_LINE, opened
-from planner.trace.table import Table, key
+from planner.trace.table import Table, key, printable
 
 LOAD = {item.name: plain_kind(item.type) for item in fields(Load)}
 # A column `n` is more often a count of requests than of samples.
@@ -59,6 +59,12 @@ def read_runs(path: Path, flags: Mapping[str, Any]) -> list[BenchmarkRun] | None
             runs.append(_run(row, f"line {line}", flags, path))
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
+    if unread := [name for name in table.safe_columns() if key(name) not in table.wanted]:
+        note = (
+            f"These columns were not read: {', '.join(map(printable, unread[:30]))}. If one is a "
+            "setting, name it as `servecast replay --help` does."
+        )
+        runs = [replace(run, assumed=(note, *run.assumed)) for run in runs]
     return runs
 
 

@@ -70,7 +70,10 @@ class Deployment(Clients, Pool):
     )
     prefill_tp: int | None = setting(None, "That pool's TP; by default --tp.", within=(1, 64))
     prefill_pipeline_parallel_size: int | None = setting(
-        None, "That pool's stages; by default --pipeline-parallel-size.", within=(1, 64)
+        None,
+        "That pool's stages; by default --pipeline-parallel-size.",
+        "prefill_pp",
+        within=(1, 64),
     )
     prefill_data_parallel_size: int | None = setting(
         None, "That pool's ranks; by default --data-parallel-size.", "prefill_dp", within=(1, 256)

@@ -1,5 +1,6 @@
 """`validate` on a table that names engines, configs and pools."""
 
+import csv
 import json
 
 import pytest
@@ -72,3 +73,28 @@ def test_predictions_do_not_look_at_the_measurements(servecast, fleet):
 
 def test_a_table_with_nothing_to_model_is_an_error(servecast, fleet):
     assert "atom" in servecast("validate", fleet("engine"), status=2).err
+
+
+def one_run(folder, **cells):
+    row = {"model": "qwen3-8b", "gpu": "h100", "engine": "vllm", "tpot_mean_ms": 5}
+    row |= {"arrival": "even", "rate_rps": 1, "prompt_tokens": 9, "output_tokens": 9, **cells}
+    with (folder / "runs.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([row, row.values()])
+    return read_runs(folder / "runs.csv", {})[0]
+
+
+def test_offloading_drafts_and_a_prefill_pipeline_are_columns(tmp_path):
+    drafts = json.dumps({"method": "eagle3", "num_speculative_tokens": 3})
+    run = one_run(
+        tmp_path,
+        **{"kv_offloading_size": 50, "prefill_replicas": 1, "prefill_pp": 2},
+        **{"speculative_config": drafts, "acceptance_length": 2},
+    )
+    pool = deploy(run.settings)
+    assert (pool.kv_offloading_size, pool.num_speculative_tokens, pool.gpus) == (50, 3, 3)
+    assert not run.assumed
+
+
+def test_columns_that_are_not_read_are_named(tmp_path):
+    (note,) = one_run(tmp_path, tp_size=2, enforce_eager=True).assumed
+    assert "not read: tp_size, enforce_eager." in note
