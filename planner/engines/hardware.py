@@ -10,11 +10,16 @@ from planner.catalog.split import Split
 from planner.deployment import Pool
 
 _SM100 = ("b200", "b300", "gb200", "gb300")
+_BEFORE_HOPPER = ("a100", "l40s", "l4")
 
 
 def is_sm100(gpu: Gpu | None) -> bool:
     """Blackwell for data centres, where engines choose other attention kernels."""
     return bool(gpu and gpu.name in _SM100)
+
+
+def is_before_hopper(gpu: Gpu | None) -> bool:
+    return bool(gpu and gpu.name in _BEFORE_HOPPER)
 
 
 def is_amd(gpu: Gpu | None) -> bool:
@@ -27,6 +32,10 @@ def has(model: Model | None, kind: type[Op]) -> bool:
 
 def has_latent_attention(model: Model | None) -> bool:
     return has(model, LatentAttentionOp) or has(model, SparseAttentionOp)
+
+
+def has_sparse_latent_attention(model: Model | None) -> bool:
+    return bool(model and any(op.kind == "dsa" for op in ops(model, SparseAttentionOp, Split())))
 
 
 def newer_layers(pool: Pool) -> Iterator[str]:

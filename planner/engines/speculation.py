@@ -47,6 +47,11 @@ def read_config(text: str) -> tuple[dict[str, str], list[str]]:
     return found, [key[:40] for key in stated if key not in _HARMLESS]
 
 
+def method_of_checkpoint(name: str) -> str:
+    """vLLM's, where none is stated. A draft_model is a whole small model, and not a head."""
+    return next((word for word in ("eagle3", "eagle") if word in name.lower()), "draft_model")
+
+
 def config_settings(text: str) -> dict[str, Any]:
     """--speculative-config as a flag of ours."""
     found, others = read_config(text)
@@ -54,6 +59,12 @@ def config_settings(text: str) -> dict[str, Any]:
         raise InputError(f"{others[0]!r} in --speculative-config is not modelled. Leave it out.")
     if not found:
         raise InputError("--speculative-config is empty. Give method and num_speculative_tokens.")
+    checkpoint = "speculative_method" not in found and found.get("speculative_model")
+    if checkpoint and not method_named(method_of_checkpoint(checkpoint)):
+        raise InputError(
+            f"With no method in --speculative-config, vLLM runs {checkpoint[:80]!r} as a whole "
+            "draft model, which is not modelled. If it is a head, give the method eagle or eagle3."
+        )
     kinds = {"num_speculative_tokens": int}
     return {name: parse_value(flag(name), kinds.get(name, str), found[name]) for name in found}
 

@@ -105,6 +105,7 @@ def test_what_an_engine_cannot_be_told_is_refused(settings, words):
         ({"scheduler": "trtllm", "quantization": "nvfp4"}, "need Blackwell"),
         ({"scheduler": "trtllm", "quantization": "fp8", "gpu": "a100"}, "cannot compute in fp8"),
         ({"scheduler": "trtllm", "model": "gpt-oss-20b", "gpu": "l40s"}, "need Hopper"),
+        ({"model": "glm-5-fp8", "gpu": "a100", "tp": 8, "pipeline_parallel_size": 2}, "Hopper"),
         ({"quantization": "nvfp4", "gpu": "mi355x"}, "no NVFP4 kernels"),
         (DEEPSEEK | {"scheduler": "tgi", "tp": 16}, "one node only"),
         (DEEPSEEK | {"scheduler": "tgi", "tp": 8, "model": "deepseek-v3.2"}, "sparse attention"),

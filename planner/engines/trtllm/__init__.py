@@ -12,7 +12,14 @@ from planner.deployment.pool import draft_method
 from planner.engines.block_fp8 import cut_blocks
 from planner.engines.dp_attention import divide_tp
 from planner.engines.engine import Engine, Launch, MemoryRule, Settings, vllm_rule
-from planner.engines.hardware import formats, has, has_latent_attention, is_amd, uneven_experts
+from planner.engines.hardware import (
+    formats,
+    has,
+    has_latent_attention,
+    is_amd,
+    is_before_hopper,
+    uneven_experts,
+)
 from planner.engines.own_pools import CONTEXT_GIB, OwnPools, stage_cache, with_states
 
 _SET = "--set"  # only its prototypes take this flag, so `_write` gathers these into a file
@@ -20,7 +27,6 @@ _BATCH_SIZE = 2048
 _FREE_SHARE = 0.9
 # Its pool is the smaller of max_tokens and its share of free memory, so a line leaves some slack.
 _STATED_FREE_SHARE = 0.95
-_BEFORE_HOPPER = ("a100", "l40s", "l4")
 _DECODING_TYPES = {"mtp": "MTP", "eagle": "Eagle", "ngram": "NGram"}
 
 
@@ -82,7 +88,7 @@ def _refusals(pool: Pool) -> Iterator[str]:
     if "fp8" in formats(pool) and not gpu.fp8_tflops:
         yield f"{gpu.label} cannot compute in fp8, and it has no other kernels for fp8 weights"
     latent = has_latent_attention(pool.model)
-    if gpu.name in _BEFORE_HOPPER and (latent or "mxfp4" in formats(pool)):
+    if is_before_hopper(gpu) and (latent or "mxfp4" in formats(pool)):
         yield f"its {'latent attention' if latent else 'MXFP4'} kernels need Hopper or later"
 
 

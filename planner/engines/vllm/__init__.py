@@ -14,7 +14,9 @@ from planner.engines.hardware import (
     all_to_all,
     has,
     has_latent_attention,
+    has_sparse_latent_attention,
     is_amd,
+    is_before_hopper,
     is_sm100,
     uneven_experts,
 )
@@ -86,6 +88,8 @@ def _conflicts(pool: Pool) -> Iterator[str]:
 def _refusals(pool: Pool) -> Iterator[str]:
     if all_to_all(pool):
         yield from uneven_experts(pool)
+    if is_before_hopper(pool.gpu) and has_sparse_latent_attention(pool.model):
+        yield "its kernels for sparse latent attention need Hopper or later"
     length, budget = pool.length_limit, pool.max_num_batched_tokens
     if length and budget < length and not pool.enable_chunked_prefill:
         yield (

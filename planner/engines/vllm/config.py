@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from planner.catalog.memory import GIB
 from planner.deployment import parse_value
 from planner.deployment.json_flags import json_object
-from planner.engines.speculation import method_named, read_config, settle_drafts
+from planner.engines.speculation import (
+    method_named,
+    method_of_checkpoint,
+    read_config,
+    settle_drafts,
+)
 from planner.engines.syntax import Flags, Syntax, logged_members
 
 _SAME = (
@@ -170,9 +175,8 @@ def _speculation(flags: Flags) -> Iterator[str]:
         flags.setdefault("speculative_method", flags.pop("speculative_model"))
     if others:
         yield f"Members of --speculative-config are not modelled: {', '.join(others[:8])}."
-    if checkpoint := flags.get("speculative_model", "").lower():  # it goes by the name too
-        named = next((word for word in ("eagle3", "eagle") if word in checkpoint), "draft_model")
-        flags.setdefault("speculative_method", named)
+    if checkpoint := flags.get("speculative_model", ""):
+        flags.setdefault("speculative_method", method_of_checkpoint(checkpoint))
     yield from settle_drafts("vLLM", flags)
 
 
