@@ -83,6 +83,13 @@ def loop_notices(
             "can meet a latency objective and still fall short of your traffic."
         )
         yield Notice(Code.LOOP, text, "Compare its throughput with the rate that you need.")
+        if deployment.concurrency > (sent := len(replay.trace)):
+            text = (
+                f"The trace has too few requests for {deployment.concurrency:,} clients, so these "
+                f"figures are those of {sent:,}."
+            )
+            guess = f"only {sent:,} of the clients sending, as the trace has no more requests"
+            yield Notice(Code.LOOP, text, "Use a longer trace, or --copies.", "idle clients", guess)
     elif deployment.closed_loop and not paused:
         text = (
             "--closed-loop has no effect: no turn of this trace has both a session_id and a "

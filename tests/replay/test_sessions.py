@@ -85,7 +85,11 @@ def test_a_loop_that_is_not_what_the_trace_describes_is_named(serve):
 def test_clients_start_together_and_take_requests_in_order(serve):
     found = serve([(0, 5, 3), (700, 5, 1), (800, 5, 5), (900, 5, 1)], "--concurrency 2")
     assert found.ms("arrival_s") == [0, 0, 10, 30]
-    assert found.warns("arrival times are not used")
+    assert found.warns("arrival times are not used") and not found.warns("too few requests")
+
+
+def test_clients_that_never_send_are_named(serve):
+    assert serve([(0, 5, 3), (700, 5, 1)], "--concurrency 3").warns("figures are those of 2")
 
 
 @pytest.mark.parametrize(
