@@ -258,6 +258,69 @@ def test_a_prefill_pool_does_not_double_the_traffic(read):
     assert totals(trace) == true_totals() and "prefill pool" in said(trace)
 
 
+@pytest.mark.parametrize(("count", "model"), [(3, {}), (2000, {"model": "guard"})])
+def test_probes_and_classifiers_are_no_prefill_pool(read, count, model):
+    short = Served(**vars(traffic(count, 1)) | {"output": np.ones(count)})
+    trace = read(saved(SERIES + of_pod(vllm(short, SCRAPES), "short", **model)))
+    assert len(trace) == 3000 + count and "prefill pool" not in said(trace)
+    assert "ttft" in trace.metered.intervals.latency_ms
+
+
+def labelled(series=SERIES, **more):
+    return [(labels | more, values) for labels, values in series]
+
+
+def between(series, first, last):
+    kept = (first <= SCRAPES) & (last >= SCRAPES)
+    return [(labels, np.where(kept, values, np.nan)) for labels, values in series]
+
+
+@pytest.mark.parametrize(
+    "series",
+    [
+        SERIES + labelled(job="kubernetes-pods", node="n1"),
+        labelled(replica="a") + labelled(replica="b"),
+        between(SERIES, 0, 150) + between(labelled(team="chat"), 165, 600),
+    ],
+)
+def test_a_server_under_other_labels_counts_once(read, series):
+    trace = read(saved(series))
+    assert by_interval(trace.arrival_ns / 1e9) == by_interval(SERVED.arrival)
+
+
+@pytest.mark.parametrize(
+    "series",
+    [SERIES + labelled(tenant="a"), labelled(cluster="a") + labelled(cluster="b", job="other")],
+)
+def test_a_label_that_divides_an_address_is_added_up(read, series):
+    assert len(read(saved(series))) == 6000
+
+
+def test_hits_that_were_queried_for_a_part_are_not_diluted(read):
+    even = pods(Served(**vars(SERVED) | {"cached": SERVED.prompt // 2}))
+    counters = named("cache", series=even)
+    rest = [each for each in even if "cache" not in each[0]["__name__"]]
+    trace = read(saved(rest + between(counters, 0, 300)))
+    assert trace.metered.intervals.hit_rate == pytest.approx(0.5, abs=0.01)
+    assert f"hits were counted for {(SERVED.end < 300).mean():.0%}" in said(trace)
+
+
+def test_latencies_that_cover_a_part_are_named(read):
+    ttft = named("first_token")
+    rest = [each for each in SERIES if "first_token" not in each[0]["__name__"]]
+    assert "Only some servers" in said(read(saved(rest + ttft[: len(ttft) // 2])))
+    with pytest.raises(InputError, match="covers only"):
+        read(saved(rest + between(ttft, 0, 480)))
+
+
+def test_a_server_that_comes_back_was_not_serving_meanwhile(read):
+    early, late = (SERVED.take(when) for when in (SERVED.end < 120, SERVED.end > 570))
+    back = between(of_pod(vllm(early, SCRAPES), "vm"), 0, 120)
+    back += between(of_pod(vllm(late, SCRAPES), "vm"), 585, 600)
+    servers = read(saved(SERIES + back)).metered.intervals.servers
+    assert servers[[2, 20, 39]].tolist() == [3, 2, 3]
+
+
 def test_models_are_told_apart(read):
     text = saved(SERIES + of_pod(vllm(traffic(500, 1), SCRAPES), "other", model="Code"))
     assert len(read(text)) == 3500 and "mix models" in said(read(text))

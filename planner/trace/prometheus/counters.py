@@ -1,18 +1,17 @@
 """One server's counters, as what each rose by in every interval, across restarts."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import numpy as np
+from numpy.typing import NDArray
 
 from planner.errors import InputError
 from planner.trace.intervals import Floats, Histogram
 from planner.trace.prometheus import names
 from planner.trace.prometheus.replies import RAW, Series
+from planner.trace.prometheus.servers import Labels
 from planner.trace.table import printable
-
-Labels = tuple[tuple[str, str], ...]
 
 # A counter that starts from zero cannot have gained more in a step than this many of its best.
 MOST_AT_START, FEW = 10, 50
@@ -21,30 +20,6 @@ COUNTS = (
     *(f"{name}_{part}" for name in names.PROMPT for part in ("count", "bucket")),
     *names.ENDED,
 )
-
-
-def by_server(series: Iterable[Series]) -> tuple[dict[Labels, list[Series]], bool]:
-    """With the pages of each series joined, and whether any server was scraped twice."""
-    pieces: dict[tuple[Labels, str, Labels], list[Series]] = {}
-    for each in series:
-        addressed = any(name in each.labels for name in names.ADDRESSES)
-        ignored = names.PARTS | names.SCRAPERS if addressed else names.PARTS
-        pairs = sorted(each.labels.items())
-        server = tuple(pair for pair in pairs if pair[0] not in ignored)
-        # Prometheus 3 writes le="1.0" where it once wrote le="1".
-        part = tuple((k, v.removesuffix(".0")) for k, v in pairs if k in names.PARTS)
-        if len(each.times):
-            pieces.setdefault((server, each.name, part), []).append(each)
-    servers: dict[Labels, list[Series]] = {}
-    for (server, _, _), same in pieces.items():
-        times, index = np.unique(np.concatenate([s.times for s in same]), return_inverse=True)
-        values = np.zeros(len(times))
-        np.maximum.at(values, index, np.concatenate([s.values for s in same]))
-        servers.setdefault(server, []).append(replace(same[0], times=times, values=values))
-    scrapers = (
-        {tuple(map(each.labels.get, names.SCRAPERS)) for each in same} for same in pieces.values()
-    )
-    return servers, any(len(found) > 1 for found in scrapers)
 
 
 def date(seconds: float) -> str:
@@ -148,6 +123,13 @@ class Server:
             if found:
                 return np.asarray(np.sum([self._rise(each) for each in found], axis=0))
         return None
+
+    def is_up(self) -> NDArray[np.bool_]:
+        """In each interval. One that is silent and then counts from zero was down meanwhile."""
+        middle = (self.grid[1:] + self.grid[:-1]) / 2
+        following = self.times[np.searchsorted(self.times, middle).clip(0, len(self.times) - 1)]
+        down = np.isin(following, self.restarts) & (following - middle > LONGEST_SCRAPE_S)
+        return np.asarray((self.first < middle) & (middle < self.last) & ~down)
 
     def span(self, name: str) -> tuple[float, float]:
         found = [each.times for each in self.series if each.name == name]

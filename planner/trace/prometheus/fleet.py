@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,13 +10,15 @@ import numpy as np
 from planner.errors import InputError
 from planner.trace.intervals import Floats, Histogram, Intervals, check_steps
 from planner.trace.prometheus import names
-from planner.trace.prometheus.counters import FEW, Labels, Server, by_server, date
+from planner.trace.prometheus.counters import FEW, Server, date
 from planner.trace.prometheus.replies import RAW, Series
+from planner.trace.prometheus.servers import Labels, by_server
 
 FORMAT = "prometheus"
 MOST_MISSING = 0.2  # of the range
 MOST_APART = 0.1  # two counts of the same requests, which differ by those in flight
 PREFILLS_ONLY = 1.01  # output tokens a request
+FEWEST_PREFILLS = 0.05  # of the requests that are decoded; a router may let short ones skip it
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,7 @@ def intervals_of(series: Sequence[Series], only_model: str | None) -> tuple[Inte
         raise InputError("Its counters count no request in the range. Choose a range with traffic.")
     if twice:
         notes.append("Some servers were scraped by two jobs or replicas. Each counts once.")
-    prefills = [t for t in served if t.output.sums.sum() <= PREFILLS_ONLY * t.requests.sum()]
-    if len(prefills) == len(served):
-        prefills = []
-    elif prefills:
+    if prefills := _prefill_pools(served):
         served = [each for each in served if not any(each is other for other in prefills)]
         notes.append(
             f"{len(prefills):,} servers make one token a request at most. They are taken for a "
@@ -49,7 +48,8 @@ def intervals_of(series: Sequence[Series], only_model: str | None) -> tuple[Inte
         )
     requests = np.sum([each.requests for each in served], axis=0)
     servers = [each.server for each in served]
-    latencies = {} if prefills else dict(_latencies(servers))
+    latencies, unread = ({}, []) if prefills else _latencies(servers)
+    hit_rate, unknown = _hit_rate(prefills or served)
     started = latencies["ttft"].counts.sum(axis=1) if "ttft" in latencies else None
     if started is not None and abs(started.sum() / requests.sum() - 1) > MOST_APART:
         notes += _unfinished(started.sum(), requests.sum())
@@ -60,14 +60,14 @@ def intervals_of(series: Sequence[Series], only_model: str | None) -> tuple[Inte
         requests,
         Histogram.total([each.prompt for each in served]),
         Histogram.total([each.output for each in served]),
-        _hit_rate(each.server for each in prefills or served),
+        hit_rate,
         started,
         latencies,
-        _present(servers, grid),
+        _present(servers),
         max(server.scrape_s for server in servers),
     )
     notes += [*_holes(servers, grid), *_events(servers, requests.sum()), *_doubts(intervals)]
-    return intervals, notes
+    return intervals, [*notes, *unread, *unknown]
 
 
 def _of_model(series: Sequence[Series], only: str | None) -> tuple[Sequence[Series], list[str]]:
@@ -136,12 +136,26 @@ def _traffic(server: Server) -> Traffic | None:
     return Traffic(server, requests, *lengths)
 
 
+def _prefill_pools(served: Sequence[Traffic]) -> list[Traffic]:
+    """Not a classifier beside the model, nor a pod that has answered only a few probes."""
+    by_model: dict[str | None, tuple[list[Traffic], list[Traffic]]] = {}
+    for each in served:
+        pools = by_model.setdefault(each.server.labels.get(names.MODEL), ([], []))
+        pools[bool(each.output.sums.sum() <= PREFILLS_ONLY * each.requests.sum())].append(each)
+    found = []
+    for decoding, prefilling in by_model.values():
+        decoded, prefilled = (sum(t.requests.sum() for t in p) for p in (decoding, prefilling))
+        found += prefilling if 0 < FEWEST_PREFILLS * decoded <= prefilled else []
+    return found
+
+
 def _check_ranges(server: Server) -> None:
     """Separate queries must cover the same time, or one's tokens would go to another's requests."""
-    lengths = tuple(f"{name}_" for name in (*names.PROMPT, *names.OUTPUT))
+    timed = (*names.PROMPT, *names.OUTPUT, *names.LATENCIES["ttft"])
+    histograms = tuple(f"{name}_" for name in timed)
     counters = (names.PROMPT_TOKENS, names.OUTPUT_TOKENS, *names.ENDED[:2])
     for name in dict.fromkeys(each.name for each in server.series):
-        if name.startswith(lengths) or name in counters:
+        if name.startswith(histograms) or name in counters:
             first, last = server.span(name)
             missed = np.interp(
                 [server.first, first, last, server.last], server.times, server.counted
@@ -156,34 +170,51 @@ def _check_ranges(server: Server) -> None:
                 )
 
 
-def _latencies(servers: Sequence[Server]) -> Iterator[tuple[str, Histogram]]:
-    """Those that every server measured."""
+def _latencies(servers: Sequence[Server]) -> tuple[dict[str, Histogram], list[str]]:
+    """Those that every server measured, and a note on any that only some did."""
+    latencies, partial = {}, []
     for metric, choices in names.LATENCIES.items():
         found = [each for server in servers if (each := server.histogram(choices, unit=1000))]
-        if len(found) == len(servers) and (total := Histogram.total(found)).counts.any():
-            yield metric, total
+        if 0 < len(found) < len(servers):
+            partial.append(metric.upper())
+        elif found and (total := Histogram.total(found)).counts.any():
+            latencies[metric] = total
+    note = f"Only some servers have a histogram of {' and '.join(partial)}, so that is not read."
+    return latencies, [note] if partial else []
 
 
-def _hit_rate(servers: Iterable[Server]) -> Floats | None:
-    pairs = []
-    for server in servers:
-        each = ((server.counter(hits), server.counter(asked)) for hits, asked in names.HITS)
-        pairs += [(h, a) for h, a in each if h is not None and a is not None][:1]
-    if not pairs:
-        return None
-    hits, asked = np.sum(pairs, axis=0)
+def _hit_rate(served: Sequence[Traffic]) -> tuple[Floats | None, list[str]]:
+    counted = [found for each in served if (found := _hits(each))]
+    if not counted:
+        return None, []
+    hits, asked, requests = np.sum(counted, axis=0)
     if not asked.any():  # prefix caching was off, which says nothing of what it would hit
-        return None
+        return None, []
     usual = np.full(len(hits), hits.sum() / asked.sum())
-    return np.asarray(np.divide(hits, asked, out=usual, where=asked > 0).clip(0, 1))
+    rate = np.divide(hits, asked, out=usual, where=asked > 0).clip(0, 1)
+    share = requests.sum() / sum(each.requests.sum() for each in served)
+    note = f"Cache hits were counted for {share:.0%} of requests. The rest are taken to hit alike."
+    return rate, [note] if share < 0.99 else []
 
 
-def _present(servers: Sequence[Server], grid: Floats) -> Floats | None:
+def _hits(traffic: Traffic) -> tuple[Floats, Floats, Floats] | None:
+    """Hits, what they are a share of, and requests, in the intervals where hits were counted."""
+    server = traffic.server
+    for name, of in names.HITS:
+        hits, asked = server.counter(name), server.counter(of)
+        if hits is not None and asked is not None:
+            (first, last), (since, until) = server.span(name), server.span(of)
+            first = since if name == names.MADE_ON_FIRST_HIT else max(first, since)
+            whole = (server.grid[1:] >= first) & (server.grid[:-1] < min(last, until))
+            return hits * whole, asked * whole, traffic.requests * whole
+    return None
+
+
+def _present(servers: Sequence[Server]) -> Floats | None:
     """A pod's data-parallel ranks have series of their own, and so each is a server."""
     if not all(server.address for server in servers):
         return None
-    middle = (grid[1:] + grid[:-1]) / 2
-    return np.asarray(np.sum([(s.first < middle) & (middle < s.last) for s in servers], 0), float)
+    return np.asarray(np.sum([server.is_up() for server in servers], 0), float)
 
 
 def _holes(servers: Sequence[Server], grid: Floats) -> Iterator[str]:

@@ -21,6 +21,7 @@ LATENCIES = {
 # Counters.
 PROMPT_TOKENS, OUTPUT_TOKENS = "prompt_tokens_total", "generation_tokens_total"
 ENDED = ("request_success_total", "num_requests_total", "e2e_request_latency_seconds_count")
+MADE_ON_FIRST_HIT = "cached_tokens_total"
 REFUSED = "admission_rejections_total"
 HITS = (  # and what they are a share of, which for an early vLLM is blocks
     ("prompt_tokens_cached_total", PROMPT_TOKENS),
@@ -40,7 +41,8 @@ READ = frozenset(
 # Labels that divide one server's count, and those that say who scraped it.
 PARTS = frozenset({"le", "finished_reason", "reason", "is_streaming", "cache_source", "priority"})
 SCRAPERS = frozenset(
-    {"job", "service", "endpoint", "container", "prometheus", "prometheus_replica", "__replica__"}
+    {"job", "service", "endpoint", "container", "prometheus"}
+    | {"replica", "prometheus_replica", "__replica__"}  # of a pair of Prometheus servers
 )
 ADDRESSES = ("pod", "instance")
 MODEL = "model_name"
