@@ -49,6 +49,9 @@ class Autoscale:
             )
         return cls(**stated)
 
+    def within(self, replicas: int) -> int:
+        return min(max(replicas, self.min), self.max)
+
     def __str__(self) -> str:
         """As `parse` reads it."""
         return _written(asdict(self))

@@ -96,7 +96,7 @@ def _fleets(plan: CapacityPlan) -> tuple[Fleet, Fleet, list[str]]:
         return fixed, fixed, []
     if not scaling["met"]:
         return fixed, fixed, ["The scaling rule misses the SLO, so this is the fixed fleet."]
-    start = scaling["predicted"]["layout"]["replicas"]
+    start = scaling["start_replicas"]
     scaled = {**recommended["settings"], "autoscale": scaling["rule"], "replicas": start}
     return fixed, fleet_of(name, deploy(scaled)), []
 

@@ -1,5 +1,6 @@
 """A plan's check in words, for the terminal and the dashboard."""
 
+from planner.deployment import Autoscale
 from planner.metrics.results import MeasuredSlo
 from planner.report import findings
 from planner.report.wording import count, ms, verdict
@@ -22,13 +23,17 @@ FIGURES = {
 def headline(found: PlanCheck) -> str:
     fleet, name = found["fleet"], f"Plan {found['plan']}" if found["plan"] else "The plan"
     state = "holds" if found["met"] else f"misses its SLO, {' and '.join(found['missed'])}"
+    if scaled := found["autoscaling"]:
+        rule = Autoscale.parse(scaled["rule"])
+        sizes = f"{rule.min:,} to {count(rule.max, 'replica')}"
+        return f"{name} {state}: {sizes} on {fleet['gpu_label']}, under its scaling rule"
     return f"{name} {state}: {findings.size(fleet)}, as {findings.layout(fleet)}"
 
 
 def slo_rows(found: PlanCheck) -> list[Row]:
     """Predictions are at the measured step costs, where those are outside the band."""
     measured = {row["slo"]: _measured(row) for row in found["measured"]}
-    rows = found["corrected"]["slo"] if found["corrected"] else found["fleet"]["predicted"]["slo"]
+    rows = (found["autoscaling"] or found["corrected"] or found["fleet"]["predicted"])["slo"]
     return [
         (
             row["slo"],
@@ -85,14 +90,28 @@ def facts(found: PlanCheck) -> list[tuple[str, str]]:
         )
     steps = "not checked: the input has no measured latencies at this load"
     if costs := found["step_costs"]:
+        served = count(costs["replicas"], "replica") if costs["replicas"] else "the rule's replicas"
         steps = (
             f"{costs['factor']:.2f}× the plan's, going by {costs['fitted_to'].upper()} on "
-            f"{count(costs['replicas'], 'replica')}: "
+            f"{served}: "
             f"{'within' if costs['within_band'] else 'outside'} the band of ±{costs['band']:.0%}"
         )
     planned = f"When planned, it held {found['planned_holds_to_load']:g}×."
+    capacity = [("Headroom", f"{headroom}. {planned}")]
+    if scaled := found["autoscaling"]:
+        now, then = scaled["replica_count"], scaled["planned_replica_count"]
+        fixed = count(found["fleet"]["replicas"], "replica")
+        capacity = [
+            (
+                "Autoscaling",
+                f"judged in every {findings.duration(scaled['window_s'])}. It runs "
+                f"{now['mean']:,.2f} replicas on average and {now['peak']:,} at most. When "
+                f"planned, it ran {then['mean']:,.2f} and {then['peak']:,}.",
+            ),
+            ("Fixed fleet", f"{fixed}, on which capacity is compared: {headroom}. {planned}"),
+        ]
     return [
-        ("Headroom", f"{headroom}. {planned}"),
+        *capacity,
         ("Step costs", steps),
         ("Next step", found["next_step"]["sentence"]),
     ]

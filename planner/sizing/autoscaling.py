@@ -73,7 +73,7 @@ def _choose(question: Question, rules: RuleSearch) -> tuple[list[Autoscale], Aut
     if not question.searches_rules():
         return [bounds] if rules.holds(bounds) else [], bounds
     passing = rules.cheapest(bounds, [bounds] if whole else [])
-    size = min(max(rules.fixed, bounds.min), bounds.max)
+    size = bounds.within(rules.fixed)
     return passing, passing[0] if passing else replace(bounds, min=size, max=size)
 
 
@@ -108,6 +108,7 @@ def _described(
         "window_s": describer.question.objectives()[0].window_s or 0,
         "gpu_hours": predicted["gpu_hours"],
         "replica_count": predicted["replica_count"],
+        "start_replicas": rule.within(trial.replicas),
         "fixed_replicas": rules.fixed,
         "fixed_gpu_hours": design.gpus(rules.fixed) * predicted["duration_s"] / 3600,
         "reserved_replicas": kept if tariff.reserved else None,

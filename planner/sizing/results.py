@@ -246,6 +246,7 @@ class Autoscaling(TypedDict):
     window_s: float
     gpu_hours: float  # over the trace, at the central step cost
     replica_count: ReplicaCount
+    start_replicas: int  # the size at which to start it
     fixed_replicas: int
     fixed_gpu_hours: float
     reserved_replicas: int | None  # None without a reserved price

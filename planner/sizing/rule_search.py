@@ -23,6 +23,11 @@ STEPS_BACK = 3  # lower targets that a finalist may fall back on
 HIGHER_CEILING = 1.25  # room to work off the queue that a late start leaves
 
 
+def under_rule(design: Design, rule: Autoscale) -> Design:
+    settings = {**design.settings, "autoscale": str(rule)}
+    return replace(design.changed(autoscale=rule), settings=settings)
+
+
 @dataclass(frozen=True)
 class RuleSearch:
     search: Search
@@ -35,13 +40,8 @@ class RuleSearch:
 
     def trial(self, rule: Autoscale) -> Trial:
         if rule not in self.trials:
-            design = replace(
-                self.design.changed(autoscale=rule),
-                settings={**self.design.settings, "autoscale": str(rule)},
-            )
-            self.trials[rule] = Trial(
-                design, self.start or min(max(self.fixed, rule.min), rule.max)
-            )
+            start = self.start or rule.within(self.fixed)
+            self.trials[rule] = Trial(under_rule(self.design, rule), start)
         return self.trials[rule]
 
     def outcome(self, rule: Autoscale, conditions: Conditions) -> Outcome:

@@ -27,8 +27,8 @@ KINDS = [
 
 def plan_for(settings, name="chat", **others):
     if rule := (settings := dict(settings)).pop("autoscale", None):
-        predicted = {"layout": {"replicas": settings["replicas"]}}
-        others = {"autoscaling": {"rule": rule, "met": True, "predicted": predicted}} | others
+        scaling = {"rule": rule, "met": True, "start_replicas": settings["replicas"]}
+        others = {"autoscaling": scaling} | others
     fleet = deploy(settings)
     sizes = {key: getattr(fleet, key) for key in ("scheduler", "replicas", "prefill_replicas")}
     sizes |= {"gpus": fleet.gpus, "nodes": fleet.nodes, "settings": settings}

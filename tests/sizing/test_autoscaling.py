@@ -12,6 +12,7 @@ from planner.cost.profile import Cost
 from planner.cost.step import StepCost
 from planner.deployment import Autoscale
 from planner.engines import deploy
+from planner.engines.servers import read_server
 from planner.errors import InputError
 from planner.replay import replay
 from planner.report import document
@@ -56,6 +57,49 @@ def test_its_command_repeats_it_and_meets_the_slo_in_every_window(searched, serv
     assert searched.data["schedule"] and "autoscale" not in searched.data["recommended"]["settings"]
     asked = {"--search", "autoscale", QUICK, "--reserved-price"}
     assert asked <= set(shlex.split(searched.data["reproduce"]["command"]))
+
+
+def test_a_check_replays_the_rule(searched, hill, servecast):
+    planned, same = searched.data["autoscaling"], searched.check(hill)
+    assert same["autoscaling"]["gpu_hours"] == planned["gpu_hours"]
+    assert same["met"] and same["next_step"]["action"] == "keep"
+    # The peak comes at once: a fixed fleet has room for it, and the rule is too late.
+    frame = pd.read_csv(hill)
+    sudden = frame[(frame.arrival_s < 500) | (frame.arrival_s > 1400)]
+    found = searched.check(sudden)
+    assert found["fleet"]["met"] and found["missed"] == ["predicted"]
+    assert found["next_step"]["action"] == "plan again"
+    searched.save("scaled")
+    sudden.to_csv(path := hill.with_name("sudden.csv"), index=False)
+    assert "under its scaling rule" in servecast("plans", "check", "scaled", path, status=3).out
+
+
+def test_a_check_raises_a_ceiling_that_binds(hill):
+    plan = planned(hill, autoscale=f"min=2,max=6,target=4,{QUICK}")
+    found = plan.check(hill, copies=2)
+    step = found["next_step"]
+    assert (found["missed"], step["action"]) == (["predicted"], "add replicas")
+    rule = f"min=2,max={step['replicas']},target=4,{QUICK}"
+    assert planner.predict(hill, SLO, slo_window="300s", autoscale=rule, copies=2, **FLEET).met
+
+
+def test_a_rule_is_not_taken_for_slower_steps(hill):
+    cost = {"step_cost": "base_ms=50,token_ms=3"}
+    plan = planned(hill, autoscale=f"min=1,max=12,target=3,{QUICK}", **cost)
+    found = plan.data["autoscaling"]
+    ran = {"autoscale": found["rule"], "replicas": found["start_replicas"]}
+    served = planner.predict(hill, **FLEET | cost | ran).requests
+    checked = plan.check(pd.read_csv(hill).assign(ttft_ms=served.ttft_ms, e2e_ms=served.e2e_ms))
+    assert checked["step_costs"]["factor"] == pytest.approx(1, abs=0.01) and checked["met"]
+
+
+def test_manifests_start_at_the_size_that_was_replayed(hill, tmp_path):
+    fleet = {"model": "qwen3-8b", "gpu": "h100", "tp": 1, "kv_offloading_size": 0}
+    plan = planned(hill, autoscale=f"min=1,max=12,target=2,{QUICK}", **fleet)
+    found = plan.data["autoscaling"]
+    assert found["replica_count"]["peak"] > found["fixed_replicas"]
+    plan.manifests(tmp_path)
+    assert read_server(tmp_path).settings["replicas"] == found["fixed_replicas"]
 
 
 def test_no_rule_on_a_grid_is_much_cheaper(hill):
@@ -156,8 +200,3 @@ def test_a_long_traces_design_is_chosen_at_its_peak(hill, searched, monkeypatch)
     assert plan["recommended"]["max_num_seqs"] == 8
     assert plan["autoscaling"]["rule"] == searched.data["autoscaling"]["rule"]
     assert any("busiest 500 requests" in warning for warning in plan["warnings"])
-
-
-def test_a_check_says_that_it_leaves_the_rule_out(hill, searched, servecast):
-    checked = servecast("plans", "check", searched.save("scaled"), hill, "--json").json
-    assert any(searched.data["autoscaling"]["rule"] in text for text in checked["warnings"])

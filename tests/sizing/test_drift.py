@@ -125,6 +125,14 @@ def test_a_smaller_fleet_is_not_taken_for_slower_steps(plan):
         assert f"Only {fewer} of the plan's" in found["next_step"]["sentence"]
 
 
+def test_a_larger_fleet_is_not_taken_for_faster_steps(plan):
+    frame = timed(plan, rate=40, replicas=4 * replicas(plan))
+    found = plan.check(frame)
+    assert found["step_costs"]["factor"] < 0.9 and found["missed"] == ["predicted"]
+    assert "more replicas would give them too" in str(found["warnings"])
+    assert plan.check(timed(plan, 0.5, rate=40), served_by=replicas(plan))["met"]
+
+
 def test_the_command_exits_with_3_on_a_miss_that_only_was_measured(plan, servecast, tmp_path):
     plan.save("chat")
     frame = timed(plan)

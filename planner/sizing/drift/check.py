@@ -14,9 +14,10 @@ from planner.metrics.results import BACKLOG, objective_of
 from planner.sizing import evidence
 from planner.sizing.bursts import burst_notices, unseen_bursts
 from planner.sizing.design import design_of
-from planner.sizing.drift.advice import next_step
+from planner.sizing.drift.advice import next_step, next_step_of_rule
 from planner.sizing.drift.results import CorrectedReplay, PlanCheck
-from planner.sizing.drift.step_costs import check_step_costs, replicas_seen
+from planner.sizing.drift.rule import PlannedRule
+from planner.sizing.drift.step_costs import Seen, check_step_costs, replicas_seen
 from planner.sizing.drift.traffic import traffic_changes
 from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.question import Origin, Question
@@ -69,33 +70,41 @@ def check_plan(
     described = describer.describe(fleet)
     predicted = described["predicted"]
 
-    seen = served_by or replicas_seen(trace, fleet.deployment)
-    served = replace(fleet, replicas=max(1, round(seen or fleet.replicas)))
+    scaling = plan.get("autoscaling")
+    rule = PlannedRule.of(scaling, describer, search) if scaling and scaling["met"] else None
+
+    seen = Seen(served_by, steady=True) if served_by else replicas_seen(trace, fleet.deployment)
+    counted = bool(seen and seen.steady)
+    served = replace(fleet, replicas=max(1, round(seen.replicas))) if seen else fleet
+    served = rule.scaling(fleet) if rule and not counted else served
     step_costs = check_step_costs(trace, served, predicted["profile"]["band"])
     factor = step_costs["factor"] if step_costs and not step_costs["within_band"] else 1.0
+    if factor < 1 and not counted:  # a fleet that has grown since looks the same
+        text = "The latencies suggest faster steps, but more replicas would give them too."
+        remedy = "The plan's step costs are kept. To use the faster ones, give --served-by N."
+        notices.append(Notice(Code.TRACE, text, remedy, "faster"))
+        factor = 1.0
     actual = _slower(fleet, factor)
     corrected = None if factor == 1 else _corrected(search, actual)
     # The plan's margins, on top of what is now known of the step costs.
     margins = plan["margins"]
     careful = _slower(fleet, factor * (1 + margins["slowdown"]))
-    needed = search.fewest(replace(careful, conditions=Conditions(1 + margins["headroom"])))
-    needed = needed and replace(needed, replicas=needed.replicas + margins["spare"])
+    careful = replace(careful, conditions=Conditions(1 + margins["headroom"]))
     least = search.fewest(actual) if trace.metered else None
     bursts = unseen_bursts(search, least, actual) if least else None
 
     notices += burst_notices(trace, bursts, least.gpus if least else 0)
     notices += [notice for notice in describer.notices(fleet) if notice.code not in SUPERSEDED]
     notices += _unlike(plan, trace, fleet)
-    if (scaling := plan.get("autoscaling")) and scaling["met"]:
-        text = "This checks the plan's fixed fleet, and not its scaling rule."
-        remedy = f"For that, replay this trace with --autoscale {scaling['rule']}."
-        notices.append(Notice(Code.AUTOSCALING, text, remedy))
+    scaled, of_rule = rule.check(actual) if rule else (None, [])
+    notices += of_rule
     if step_costs:
         notices += _serving_fleet(seen, served, fleet)
-    measured = [judge_measured(trace, objective) for objective in objectives]
+    judged = rule.search.evaluator.objectives if rule else objectives
+    measured = [judge_measured(trace, objective) for objective in judged]
     misses = {
         "measured": any(row["verdict"] == "missed" for row in measured),
-        "predicted": not (corrected or described)["met"],
+        "predicted": not (scaled or corrected or described)["met"],
     }
     found: PlanCheck = {
         "plan": plan.get("name"),
@@ -103,6 +112,7 @@ def check_plan(
         "met": not any(misses.values()),
         "missed": [kind for kind in ("measured", "predicted") if misses[kind]],
         "fleet": described,
+        "autoscaling": scaled,
         "measured": measured,
         "planned_holds_to_load": plan["holds_to_load"],
         "holds_to_load": search.load_limits(fleet)[0],
@@ -115,7 +125,12 @@ def check_plan(
         "guesses": guesses(notices),
         "warnings": sentences(notices),
     }
-    found["next_step"] = next_step(found, needed, may_shrink=not _grown_by(plan))
+    if rule:
+        found["next_step"] = next_step_of_rule(found, rule, careful)
+    else:
+        needed = search.fewest(careful)
+        needed = needed and replace(needed, replicas=needed.replicas + margins["spare"])
+        found["next_step"] = next_step(found, needed, may_shrink=not _grown_by(plan))
     return found
 
 
@@ -193,14 +208,17 @@ def _unlike(plan: CapacityPlan, trace: Trace, fleet: Trial) -> Iterator[Notice]:
         yield Notice(Code.TRACE, text, "Check a stretch that does.", "span")
 
 
-def _serving_fleet(seen: float | None, served: Trial, fleet: Trial) -> Iterator[Notice]:
+def _serving_fleet(seen: Seen | None, served: Trial, fleet: Trial) -> Iterator[Notice]:
     remedy = "If that is wrong, give --served-by N."
-    if seen is None:
+    if served.deployment.autoscale:
+        text = "The latencies are taken to be of a fleet that ran the plan's scaling rule."
+        yield Notice(Code.TRACE, text, "If its size was fixed, give --served-by N.", "served")
+    elif seen is None:
         text = f"The latencies are taken to be of the plan's own {fleet.replicas:,} replicas."
         yield Notice(Code.TRACE, text, remedy, "served")
-    elif abs(seen - fleet.replicas) > 0.1:
+    elif abs(seen.replicas - fleet.replicas) > 0.1:
         text = (
-            f"The traffic was served by {seen:.3g} replicas on average, and the plan has "
+            f"The traffic was served by {seen.replicas:.3g} replicas on average, and the plan has "
             f"{fleet.replicas:,}. Step costs were compared on {served.replicas:,}, with the plan's "
             "GPUs and settings."
         )

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from planner.metrics.results import MeasuredLatency, MeasuredSlo, SloRow
+from planner.metrics.results import MeasuredLatency, MeasuredSlo, ReplicaCount, SloRow
 from planner.sizing.results import PredictedFleet, TrafficSummary, UnseenBursts
 
 Factor = Literal["rate", "prompt length", "output length", "hit rate", "bursts"]
@@ -21,7 +21,7 @@ class TrafficChange(TypedDict):
 class StepCostCheck(TypedDict):
     """Measured latencies, against a replay of the replicas that served them."""
 
-    replicas: int
+    replicas: int | None  # None if the plan's scaling rule was replayed
     latencies: list[MeasuredLatency]
     fitted_to: str  # the metric that gave `factor`
     factor: float  # the multiple of every step's cost at which the replay matches it
@@ -37,9 +37,21 @@ class CorrectedReplay(TypedDict):
     holds_to_load: float | None
 
 
+class RuleCheck(TypedDict):
+    """The plan's scaling rule, at the measured step costs if `corrected` is."""
+
+    rule: str
+    met: bool
+    window_s: float  # in each of which it is judged
+    slo: list[SloRow]
+    gpu_hours: float
+    replica_count: ReplicaCount
+    planned_replica_count: ReplicaCount
+
+
 class NextStep(TypedDict):
     action: Action
-    replicas: int | None  # that keep the plan's margins; None if no number of them does
+    replicas: int | None  # or a rule's max, that keep the plan's margins; None if no number does
     gpus: int | None
     sentence: str
 
@@ -50,6 +62,7 @@ class PlanCheck(TypedDict):
     met: bool
     missed: list[Literal["measured", "predicted"]]
     fleet: PredictedFleet  # the recommended one, on the new traffic
+    autoscaling: RuleCheck | None  # if the plan has a rule that held, which then decides
     measured: list[MeasuredSlo]
     planned_holds_to_load: float
     holds_to_load: float | None  # None if it misses even under the lightest load tried

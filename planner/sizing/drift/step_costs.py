@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
@@ -18,16 +19,23 @@ from planner.trace.trace import Trace
 FITTED = ("tpot", "itl", "e2e", "ttft")
 WIDEST = 8.0  # times, either way
 NARROWEST_BAND = 0.05  # for step costs that state none
+STEADY = 0.9  # of requests, served by the usual number of replicas
 
 
-def replicas_seen(trace: Trace, deployment: Deployment) -> float | None:
-    """How many served the mean request, if metrics show each server."""
+class Seen(NamedTuple):
+    replicas: float  # that served the mean request
+    steady: bool
+
+
+def replicas_seen(trace: Trace, deployment: Deployment) -> Seen | None:
+    """If metrics show each server."""
     if not trace.metered or trace.interval is None:
         return None
     if (servers := trace.metered.intervals.servers) is None:
         return None
     ranks = deployment.split.dp if deployment.scheduler == "vllm" else 1  # each has its series
-    return float(np.mean(servers[trace.interval])) / ranks
+    each = servers[trace.interval]
+    return Seen(float(each.mean()) / ranks, bool(np.mean(each == np.median(each)) >= STEADY))
 
 
 def check_step_costs(trace: Trace, served: Trial, band: float) -> StepCostCheck | None:
@@ -56,7 +64,7 @@ def check_step_costs(trace: Trace, served: Trial, band: float) -> StepCostCheck 
     factor = math.exp(limit if end is None else brentq(error, 0.0, end, xtol=0.005))
     band = max(band, NARROWEST_BAND)
     return {
-        "replicas": served.replicas,
+        "replicas": None if served.deployment.autoscale else served.replicas,
         "latencies": list(latencies(0.0).values()),
         "fitted_to": metric,
         "factor": factor,
