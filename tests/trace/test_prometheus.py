@@ -110,6 +110,8 @@ def test_replies_as_people_save_them(prometheus, read):
         ((*RANGE, "--match", 'a="b"} or {c="d"'), "Cannot read --match"),
         (("--start", "2026-09-14 09:00"), "with its zone"),
         (("--start", "1h", "--end", "2h"), "not a range in the past"),
+        (("--end", "9999-12-31T23:59:59-12:00"), "not a range in the past"),
+        ((*RANGE, "--match", "a=\udc80"), "Cannot read --match"),
     ],
 )
 def test_never_a_thin_trace(prometheus, servecast, tmp_path, flags, message):
@@ -200,3 +202,15 @@ def test_a_failure_on_a_later_page(serve, servecast, tmp_path, monkeypatch, mess
     flags = (*RANGE, "--timeout", "1s", "-o", tmp_path)
     error = servecast("trace", "fetch", serve(answer)[0], *flags, status=2).err
     assert message in error and TOKEN not in error and not [*tmp_path.iterdir()]
+
+
+def test_a_server_that_the_pages_leave_out_is_noticed(serve, servecast, tmp_path):
+    both = reply([s for pod in "ab" for s in of_pod(vllm(traffic(0), SCRAPES), pod)], SCRAPES)
+    url, _ = serve(lambda asked: (200, {}, [json.dumps(GOOD if "start" in asked else both)]))
+    assert "lacks 1 of" in servecast("trace", "fetch", url, *RANGE, "-o", tmp_path, status=2).err
+
+
+def test_a_token_that_is_quoted_with_escapes_is_hidden(serve, servecast, tmp_path, monkeypatch):
+    monkeypatch.setenv(client.TOKEN_VARIABLE, token := "secret\\'\"word")
+    url, _ = serve(lambda _: (200, {}, [json.dumps(GOOD | {"warnings": [token]})]))
+    assert "secret" not in servecast("trace", "fetch", url, *RANGE, "-o", tmp_path, status=2).err

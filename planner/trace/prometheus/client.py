@@ -5,7 +5,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -48,7 +48,7 @@ class Query:
             name, equals, value = text.partition("=")
             if equals and re.fullmatch(r"[a-zA-Z_]\w*", name) and not value.startswith(('"', "~")):
                 text = f"{name}={json.dumps(value, ensure_ascii=False)}"
-            if not MATCHER.fullmatch(text):
+            if not (MATCHER.fullmatch(text) and text.isprintable()):
                 raise InputError(
                     f"Cannot read --match {text!r}. Give one label each time, as in "
                     "--match namespace=chat or --match 'pod=~\"llama-.*\"'."
@@ -109,7 +109,9 @@ class Prometheus:
         return response.status_code, body
 
     def _hidden(self, text: str) -> str:
-        return text.replace(self.token, "[token]") if self.token else text
+        """A message may quote the token with escapes added."""
+        pattern = r"\\*".join(map(re.escape, self.token.replace("\\", "")))
+        return re.sub(pattern, "[token]", text) if pattern else text
 
 
 def fetch_metrics(
@@ -122,8 +124,8 @@ def fetch_metrics(
     """Save the replies as JSON lines. Nothing is written unless they cover the whole range."""
     now, token = time.time(), token.strip()
     start, end = _instant(query.start, "--start", now), _instant(query.end, "--end", now)
-    if not start < end <= now + 1:
-        raise InputError(f"{date(start)} to {date(end)} is not a range in the past. Check --start.")
+    if not 0 <= start < end <= now + 1:
+        raise InputError("That is not a range in the past. Check --start and --end.")
     if not re.fullmatch(r"[!-~]*", token):
         raise InputError("The token has a space or a character that none has. Give it alone.")
     timeout_s = parse_duration(query.timeout, "--timeout")
@@ -142,7 +144,10 @@ def fetch_metrics(
         gzip.open(draft, "wt", 1) if path.suffix == ".gz" else draft.open("w") as file,
     ):
         prometheus = Prometheus(client, timeout_s, token)
-        asked, step = step, math.ceil(max(step, _scrape_s(prometheus, query, end)))
+        latest = _latest_counts(prometheus, query, end)
+        # Any other step would beat against the scrapes, in false bursts.
+        scrape_s = round(max(float(np.median(np.diff(each.times))) for each in latest))
+        asked, step = step, math.ceil(max(step, scrape_s))
         check_steps(step, (end - start) / step, "Give a --step")
         # Prometheus would repeat a sample for five minutes, and an outage would end in a burst.
         fresh = f"last_over_time({selector}[{math.ceil(FRESH * step)}s])"
@@ -156,6 +161,7 @@ def fetch_metrics(
             file.write(json.dumps(reply, separators=(",", ":")) + "\n")
             on_progress((last - start) / (end - start))
         _check_covered(series, start, end, step)
+        _check_servers(series, latest, start, end - step)
         intervals, notes = intervals_of(series, None)
     if query.step and step != asked:
         notes.append(f"--step was raised to {step} s: whole seconds, and no less than a scrape.")
@@ -193,23 +199,36 @@ def _instant(text: str, flag: str, now: float) -> int:
     )
 
 
-def _scrape_s(prometheus: Prometheus, query: Query, end: int) -> float:
-    """The usual time between samples. Any other step would beat against it, in false bursts."""
+def _latest_counts(prometheus: Prometheus, query: Query, end: int) -> list[Series]:
+    """The request counters' last samples, as they were scraped."""
     counts = query.selector(frozenset(names.ENDED))
     found = prometheus.ask("query", query=f"{counts}[{PROBE_S}s]", time=end)
-    gaps = [np.diff(each.times) for each in series_in(found) if len(each.times) > 1]
-    if not gaps:
+    if not (latest := [each for each in series_in(found) if len(each.times) > 1]):
         raise InputError(
             f"Prometheus has no request counters of vLLM or SGLang in the {PROBE_S // 60} minutes "
             f"up to {date(end)}. Check --end and --match, and that it scrapes the servers; SGLang "
             "needs --enable-metrics."
         )
-    return max(1, round(max(float(np.median(each)) for each in gaps)))
+    return latest
 
 
 def _pages(start: int, end: int, step: int) -> Iterator[tuple[int, int]]:
     for first in range(start, end + 1, PAGE_STEPS * step):
         yield first, min(first + (PAGE_STEPS - 1) * step, end)
+
+
+def _check_servers(series: list[Series], latest: list[Series], start: int, end: int) -> None:
+    """A proxy may leave a store out of a reply without marking it as partial."""
+
+    def addresses(found: Iterable[Series]) -> set[tuple[str | None, ...]]:
+        return {tuple(map(each.labels.get, names.ADDRESSES)) for each in found}
+
+    inside = (each for each in latest if ((start < each.times) & (each.times < end)).any())
+    if missing := addresses(inside) - addresses(series):
+        raise InputError(
+            f"Prometheus gave a partial reply: it lacks {len(missing):,} of the servers that "
+            "another query found. Query again once all of its stores answer."
+        )
 
 
 def _check_covered(series: list[Series], start: int, end: int, step: int) -> None:

@@ -167,7 +167,7 @@ def _numbers(times: Any, values: Any, name: str) -> tuple[Floats, Floats]:
         counts = np.fromiter(
             (float("nan" if v is None else v) for v in values), float, len(seconds)
         )
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InputError(
             f"The samples of {name} are not pairs of a time and a number. Save the reply again."
         ) from None
