@@ -9,7 +9,7 @@ from planner.deployment.slo import Objective
 from planner.manifests.fleet import Fleet, pool_name
 from planner.manifests.kubernetes import FLEET_LABEL, POOL_LABEL, named
 from planner.manifests.queries import METRICS, labels, scaled_on
-from planner.metrics.results import BACKLOG
+from planner.metrics.results import BACKLOG, objective_of
 from planner.sizing.results import CapacityPlan
 
 Rule = dict[str, Any]
@@ -102,7 +102,7 @@ def _load(fleet: Fleet, plan: CapacityPlan) -> Iterator[Rule]:
 
 def _objectives(plan: CapacityPlan) -> list[Objective]:
     rows = (row for row in plan["recommended"]["predicted"]["slo"] if row["slo"] != BACKLOG)
-    return list(dict.fromkeys(Objective.parse(row["slo"], row.get("window_s")) for row in rows))
+    return list(dict.fromkeys(map(objective_of, rows)))
 
 
 def _is_watched(fleet: Fleet, objective: Objective) -> bool:

@@ -73,7 +73,7 @@ def shared_memory(replay: Replay) -> Iterator[Notice]:
             "Cache hits are replayed on one common text, which takes KV memory once. If each "
             "request hits a history of its own, as in chats and agents, the fullest moment needs "
             f"about {used / own:.0%} of this fleet's KV cache.",
-            "Size on a request log, or compare with --prefix-hit-rate 0.",
+            "A plan's figure in bursts allows for that. A request log would settle it.",
             "memory",
             "cache hits on one common text, without which KV memory would run out",
         )

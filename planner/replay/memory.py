@@ -20,6 +20,8 @@ _LOADING = {"aside": ASIDE, "by-layer": BY_LAYER, "before-step": BEFORE_STEP}
 def kv_settings(trace: Trace, pool: Deployment, room: Capacity) -> KvSettings:
     host = host_pool(pool)
     blocks = UNLIMITED // room.plan.block_size if room.blocks is None else room.blocks
+    if room.blocks and pool.enable_prefix_caching and _hits_own_histories(trace):
+        blocks = min(blocks, _as_if_unshared(trace, room, blocks))
     return KvSettings(
         blocks=max(0, blocks - 1),  # less the null block
         prefix_caching=pool.enable_prefix_caching,
@@ -30,6 +32,20 @@ def kv_settings(trace: Trace, pool: Deployment, room: Capacity) -> KvSettings:
         loading=_LOADING[host.loading] if host else ASIDE,
         **asdict(room.plan),
     )
+
+
+def _hits_own_histories(trace: Trace) -> bool:
+    return bool(trace.has_counted_hits and trace.metered and trace.metered.own_histories)
+
+
+def _as_if_unshared(trace: Trace, room: Capacity, blocks: int) -> int:
+    """The blocks in which as many requests fit on one text, as in `blocks` with a copy each."""
+    shared, stay = shared_tokens(trace), trace.output_tokens.astype(float)
+    assert shared is not None
+    text = float(np.average(shared, weights=stay))
+    held = float(np.average(trace.prompt_tokens + stay / 2, weights=stay))
+    longest = room.plan.blocks_for(int((trace.prompt_tokens + stay).max())) + 1  # and a null block
+    return room.plan.blocks_for(round(text)) + max(round(blocks * (1 - text / held)), longest)
 
 
 def prefix_ids(trace: Trace, pool: Deployment) -> PrefixIds:

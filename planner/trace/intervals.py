@@ -98,6 +98,7 @@ class Metered:
     intervals: Intervals
     seed: int
     shape: Shape = field(default_factory=Shape)
+    own_histories: bool = False  # whether hits take KV memory for each request, as chats' do
 
 
 def check_steps(step_s: float, count: float, remedy: str) -> None:

@@ -24,7 +24,7 @@ def resample(trace: Trace, seed: int | None = None, burstiness: float = 1.0) -> 
 
     `burstiness` is the CV of the gaps within an interval, and 1 is Poisson. Without a `seed`,
     the requests stay the same and only their times change. Where the spread of lengths is unknown
-    too, it widens with `burstiness`.
+    too, it widens with `burstiness`, and hits are then taken to share no memory.
     """
     assert trace.metered, "the trace was not synthesized from intervals"
     made = trace.metered
@@ -51,7 +51,7 @@ def synthesize(intervals: Intervals, seed: int, burstiness: float = 1.0) -> Trac
         output.astype(np.int32),
         format=intervals.format,
         synthesized=True,
-        metered=Metered(intervals, seed),
+        metered=Metered(intervals, seed, own_histories=burstiness > 1),
         interval=interval,
     )
     if not intervals.has_lengths:

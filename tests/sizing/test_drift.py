@@ -1,6 +1,7 @@
 """`plans check` finds the change that was made, and plans from metrics say what they rest on."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,11 +9,16 @@ import pytest
 
 import planner
 from benchmarks.exporter import Served, of_pod, reply, vllm
+from planner.cost.profile import Cost
+from planner.cost.step import StepCost
 from planner.deployment.slo import Objective
+from planner.engines import deploy
 from planner.metrics.measured import judge_measured
+from planner.replay import replay
 from planner.trace.options import Shape
 from planner.trace.read import read_trace
 from planner.trace.shape import reshape
+from planner.trace.synthesis import resample
 
 SLO = ["ttft.p99=250ms", "tpot.p99=25ms"]
 LIMITS = {"max_num_seqs": 64, "max_num_batched_tokens": 2048}
@@ -208,6 +214,18 @@ def test_counted_hits_do_not_crowd_one_replica_and_their_memory_is_named():
     assert routed["ttft_ms"]["p50"] == pytest.approx(plain["ttft_ms"]["p50"], rel=0.1)
     assert plain["prefix_hit_rate"] == pytest.approx(0.8, abs=0.02)
     assert ["KV memory" in str(each["guesses"]) for each in (routed, plain)] == [True, False]
+
+
+def test_the_stress_holds_as_many_requests_as_unshared_histories_would():
+    usage = b"start_time,end_time,requests,input_tokens,cached_tokens,output_tokens\n"
+    trace = read_trace(usage + b"1790000040,1790000100,600,1200000,960000,60000\n")
+    fleet = deploy({"enable_prefix_caching": True, "kv_cache_tokens": 100_000})
+    slow, stressed = Cost.given(StepCost.parse("base_ms=500")), resample(trace, burstiness=1.01)
+    shared, own, none = (
+        replay(each, fleet, slow).requests["batch_size_at_first_token"].mean()
+        for each in (trace, stressed, replace(trace, prefixes=None))
+    )
+    assert shared > 2 * none and own == pytest.approx(none, rel=0.2)
 
 
 def test_what_the_new_trace_cannot_show_is_named():

@@ -29,7 +29,7 @@ def next_step_of_rule(found: PlanCheck, planned: PlannedRule, careful: Trial) ->
     if needed and needed.replicas > most.replicas and planned.holds(careful, needed.replicas):
         raised = f"Raise its max from {most.replicas:,} to {_size(needed)}."
         return _step(found, "add replicas", f"The scaling rule {why}. {raised}", needed)
-    again = "Run `servecast plan --search autoscale` on this trace, for a new floor and target."
+    again = "Run `servecast plan --search autoscale` on this trace, for a new rule."
     return _step(found, "plan again", f"The scaling rule {why}. {again}", None)
 
 
