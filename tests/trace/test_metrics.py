@@ -475,8 +475,3 @@ def test_usage_that_would_mislead(read, logs):
         read(minutes("ts,requests,input_tokens,output_tokens", "100,500,50"))
     page = (logs / "completions_usage.json").read_text().replace("false", "true", 1)
     assert "it has more" in said(read(page))
-
-
-def test_a_time_too_large_for_a_float_is_refused(read):
-    with pytest.raises(InputError, match="not pairs of a time and a number"):
-        read(saved().replace(f"[{START}.0", f"[{'9' * 400}", 1))

@@ -187,6 +187,7 @@ FAILURES = {
     "Cannot query": lambda: (200, {"Content-Length": "99"}, ["{"]),
     "bad [token]": lambda: (422, {}, [json.dumps({"status": "error", "error": f"bad {TOKEN}"})]),
     "partial reply": lambda: (200, {}, [json.dumps(GOOD | {"warnings": [f"down: {TOKEN}"]})]),
+    "not pairs": lambda: (200, {}, [json.dumps(GOOD).replace(f"{START}.0", "9" * 400, 1)]),
     "within 1 s": lambda: (200, {}, drip()),
 }
 
