@@ -24,7 +24,7 @@ lint: .venv/.dev
 profiles: .venv/.base
 	$(BIN)/python -m calibration.bundle $(SERVECAST_REFERENCE_DATA)
 
-# `profiles` rewrites the computed tables of docs/accuracy.md, and the tests check the others.
+# `profiles` refits everything and rewrites the computed tables of docs/accuracy.md, and the tests check the others.
 accuracy: profiles .venv/.dev
 	SERVECAST_EVERY_SPLIT=1 SERVECAST_REFERENCE_DATA=$(SERVECAST_REFERENCE_DATA) $(BIN)/pytest -s \
 		tests/serving/test_accuracy.py tests/serving/test_refine.py tests/catalog/test_kv_capacity.py
