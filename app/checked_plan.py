@@ -6,7 +6,6 @@ from dataclasses import replace
 import streamlit as st
 
 from app import controls, gate, links, plan, profiles, scenario, session, ui
-from app.settings import DRAWING, SHAPING
 from planner.errors import InputError
 from planner.report import drift, wording
 from planner.sizing.drift.check import check_plan
@@ -20,7 +19,10 @@ def show(saved: CapacityPlan) -> None:
             return
         gate.notes()
         controls.row(controls.trace, lambda: gate.upload_log("newer log"))
-        served_by = st.number_input(
+        left, right = st.columns(2, gap="xsmall")
+        with left:
+            controls.control("rate_scale", step=0.25)
+        served_by = right.number_input(
             "Replicas that served it",
             1,
             100_000,
@@ -41,9 +43,8 @@ def _check(saved: CapacityPlan, served_by: int | None) -> None:
     if problems := [*problems, *links.checked(saved["recommended"]["settings"])[1]]:
         raise InputError(" ".join(dict.fromkeys(problems)))
     state = replace(session.current().state, profile=planned.profile, step_cost=planned.step_cost)
-    state = state.changed(dict.fromkeys(("rate_scale", *SHAPING, *DRAWING)))
     traffic, origin = scenario.Traffic.of(state), scenario.origin(state)
-    ui.text("", "The trace is read and cut as on the Traces page, with no traffic multiple.")
+    ui.text("", "The trace is read, cut and scaled as in What-if. The command below says how.")
     key = repr(("check", saved["name"], saved["created"], traffic.key, origin, served_by))
     key += profiles.version(state)
     if not (found := scenario.recalled(key)) and st.button("Check", "check", type="primary"):

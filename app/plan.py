@@ -99,7 +99,7 @@ def _draw(block: Block, height: int = 240) -> None:
 def _candidates(candidates: Sequence[Candidate], table: Block, asked: Callable[[], Read]) -> None:
     for index, (fleet, cells) in enumerate(zip(candidates, table.body, strict=True)):
         _, layout, limits, cost, outcome = cells
-        with st.container(horizontal=True, vertical_alignment="center"):
+        with st.container(horizontal=True, wrap=False, vertical_alignment="center"):
             chosen = fleet["role"] == "recommended"
             pressed = st.button(
                 "What-if", f"candidate {index}", type="primary" if chosen else "secondary"

@@ -28,7 +28,7 @@ from planner.replay import explains_quickly
 from planner.report.escape import as_argument
 from planner.sizing import evidence, whatif
 from planner.sizing.question import Origin, Question, as_flags
-from planner.sizing.results import ExaminedFleet, Headroom, TrafficSummary
+from planner.sizing.results import ExaminedFleet, Explanation, Headroom, TrafficSummary
 from planner.trace.options import ReadOptions, Shape
 from planner.trace.preview import preview
 from planner.trace.read import read_trace
@@ -154,7 +154,7 @@ class WhatIf:
     def _replay_key(self) -> str:
         return repr((self.traffic.key, self.deployment, self.cost))
 
-    @property
+    @cached_property
     def key(self) -> str:
         return repr((self._replay_key, self.question, self.origin))
 
@@ -163,8 +163,15 @@ class WhatIf:
         """Whether what takes more than one plain replay should wait until it is asked for."""
         return not explains_quickly(self.traffic.load(), self.deployment)
 
-    def examine(self, explain: bool) -> ExaminedFleet:
-        return _examine(self.key, explain, self)
+    @property
+    def _verdict_key(self) -> str:
+        return repr((self._replay_key, self.question.objectives()))
+
+    def examine(self) -> ExaminedFleet:
+        return _examine(self.key, self)
+
+    def explain(self) -> Explanation:
+        return _explain(self._verdict_key, self)
 
     @contextmanager
     def headroom(self) -> Iterator[Callable[[], Headroom]]:
@@ -183,8 +190,8 @@ class WhatIf:
                 session.current()  # where Streamlit ends a run that the visitor has moved on from
             return job.result()
 
-        key = repr((self._replay_key, self.question.objectives()))
-        job = pool.submit(_headroom, key, self, self.traffic.load(), tick)
+        met = self.examine()["met"]
+        job = pool.submit(_headroom, self._verdict_key, self, self.traffic.load(), met, tick)
         try:
             yield result
         finally:
@@ -198,13 +205,21 @@ class WhatIf:
 
 
 @keep_result
-def _examine(key: str, explain: bool, _of: WhatIf) -> ExaminedFleet:
-    return whatif.examine(_of.traffic.load(), _of.question, _of.costs, _of.origin, explain)
+def _examine(key: str, _of: WhatIf) -> ExaminedFleet:
+    return whatif.examine(_of.traffic.load(), _of.question, _of.costs, _of.origin)
 
 
 @keep_result
-def _headroom(key: str, _of: WhatIf, _trace: Trace, _tick: Callable[[], None]) -> Headroom:
-    return whatif.headroom(_trace, _of.question, _of.costs, _tick)
+def _explain(key: str, _of: WhatIf) -> Explanation:
+    checks = _of.examine()["predicted"]["slo"]
+    return whatif.explain(_of.traffic.load(), _of.question, _of.costs, checks)
+
+
+@keep_result
+def _headroom(
+    key: str, _of: WhatIf, _trace: Trace, _met: bool, _tick: Callable[[], None]
+) -> Headroom:
+    return whatif.headroom(_trace, _of.question, _of.costs, _met, _tick)
 
 
 @keep_result

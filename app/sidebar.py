@@ -26,7 +26,11 @@ ELSEWHERE = {
     *("model", "gpu", "rate_scale", "spare", "minimize", "host_memory", *SEARCHED, *READING),
     *(name for names in TOPICS.values() for name in names),
 }
-FOUND_BY_A_SEARCH = (*SEARCHED, *LAYOUT, "router", "kv_offloading_size")
+WHEN_SEARCHING = {
+    **dict.fromkeys(SEARCHED, "searched"),
+    **dict.fromkeys(LAYOUT, "searched, for experts"),
+    **dict.fromkeys(("router", "kv_offloading_size"), "searched, for shared prefixes"),
+}
 PRICES_IN_A_ROW = 3
 EXAMPLES = {"autoscale": "min=1,max=8,target=32", "window": "10m:20m", "busiest": "10m"}
 
@@ -50,9 +54,8 @@ def show(searching: bool = False) -> None:
 
 
 def _field(name: str, searching: bool) -> None:
-    found = searching and name in FOUND_BY_A_SEARCH
     unset = f"such as {EXAMPLES[name]}" if name in EXAMPLES else "default"
-    control(name, "searched" if found else unset, searching=searching)
+    control(name, WHEN_SEARCHING.get(name, unset) if searching else unset, searching=searching)
 
 
 def _topic(topic: str, names: Sequence[str], searching: bool) -> None:

@@ -12,6 +12,7 @@ import httpx
 from playwright.sync_api import Browser, Page, sync_playwright
 
 PATIENCE_S = 120  # the simulator may have to compile first
+SERVECAST = [sys.executable, "-c", "from planner.cli.main import main; main()"]
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 
 
@@ -20,8 +21,7 @@ def dashboard(*arguments: str, env: Mapping[str, str] | None = None) -> Iterator
     """Yield the address of `servecast dashboard` on a free port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    run = [sys.executable, "-c", "from planner.cli.main import main; main()"]
-    server = subprocess.Popen([*run, "dashboard", "--port", str(port), *arguments], env=env)
+    server = subprocess.Popen([*SERVECAST, "dashboard", "--port", str(port), *arguments], env=env)
     url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + PATIENCE_S
     try:
         while not _answers(url):

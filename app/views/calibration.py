@@ -196,8 +196,7 @@ def _coverage(profile: Profile) -> None:
         return
     state = session.current().state
     try:
-        what_if = WhatIf.of(state)
-        fleet = what_if.examine(explain=not what_if.is_long)
+        fleet = WhatIf.of(state).examine()
     except InputError as error:
         ui.notice("warning", f"The What-if fleet cannot be replayed. {error}")
         return

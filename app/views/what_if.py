@@ -1,7 +1,8 @@
 """One fleet on one trace, replayed whenever a control moves."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import streamlit as st
 
@@ -15,66 +16,75 @@ from planner.errors import InputError
 from planner.metrics.results import AutoscalerUse, LabelledAttribution
 from planner.report import agents, autoscaling, charts, findings, replay_charts, wording
 from planner.simulator.run import is_compiled
-from planner.sizing.results import ExaminedFleet, Headroom, SlowestRequest
+from planner.sizing.results import ExaminedFleet, Explanation, Headroom, SlowestRequest
 
 LENGTHS_S = (0.5, 1.0, 2.0, 5.0, 10.0)
 
 
+class Baseline(NamedTuple):
+    fleet: ExaminedFleet | None = None
+    explanation: Explanation | None = None
+    headroom: Headroom | None = None
+
+
 def page() -> None:
+    """The verdict takes one plain replay, and is drawn before anything else is worked out."""
     visitor = session.current()
     sidebar.show()
     gate.check()
     what_if = WhatIf.of(visitor.state)
     top, notes = st.container(), st.container()
-    in_full = not what_if.is_long or st.session_state.get("in full") == what_if.key
     if not is_compiled():
         with (
             notes,
             st.spinner("Compiling the simulator. This happens once, and takes some seconds."),
         ):
-            what_if.examine(in_full)
-    fleet = what_if.examine(in_full)
+            what_if.examine()
+    fleet = what_if.examine()
+    in_full = not what_if.is_long or st.session_state.get("in full") == what_if.key
     with notes:
-        before, headroom_before = _baseline(what_if, in_full)
+        before = _baseline(what_if, in_full)
         _beside_the_search(visitor.state, fleet)
         ui.warnings(fleet["predicted"]["warnings"])
     with top:
-        figures = _heading(what_if, fleet)
-    pending = "replaying other loads" if in_full else "not replayed yet"
-    _verdict(figures, fleet, None, before, headroom_before, pending)
+        show_verdict = partial(_verdict, _heading(what_if, fleet), fleet, before)
     if not in_full:
-        _in_brief(what_if, fleet, before)
+        show_verdict(pending="not replayed yet")
+        _offer_the_rest(what_if)
+        _latency(what_if, fleet, before.fleet)
+        _details(fleet)
         return
+    show_verdict(pending="replaying other loads")
     with what_if.headroom() as headroom:
-        _evidence(what_if, fleet, before)
-        _verdict(figures, fleet, headroom(), before, headroom_before)
+        _latency(what_if, fleet, before.fleet)
+        why = what_if.explain()
+        _evidence(what_if, fleet, why, before.explanation)
+        fleet["predicted"]["longest_wait_ms"] = why["longest_wait_ms"]
+        _details(fleet)
+        show_verdict(why, headroom())
 
 
-def _in_brief(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
+def _offer_the_rest(what_if: WhatIf) -> None:
     ui.text(
         "",
         "The verdict is of the whole trace. On one this long, headroom and the causes of latency "
         "take about a dozen times longer. The busiest stretch, on the Traces page, is quicker.",
     )
-    asked = {"in full": what_if.key}
-    st.button(
-        "Find headroom and causes", "explain", on_click=st.session_state.update, args=(asked,)
-    )
-    _latency(what_if, fleet, before)
-    _details(fleet)
+    ask = partial(st.session_state.update, {"in full": what_if.key})
+    st.button("Find headroom and causes", "explain", on_click=ask)
 
 
-def _evidence(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
-    _latency(what_if, fleet, before)
+def _evidence(
+    what_if: WhatIf, fleet: ExaminedFleet, why: Explanation, before: Explanation | None
+) -> None:
     ui.heading("Load over time")
     if what_if.deployment.autoscale:
-        ui.chart(autoscaling.chart(fleet["series"], {}), 280)
+        ui.chart(autoscaling.chart(why["series"], {}), 280)
     levels = [n for n in replay_charts.LEVELS if n != "kv_use" or fleet["predicted"]["kv_use"]]
-    ui.side_by_side([replay_charts.level_over_time(name, fleet, before) for name in levels], 190)
-    if fleet["attribution"] and fleet["slowest"]:
-        _tail(fleet["attribution"])
+    ui.side_by_side([replay_charts.level_over_time(name, why, before) for name in levels], 190)
+    if why["attribution"] and fleet["slowest"]:
+        _tail(why["attribution"])
         _steps(what_if, fleet["slowest"], fleet["predicted"].get("autoscaler"))
-    _details(fleet)
 
 
 def _heading(what_if: WhatIf, fleet: ExaminedFleet) -> Any:
@@ -141,37 +151,37 @@ def _beside_the_search(state: State, fleet: ExaminedFleet) -> None:
         ui.text("", f"The Size page adds margins ({asked}). This verdict is without them.")
 
 
-def _baseline(now: WhatIf, in_full: bool) -> tuple[ExaminedFleet | None, Headroom | None]:
-    """Its figures and headroom. It is judged by today's SLO, so that the two can be compared."""
+def _baseline(now: WhatIf, in_full: bool) -> Baseline:
+    """It is judged by today's SLO, so that the two can be compared."""
     if not (baseline := session.current().baseline):
-        return None, None
+        return Baseline()
     try:
         pinned = WhatIf.of(replace(baseline, slo=now.state.slo, slo_window=now.state.slo_window))
-        fleet, limits = pinned.examine(in_full), None
-        if in_full:
+        found = Baseline(pinned.examine())
+        if in_full and (now.is_long or not pinned.is_long):
             with pinned.headroom() as headroom:
-                limits = headroom()
+                found = Baseline(found.fleet, pinned.explain(), headroom())
     except InputError as error:
         ui.notice("warning", f"The baseline cannot be shown. {error}")
-        return None, None
+        return Baseline()
     changed = ", ".join(changes(now, pinned)) or "nothing has changed yet"
     ui.notice("info", f"Against the baseline, drawn in grey: {changed}.")
-    return fleet, limits
+    return found
 
 
 def _verdict(
     place: Any,
     fleet: ExaminedFleet,
-    headroom: Headroom | None,
-    before: ExaminedFleet | None,
-    headroom_before: Headroom | None,
+    before: Baseline,
+    why: Explanation | None = None,
+    headroom: Headroom | None = None,
     pending: str = "",
 ) -> None:
-    served = fleet["predicted"]["requests"]["completed"]
+    cause = why["attribution"]["sentence"] if why and why["attribution"] else ""
     with place.container():
-        ui.tiles(verdict.tiles(fleet, headroom, before, headroom_before, pending))
-        cause = (fleet["bottleneck"] or "") if served else "No request could be served."
-        ui.text(cause, verdict.basis(fleet, headroom))
+        ui.tiles(verdict.tiles(fleet, headroom, before.fleet, before.headroom, pending))
+        served = fleet["predicted"]["requests"]["completed"]
+        ui.text(cause if served else "No request could be served.", verdict.basis(fleet, headroom))
 
 
 def _latency(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None) -> None:
@@ -184,9 +194,12 @@ def _latency(what_if: WhatIf, fleet: ExaminedFleet, before: ExaminedFleet | None
 def _tail(causes: LabelledAttribution) -> None:
     ui.heading("Where the tail comes from", "Mean time of the median and the slowest requests.")
     splits = {"ttft": causes["ttft"], "tpot": causes.get("tpot"), "e2e": causes["e2e"]}
-    for metric, split in splits.items():
-        if split:
-            ui.chart(charts.attribution(split, causes["labels"], replay_charts.NAMES[metric]), 185)
+    drawn = [
+        charts.attribution(split, causes["labels"], replay_charts.NAMES[metric], columns=1)
+        for metric, split in splits.items()
+        if split
+    ]
+    ui.side_by_side(drawn, 270)
 
 
 @st.fragment

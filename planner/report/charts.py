@@ -228,7 +228,9 @@ def schedule(scaling: ScalingSchedule, fixed: int) -> Any:
     return needed + level(fixed, "the fleet to buy")
 
 
-def attribution(split: LatencyBreakdown, labels: Mapping[str, str], title: str) -> Any:
+def attribution(
+    split: LatencyBreakdown, labels: Mapping[str, str], title: str, columns: int = 3
+) -> Any:
     """Where the time of the median and the slowest requests went. A part keeps its colour."""
     groups = {"Median": split["median"], "Slowest 1%": split["slowest"]}
     least = sum(split["slowest"].values()) / 200
@@ -240,7 +242,7 @@ def attribution(split: LatencyBreakdown, labels: Mapping[str, str], title: str) 
     ]
     colours = dict(zip(labels, PART_COLOURS, strict=False))
     scale = alt.Scale(domain=[labels[part] for part in shown], range=[colours[p] for p in shown])
-    legend = alt.Legend(orient="bottom", columns=3, columnPadding=30, title=None)
+    legend = alt.Legend(orient="bottom", columns=columns, columnPadding=30, title=None)
     return (
         panel(rows, title, WIDE - 40, 60)
         .mark_bar()

@@ -105,7 +105,7 @@ def chart(found: Frontier, by_gpu: bool) -> Any:
         alt.Shape(
             "verdict:N",
             scale=shapes,
-            legend=alt.Legend(**legend, columns=1, symbolFillColor=GUIDE),
+            legend=alt.Legend(**legend, columns=1, symbolFillColor=GUIDE, symbolStrokeWidth=0),
         ),
         opacity=alt.condition("datum.joined", alt.value(1), alt.value(0.3)),
         tooltip=[

@@ -10,7 +10,7 @@ from planner.deployment.slo import Objective
 from planner.metrics.results import StepTimeline
 from planner.report.charts import Datum, chart_of, level, panel, time_axis
 from planner.report.theme import COLOURS, GUIDE, LIMIT
-from planner.sizing.results import ExaminedFleet
+from planner.sizing.results import ExaminedFleet, Explanation
 
 NAMES = {
     "ttft": "Time to first token",
@@ -70,7 +70,7 @@ def _lookup(labels: dict[float, str]) -> str:
     return "".join(f"datum.value == {key} ? '{text}' : " for key, text in labels.items()) + "''"
 
 
-def level_over_time(name: str, fleet: ExaminedFleet, baseline: ExaminedFleet | None) -> Any:
+def level_over_time(name: str, fleet: Explanation, baseline: Explanation | None) -> Any:
     """One of `LEVELS`."""
     both: Any = [each["series"] if each else {"time_s": [], name: []} for each in (fleet, baseline)]
     unit, x = time_axis(max(time for series in both for time in series["time_s"]))

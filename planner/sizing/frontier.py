@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import TypedDict
 
 from planner.cost.select import Costs
+from planner.deployment import flag
 from planner.deployment.slo import Objective
 from planner.errors import InputError
 from planner.metrics.buckets import check_scope
-from planner.metrics.notices import guesses, sentences
+from planner.metrics.notices import Code, Notice, guesses, sentences
 from planner.metrics.results import BACKLOG
 from planner.sizing.design import Design
 from planner.sizing.fleets import FleetDescriber
@@ -52,7 +53,8 @@ def frontier(
     progress: Callable[[float], None] = lambda done: None,
 ) -> Frontier:
     """At the central step cost, with no margins, and with the engine's limits unless given."""
-    settings = {k: v for k, v in question.settings.items() if k not in ("replicas", "autoscale")}
+    sized = [name for name in ("replicas", "autoscale") if question.settings.get(name)]
+    settings = {k: v for k, v in question.settings.items() if k not in sized}
     words = [word for word in question.search if word != "autoscale"]
     question = replace(question, settings=settings, search=words, reserved_price=())
     for objective in question.objectives():
@@ -65,6 +67,7 @@ def frontier(
     left_out = [f"There is no price for {name}. Give one with --price." for name in names]
     if not designs:
         raise InputError(" ".join(left_out))
+    left_out += [f"{flag(name)}, since each curve is of several fixed sizes." for name in sized]
     if len(designs) > MOST_FAMILIES:
         raise InputError(f"That is over {MOST_FAMILIES} layouts. Compare fewer GPUs or settings.")
     describer, points = FleetDescriber(trace, question, origin), list[tuple[Trial, FrontierPoint]]()
@@ -80,6 +83,10 @@ def frontier(
         points, key=lambda p: (not p[1]["fleet"]["met"], p[1]["cost_per_million_tokens"])
     )
     notices = [*describer.notices(cheapest[0]), *space.untried]
+    fleets = [point["fleet"] for _, point in points]
+    if len({fleet["gpu"] for fleet in fleets}) > 1 and any(f["price_is_example"] for f in fleets):
+        text = "GPU types were compared at example prices."
+        notices.append(Notice(Code.EXAMPLE_PRICES, text, "Give your own with --price."))
     return {
         "points": [point for _, point in points],
         "left_out": [*left_out, *space.left_out],

@@ -438,12 +438,15 @@ class SlowestRequest(TypedDict):
 class ExaminedFleet(PredictedFleet):
     """What the dashboard shows of one fleet."""
 
-    attribution: LabelledAttribution | None
-    bottleneck: str | None  # a sentence, about the latency that misses if one does
-    series: dict[str, list[Any]]
     distributions: dict[str, list[Quantile]]  # by metric
     slowest: SlowestRequest | None
     largest_step: dict[str, int]  # by the fields of a profile's coverage
+
+
+class Explanation(TypedDict):
+    attribution: LabelledAttribution | None  # its sentence is of the latency that misses, if any
+    series: dict[str, list[Any]]
+    longest_wait_ms: float
 
 
 class Headroom(TypedDict):

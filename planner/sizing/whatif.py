@@ -8,6 +8,8 @@ import numpy as np
 from planner.cost.select import Costs
 from planner.deployment.slo import METRICS
 from planner.metrics.attribution import labelled_attribution
+from planner.metrics.groups import waits_ms
+from planner.metrics.results import SloRow
 from planner.metrics.samples import Samples, samples
 from planner.metrics.series import series
 from planner.replay import Replay
@@ -17,6 +19,7 @@ from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Origin, Question
 from planner.sizing.results import (
     ExaminedFleet,
+    Explanation,
     Headroom,
     Quantile,
     SlowestRequest,
@@ -33,25 +36,13 @@ SLOWER = np.array(
 )
 
 
-def examine(
-    trace: Trace, question: Question, costs: Costs, origin: Origin, explain: bool = True
-) -> ExaminedFleet:
-    """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size.
-
-    Without `explain` it has no attribution and no series, and a long replay is much faster.
-    """
+def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> ExaminedFleet:
+    """The fleet of `question.settings` as a plan would describe it, with evidence of fixed size."""
     trial, describer = _trial(question, costs), FleetDescriber(trace, question, origin)
-    result = describer.replay(trial, explain=explain)
-    fleet, _ = describer.describe_replay(trial, result)
-    of_sessions = {str(each) for each in question.objectives() if each.of_sessions}
-    checks = [check for check in fleet["predicted"]["slo"] if check["slo"] not in of_sessions]
-    totals = result.measured.totals
-    causes = labelled_attribution(result, checks) if explain else None
+    result = describer.replay(trial)
+    fleet, totals = describer.describe_replay(trial, result)[0], result.measured.totals
     return {
         **fleet,
-        "attribution": causes,
-        "bottleneck": causes["sentence"] if causes else None,
-        "series": series(result, POINTS) if explain else {},
         "distributions": {m: _distribution(samples(result, m).served()) for m in METRICS},
         "slowest": _slowest(result),
         "largest_step": {
@@ -64,15 +55,28 @@ def examine(
     }
 
 
-def headroom(trace: Trace, question: Question, costs: Costs, tick: Callable[[], None]) -> Headroom:
+def explain(trace: Trace, question: Question, costs: Costs, checks: list[SloRow]) -> Explanation:
+    """Why it fared as `checks` say. This replay takes three times as long, so it comes second."""
+    result = FleetDescriber(trace, question, Origin()).replay(_trial(question, costs), explain=True)
+    of_sessions = {str(each) for each in question.objectives() if each.of_sessions}
+    checks = [check for check in checks if check["slo"] not in of_sessions]
+    return {
+        "attribution": labelled_attribution(result, checks),
+        "series": series(result, POINTS),
+        "longest_wait_ms": float(waits_ms(result).max()),
+    }
+
+
+def headroom(
+    trace: Trace, question: Question, costs: Costs, met: bool, tick: Callable[[], None]
+) -> Headroom:
     """The multiple of the traffic to which the fleet holds, and whether its verdict is safe.
 
-    `tick` is called after each replay, and may raise to stop them.
+    `met` is that verdict. `tick` is called after each replay, and may raise to stop them.
     """
     trial, evaluator = _trial(question, costs), Evaluator(trace, question.objectives())
     search = Search(evaluator, [trial.design], lambda trials: map(evaluator.run, trials), tick=tick)
-    met = search.outcome(trial).met
-    holds, breaks = search.load_limits(trial)
+    holds, breaks = search.breaking_load(trial) if met else search.load_limits(trial)
     other_end = replace(trial, conditions=Conditions(band_position=1.0 if met else -1.0))
     steady = search.outcome(other_end).met == met if trial.design.cost.band else None
     sessions = None

@@ -9,7 +9,7 @@ from planner.engines import deploy
 from planner.metrics.steps import steps_between
 from planner.report.wording import ms
 from planner.sizing.question import Origin, Question
-from planner.sizing.whatif import examine
+from planner.sizing.whatif import examine, explain
 from planner.trace.read import read_trace
 from planner.trace.shape import overlay
 from tests.app import samples
@@ -115,8 +115,10 @@ def test_a_long_trace_gets_its_verdict_first_and_the_rest_on_request(
 def test_the_evidence_does_not_grow_with_the_trace(log):
     question = Question({"model": "llama-3.1-8b", "gpu": "h100", "replicas": 64}, ["ttft.p99=1s"])
     small, large = (
-        len(json.dumps(examine(overlay(read_trace(log), n), question, Costs(), Origin())))
-        for n in (1, 20)
+        len(
+            json.dumps([examine(t, question, Costs(), Origin()), explain(t, question, Costs(), [])])
+        )
+        for t in (overlay(read_trace(log), n) for n in (1, 20))
     )
     assert large < 1.5 * small
 
