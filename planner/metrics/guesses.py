@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+from planner.catalog.memory import GIB
 from planner.cost.evidence import SERVED_GPUS
 from planner.cost.profile import Cost
 from planner.deployment import Deployment
+from planner.engines import capacity
+from planner.engines.kv_plan import layout_of
 from planner.metrics.notices import Code, Notice, passed_on
 from planner.replay import Replay
 from planner.trace.growth import INFERRED
@@ -14,6 +17,8 @@ from planner.trace.trace import Trace
 
 DECISIVE_REUSE = 0.4  # of all tokens, in and out
 NOTABLE_HITS = 0.15  # of the tokens that a running request holds
+MEMORY_ERROR_GIB = 0.8  # the most by which a KV cache was overestimated, against start-up logs
+THIN_CACHE_GIB = 3 * MEMORY_ERROR_GIB
 
 STATE_REUSE = (
     "Log cached tokens or prefix hashes, or give your servers' --prefix-hit-rate (0 for none)."
@@ -32,6 +37,22 @@ def unchecked_gpus(cost: Cost) -> Iterator[Notice]:
                 "Before you buy, rent one and run `servecast calibrate endpoint` on it.",
                 profile.gpu,
                 f"step costs for {profile.gpu} that were never checked against a real server",
+            )
+
+
+def thin_cache(deployment: Deployment) -> Iterator[Notice]:
+    """The cache is what the weights leave, so a small one has all of the estimate's error."""
+    for pool in filter(None, (deployment, deployment.prefill_pool)):
+        if pool.kv_size_is_stated or not (tokens := capacity(pool).tokens):
+            continue
+        if (gib := tokens * layout_of(pool).token_bytes / GIB) < THIN_CACHE_GIB:
+            yield Notice(
+                Code.THIN_CACHE,
+                f"The model barely fits, leaving {gib:.1f} GiB of each GPU for the KV cache. That "
+                f"estimate can be {MEMORY_ERROR_GIB} GiB too high, so a real server may hold far "
+                "fewer tokens, or not start.",
+                "Start one and give its log to --from-server, or spread the model over more GPUs.",
+                guess="a KV cache so small that the error of its size matters",
             )
 
 

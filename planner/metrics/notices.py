@@ -20,6 +20,7 @@ class Code(IntEnum):
     REUSE_UNKNOWN = auto()
     REUSE_INFERRED = auto()
     GPU_UNCHECKED = auto()
+    THIN_CACHE = auto()
     SYNTHETIC = auto()
     SYNTHESIZED = auto()  # from metrics or usage buckets
     # It has less margin, or covers less, than it seems to.

@@ -37,7 +37,7 @@ def warnings(replay: Replay) -> list[Notice]:
         *contradictions(replay),
     ]
     found += [*guesses.unchecked_gpus(replay.cost), *guesses.synthetic(replay.trace)]
-    found += guesses.shared_memory(replay)
+    found += [*guesses.shared_memory(replay), *guesses.thin_cache(replay.deployment)]
     found += guesses.unknown_reuse(replay.trace, replay.deployment)
     for why in replay.capacity.refusals:
         text = f"{engine} would refuse to start: {why}."

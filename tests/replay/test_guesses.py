@@ -133,3 +133,13 @@ def test_a_stall_is_blamed_on_the_prefill_behind_it():
     log = pd.concat([steady(40, 0, output=400), steady(1, 0, prompt=4000).assign(arrival_s=1)])
     found = planner.predict(log, "itl.max=50ms", step_cost=STEP).data["attribution"]
     assert (found["binding"], found["tpot"]["binding"]) == ("other_prefills", "batch_size")
+
+
+@pytest.mark.parametrize(
+    ("flags", "warned"),
+    [("--tp 4", True), ("--tp 8", False), ("--tp 4 --kv-cache-tokens 9000", False)],
+)
+def test_a_model_that_barely_fits_is_a_guess(serve, flags, warned):
+    limits = "--max-num-batched-tokens 8192 --max-model-len 8192"
+    found = serve([(0, 5, 3)], f"--model deepseek-r1 --gpu b200 {limits} {flags}")
+    assert found.warns("barely fits, leaving 0.8 GiB") == found.warns("barely fits") == warned
