@@ -72,6 +72,11 @@ def device_facts(folder: Path, _: float) -> None:
     facts |= {"device": device.name, "gpu": device.gpu, "rates": device.rates()}
     path.write_text(json.dumps(facts, indent=2))
     say(json.dumps(facts))
+    if facts["nvidia_smi"] and not device.cuda and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        raise InputError(
+            "This machine has a GPU that PyTorch cannot use, so every part runs on the CPU. "
+            "Check the driver, and that this Python holds a CUDA build of PyTorch."
+        )
 
 
 def sweep(name: str, folder: Path, end: float) -> None:
@@ -116,11 +121,12 @@ def _shrunken(model: Model) -> Model:
     return FlatModel(name, 1, 16 * heads, heads, 1, 16, 128, 512, 256, experts=experts).model()
 
 
-# Each with its weight in the time. What one leaves over goes to those after it.
+# Each with its weight in the time. What one leaves over goes to those after it, so the sweeps,
+# which use all that they get, come last. The others need room for a cold disk and compiler.
 PARTS: dict[str, tuple[Part, float]] = {
-    "the device's facts": (device_facts, 1),
+    "the device's facts": (device_facts, 2),
+    **{f"self-checks of {path}": (partial(self_check, *of), 3) for path, of in CHECKED.items()},
     **{f"steps of {name}": (partial(sweep, name), 5) for name in SWEPT},
-    **{f"self-checks of {path}": (partial(self_check, *of), 1.5) for path, of in CHECKED.items()},
 }
 
 

@@ -8,10 +8,14 @@ import sys
 import time
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
 
 from calibration.harness import gpu_check
 from calibration.harness.grid import Limits
 from calibration.harness.replayed import replayed
+from planner.errors import InputError
 
 ROOT = Path(__file__).parents[2]
 ABSENT = [
@@ -78,6 +82,31 @@ def test_an_interruption_ends_the_part_and_keeps_its_files(monkeypatch, tmp_path
     assert gpu_check.main(["--out", str(tmp_path)]) == 130
     assert "first: interrupted" in (tmp_path / "log.txt").read_text()
     assert not Path("/proc", (tmp_path / "pid").read_text()).exists()
+
+
+def test_a_gpu_that_pytorch_cannot_use_fails_the_check(monkeypatch, tmp_path):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(gpu_check, "gpu_facts", lambda *_: [{"name": "NVIDIA H100"}])
+    monkeypatch.setattr(gpu_check.torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="PyTorch cannot use"):
+        gpu_check.device_facts(tmp_path, 0)
+
+
+def test_the_sweeps_get_the_time_that_the_compiling_checks_leave(monkeypatch, tmp_path):
+    """With 60 s for each check to start cold and compile, on a clock that only parts move."""
+    clock, given = [0.0], {}
+
+    def outcome(part, _, seconds):
+        name = next(name for name, (each, _) in gpu_check.PARTS.items() if each is part)
+        given[name] = seconds
+        clock[0] += seconds if name.startswith("steps") else 60 if "checks" in name else 10
+
+    monkeypatch.setattr(gpu_check, "_outcome", outcome)
+    monkeypatch.setattr(gpu_check, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    gpu_check.check(tmp_path, 480)
+    assert all(seconds > 75 for name, seconds in given.items() if "checks" in name)
+    assert all(seconds > 150 for name, seconds in given.items() if "steps" in name)
+    assert clock[0] <= 450
 
 
 def test_the_replayed_steps_fit_an_h100_and_are_mostly_mixed():
