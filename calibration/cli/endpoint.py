@@ -94,6 +94,7 @@ def endpoint(
     from calibration.endpoint.run import Calibrator, Setup
     from calibration.endpoint.server import survey
     from calibration.steps.live import doubts
+    from planner.engines.eager import beside_eager_steps
     from planner.engines.servers import read_server
     from planner.store.store import open_store
 
@@ -107,9 +108,11 @@ def endpoint(
         "kv_cache_tokens": kv_cache_tokens,
     }
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    eager = False
     if from_vllm:
         config = read_server(from_vllm, given)
-        warn(config.warnings)
+        warn(doubtful := beside_eager_steps(config.warnings))
+        eager = len(doubtful) < len(config.warnings)
         given = config.settings
         # The steps that are timed already hold what speculation gains.
         given.pop("num_speculative_tokens", None)
@@ -129,7 +132,7 @@ def endpoint(
             "Start it with --enable-mixed-chunk to calibrate."
         )
     warn(server.warnings())
-    setup = Setup.of(server, given, guest.concurrency or PROBES_AT_ONCE)
+    setup = Setup.of(server, given, guest.concurrency or PROBES_AT_ONCE, eager)
     with open_store(db) as store:
         calibrator, limits = Calibrator(store, client, setup, fresh), setup.limits
         if calibrator.run:

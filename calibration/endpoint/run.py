@@ -21,6 +21,7 @@ from planner.catalog.cache import request_cache
 from planner.catalog.gpus import find_gpu, gpu_key
 from planner.catalog.model import Model
 from planner.cost.work import LARGEST_GRAPH, largest_graph
+from planner.engines.eager import TIMED_EAGERLY
 from planner.errors import InputError, check_range
 from planner.store.store import Store
 from planner.store.tables import Run
@@ -47,9 +48,12 @@ class Setup:
     tp: int
     limits: ServerLimits
     max_num_seqs: int | None  # the server's own, where it is known
+    eager: bool  # whether it is known to have no CUDA graphs
 
     @classmethod
-    def of(cls, server: Endpoint, given: Mapping[str, Any], concurrency: int) -> "Setup":
+    def of(
+        cls, server: Endpoint, given: Mapping[str, Any], concurrency: int, eager: bool = False
+    ) -> "Setup":
         """`given` holds settings of `Deployment`. Any name will do for the model and GPU."""
         known = server.settings | dict(given)
         model = labelled_model(
@@ -71,13 +75,15 @@ class Setup:
         check_range("--max-model-len", limits.length, SHORTEST_LENGTH)
         check_range("--kv-cache-tokens", limits.kv_tokens, 2 * SHORTEST_LENGTH)
         check_range("--max-num-batched-tokens", limits.tokens, 32)
-        return cls(server, model, gpu, known.get("tp", 1), limits, known.get("max_num_seqs"))
+        return cls(server, model, gpu, known.get("tp", 1), limits, known.get("max_num_seqs"), eager)
 
     def key(self, url: str) -> str:
         """Equal for runs that may be joined. The URL is kept only as part of this hash."""
         facts = (url, asdict(self.server), asdict(self.model), self.gpu, self.tp)
         split = self.limits.tokens, self.limits.chunk_cap
-        return hashlib.sha256(json.dumps([facts, split]).encode()).hexdigest()
+        return hashlib.sha256(
+            json.dumps([facts, split, *["eager"] * self.eager]).encode()
+        ).hexdigest()
 
 
 class Calibrator:
@@ -121,15 +127,17 @@ class Calibrator:
         model = setup.model
         # An unknown limit is taken to be as high as vLLM's defaults, which leave every graph.
         largest = largest_graph(setup.max_num_seqs or LARGEST_GRAPH, limits.tokens or LARGEST_GRAPH)
+        graphs = not setup.eager and setup.gpu != "cpu"
+        caveats = {SPECULATION: setup.server.speculates, TIMED_EAGERLY: setup.eager}
         details = {
             "setup": self.key,
             "label": model.name,
             "architecture": asdict(model) if model.layers else None,
-            "graph_padding": setup.server.engine.startswith("vLLM") and setup.gpu != "cpu",
+            "graph_padding": setup.server.engine.startswith("vLLM") and graphs,
             "largest_graph": largest,
             "limits": asdict(limits),
             "settings": setup.server.settings,
-            "caveats": [SPECULATION] if setup.server.speculates else [],
+            "caveats": [text for text, holds in caveats.items() if holds],
         }
         run = Run(
             digest=uuid.uuid4().hex,

@@ -1,8 +1,11 @@
 """What a replay's figures rest on, or leave out."""
 
+from dataclasses import replace
+
 from planner.cost.bundled import ENGINES
 from planner.cost.profile import Cost
 from planner.engines import engine_of
+from planner.engines.eager import TIMED_EAGERLY, beside_eager_steps
 from planner.engines.kv_plan import grows_by_chunk, layout_of
 from planner.engines.vllm import VLLM
 from planner.metrics import guesses
@@ -27,7 +30,10 @@ REMEDIES = {
 def warnings(replay: Replay) -> list[Notice]:
     """Everything that the figures rest on, or leave out, and that the user did not ask for."""
     model, engine = replay.deployment.model, engine_of(replay.deployment).label
-    found = list(guesses.of_the_reader(replay.trace, replay.deployment))
+    trace = replay.trace
+    if TIMED_EAGERLY in replay.cost.caveats:
+        trace = replace(trace, warnings=beside_eager_steps(trace.warnings))
+    found = list(guesses.of_the_reader(trace, replay.deployment))
     found += [
         *_unserved(replay),
         *_idle_flags(replay),

@@ -139,3 +139,10 @@ def test_a_run_keeps_the_largest_graph_of_its_server(serve, calibrate):
     calibrate(serve(max_num_seqs=6), "--from-vllm", "vllm serve toy --max-num-seqs 6", budget="20s")
     with open_store(None) as store:
         assert store.run(1).details["largest_graph"] == 12
+
+
+def test_an_eager_server_is_not_padded_and_its_profile_says_so(serve, calibrate, servecast):
+    said = calibrate(serve(), "--from-vllm", "vllm serve toy --enforce-eager", budget="20s").err
+    profile = fitted(servecast)
+    assert "not modelled" not in said and not profile.step.graph_padding
+    assert any("without CUDA graphs" in caveat for caveat in profile.caveats)

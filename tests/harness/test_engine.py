@@ -106,3 +106,12 @@ def test_what_cannot_be_timed_is_explained(calibrate, flags, problem):
 def test_an_interpreter_without_vllm_is_explained(calibrate, monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     assert "cannot import vLLM" in calibrate(status=2).err
+
+
+def test_only_a_profile_with_graphs_is_doubted_for_an_eager_server(calibrate, servecast, tmp_path):
+    calibrate("--", "--enforce-eager")
+    (trace := tmp_path / "trace.csv").write_text("arrival_s,prompt_tokens,output_tokens\n0,90,9\n")
+    server = "--gpu", "h100", "--from-vllm", "vllm serve llama-3.1-8b --enforce-eager"
+    for flags, eager in [((), True), (("--profile", "bundled"), False)]:
+        said = " ".join(servecast("replay", trace, *server, *flags, "--json").json["warnings"])
+        assert ("timed without CUDA graphs" in said) == eager != ("assume CUDA graphs" in said)

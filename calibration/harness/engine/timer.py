@@ -28,6 +28,7 @@ from planner.catalog.methods import with_precision
 from planner.catalog.model import Model
 from planner.catalog.models import find_model
 from planner.catalog.shard import work_window
+from planner.engines.eager import TIMED_EAGERLY
 from planner.errors import InputError
 
 # The first step admits the decodes and may compile a kernel, and the next waits behind it.
@@ -139,7 +140,7 @@ class VllmTimer:
         )
 
     def caveats(self) -> list[str]:
-        found = []
+        found = [TIMED_EAGERLY] if self.facts["device"] and not self.facts["largest_graph"] else []
         if self.facts["has_experts"] and self.facts["random_routing"]:
             found.append(
                 "vLLM was asked to choose experts at random, which its kernels that route by "

@@ -7,6 +7,7 @@ from typing import Any
 
 from planner.deployment import flag, parse_value, release_of
 from planner.deployment.pool import KV_SIZES
+from planner.engines.eager import ASSUMES_GRAPHS
 from planner.engines.registry import ENGINES
 from planner.engines.servers.logged_pool import LOGGED, known_model, logged_tokens
 from planner.engines.settings import SETTINGS, read_setting
@@ -96,10 +97,7 @@ def _precision_and_graphs(label: str, flags: Flags) -> list[str]:
         )
     for name in ("enforce_eager", "disable_cuda_graph"):
         if flags.pop(name, "false").lower() != "false":
-            warnings.append(
-                f"{label} was started with {flag(name)}, which is not modelled. Step costs assume "
-                "CUDA graphs, so its decode steps are slower than shown. Calibrate the endpoint."
-            )
+            warnings.append(f"{label} was started with {flag(name)}, {ASSUMES_GRAPHS}")
     return warnings
 
 

@@ -32,6 +32,7 @@ class EngineArgs:
             parser.add_argument(f"--{name}")
         parser.add_argument("--kv-cache-dtype", default="auto")
         parser.add_argument("--enable-expert-parallel", action="store_true")
+        parser.add_argument("--enforce-eager", action="store_true")
         parser.add_argument("--no-async-scheduling", dest="async_scheduling", action="store_false")
         return parser
 
@@ -118,7 +119,9 @@ class LLMEngine:
             parallel_config=options,
             load_config=options,
             cache_config=Record(cache_dtype=options.kv_cache_dtype, block_size=BLOCK),
-            compilation_config=Record(cudagraph_mode=1, max_cudagraph_capture_size=2),
+            compilation_config=Record(
+                cudagraph_mode=not options.enforce_eager, max_cudagraph_capture_size=2
+            ),
         )
 
     def add_request(self, name, prompt, sampling):
