@@ -169,8 +169,8 @@ def report_fits(
         fitted = [(c.profile, c.run, c.warnings) for c in calibrations]
 
     described = []
-    for profile, run, warnings in fitted:
-        store.save_profile(profile, run)
+    for new, run, warnings in fitted:
+        profile = store.save_fit(new, run)
         summary = summarize(profile, architecture(run) if run else None, shown_db(db))
         facts = {**describe(store, profile, run), "warnings": list(warnings), "summary": summary}
         described.append(facts)

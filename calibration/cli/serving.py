@@ -109,8 +109,10 @@ def refine(
         results = refine_profiles(runs, pricing, origin, advance)
     results = [replace(r, profile=replace(r.profile, name=name or r.profile.name)) for r in results]
     with open_store(costs.db) as store:
-        for result in results:
-            store.save_profile(result.profile)
+        if name:  # which the user chose, and so must get
+            store.save_profile(results[0].profile)
+        else:
+            results = [replace(r, profile=store.save_fit(r.profile)) for r in results]
     if out:
         with replacing(out) as draft:
             draft.write_text(results[0].profile.to_json())

@@ -26,7 +26,7 @@ from calibration.steps.regression import (
     predict,
     require_enough,
 )
-from calibration.steps.substitute import as_engine, has_substitutes
+from calibration.steps.substitute import as_engine, has_substitutes, lent_top_p
 from calibration.steps.verdict import incomplete, unlike_an_engine, worse
 from calibration.steps.windows import with_windows
 from planner.catalog.gpus import GPUS
@@ -156,6 +156,7 @@ def fit_run(store: Store, run: Run, raw: bool = False) -> Calibration:
         target=Target(**labels, **layout),
         step=cost,
         withheld=withheld,
+        top_p=lent_top_p(run) if replaced else None,
     )
     return Calibration(run, profile, fit, (*caveats, *passing))
 

@@ -5,6 +5,7 @@ and vLLM's measured kernels take their place here.
 """
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,7 @@ from planner.cost import top_p
 from planner.cost.bundled import bundled_profile, serving
 from planner.cost.composer import Composer
 from planner.cost.mixers import mixer_terms
-from planner.cost.roofline import Rank, bytes_per_ms
+from planner.cost.roofline import Rank
 from planner.cost.step import Floats, StepCost, continued
 from planner.cost.tables import Tables
 from planner.store.tables import Run
@@ -33,6 +34,14 @@ def has_substitutes(run: Run) -> bool:
         return False
     bundled = bundled_cost(architecture(run), run.gpu, run.tp or 1)
     return bool(bundled and bundled.profile.source == "composed")
+
+
+def lent_top_p(run: Run) -> Literal["none", "kernel"] | None:
+    """The price that `as_engine` adds. None for the first revision, whose steps hold a sort."""
+    model = architecture(run)
+    if not model or run.details.get("revision") != REVISION:
+        return None
+    return "kernel" if model.top_p else "none"
 
 
 def as_engine(run: Run, steps: pd.DataFrame, raw: bool) -> tuple[pd.DataFrame, list[str]]:
@@ -72,8 +81,8 @@ def _parts(
         each = [layers * composer.experts(moe, compiled=True) for moe, layers in rank.ops(MoeOp)]
         measured = continued(tokens, table["tokens"], table["ms"])
         yield "experts", measured, continued(tokens, composer.tokens, np.sum(each, axis=0))
-    if model.top_p and current:
-        each_ms = top_p.KERNEL.passes * 4 * model.vocab / bytes_per_ms(gpu)
+    if lent_top_p(run) == "kernel":
+        each_ms = top_p.KERNEL.sequence_ms(model.vocab, gpu)
         yield "top-p", 0.0, top_p.KERNEL.launch_ms + each_ms * sequences
     yield "leaving the CUDA graph for a prefill", 0.0, _outside_the_graph(bundled.step, steps)
 

@@ -52,7 +52,7 @@ def summarize(profile: Profile, model: Model | None = None, db: str | None = Non
     reason = None
     if withheld := profile.withheld:
         remedy = "Measure again." if withheld.final else "`calibrate use` overrules this."
-        reason = f"{withheld.reason} Plans keep the profile that they had. {remedy}"
+        reason = f"{withheld.reason} Plans use it only with --profile {profile.name}. {remedy}"
     if not (reason or found_by_plans):
         unknown = "a CPU's" if profile.gpu == "cpu" else "of a model that is known only by name"
         reason = f"Its steps are {unknown}, so a plan uses it only with --profile."

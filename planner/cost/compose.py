@@ -29,11 +29,10 @@ def composed_cost(
     assert profile.kernels
     tables = Tables(profile.kernels.tables, gpu)
     overheads = overheads or serving().overheads_of(deployment.scheduler)
-    sampler = top_p.SORT if sorts_for_top_p(deployment) else top_p.KERNEL
     compiled = deployment.scheduler not in EAGER_PREFILLS
     rank = Rank(model, gpu, deployment.split)
     step = Composer(rank, tables, overheads).step_cost(
-        sampler, deployment.num_speculative_tokens, compiled
+        _sampler(deployment), deployment.num_speculative_tokens, compiled
     )
     cost = Cost(step, profile, evidence.composed_band(profile, deployment), profile.caveats)
     if deployment.scheduler == "vllm" and evidence.band_name(deployment) != "vllm":
@@ -41,6 +40,21 @@ def composed_cost(
     if thin := "; ".join(evidence.thin_evidence(rank, tables.estimated)):
         cost = evidence.doubted(cost, f"Step costs are less sure than usual: {thin}.")
     return as_deployed(cost, deployment, overheads)
+
+
+def _sampler(deployment: Deployment) -> top_p.TopP:
+    return top_p.SORT if sorts_for_top_p(deployment) else top_p.KERNEL
+
+
+def as_sampled(profile: Profile, deployment: Deployment) -> StepCost:
+    """A profile's whole steps, with the top-p that this deployment's clients and engine use."""
+    model, gpu = deployment.model, deployment.gpu
+    assert profile.step
+    if not (profile.top_p and model and gpu):
+        return profile.step
+    held = top_p.KERNEL if profile.top_p == "kernel" else top_p.NONE
+    wanted = _sampler(deployment) if model.top_p else top_p.NONE
+    return top_p.exchanged(profile.step, held, wanted, model.vocab, gpu)
 
 
 def as_deployed(cost: Cost, deployment: Deployment, overheads: Overheads | None = None) -> Cost:

@@ -88,6 +88,8 @@ class Profile:
     kernels: KernelCosts | None = None
     scheduler: str = ""  # the engine that it prices; any, if it names none
     withheld: Withheld | None = None
+    # The price of top-p in `step`, where that is known and so can be changed for another.
+    top_p: Literal["none", "kernel"] | None = None
 
     def __post_init__(self) -> None:
         check_range("band", self.band, 0, 10)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from planner.catalog.gpus import gpu_key
 from planner.cost.bundled import ENGINES, bundled_profile
-from planner.cost.compose import as_deployed, composed_cost
+from planner.cost.compose import as_deployed, as_sampled, composed_cost
 from planner.cost.profile import Cost, Profile, Target, model_label
 from planner.cost.step import StepCost
 from planner.deployment import Deployment
@@ -70,38 +70,60 @@ class Costs:
             _check_target(profile.name, profile.target, deployment)
             stated = deployment.kv_cache_tokens or deployment.num_gpu_blocks_override
             if not (stated or (gpu and deployment.model)):
-                caveats = (UNLIMITED,)
-        cost = Cost(profile.step, profile, profile.band, profile.caveats + caveats)
+                caveats += (UNLIMITED,)
+        caveats = (*profile.caveats, *_untimed_kind(profile), *caveats)
+        cost = Cost(as_sampled(profile, deployment), profile, profile.band, caveats)
         return as_deployed(cost, deployment)
 
     def _best(self, deployment: Deployment) -> tuple[Profile, tuple[str, ...]]:
-        """With a sentence, if the model was measured on this GPU but in another deployment."""
+        """With a sentence on a stored profile that the user may have expected in its place."""
         wanted = target_of(deployment)
         if not (wanted and deployment.gpu):
             raise InputError("Give --model and --gpu, or else --step-cost or --profile.")
         stored = self.stored(deployment.gpu.name) if self.stored else ()
-        stored = [each for each in stored if each.scheduler in ("", costs_of(deployment))]
-        passed_over = []
-        for profile in stored:
-            if profile.target and profile.target.nameless() == wanted.nameless():
-                if not profile.withheld:
-                    return profile, ()
-                passed_over.append(
-                    f"The measured profile {profile.name} is not the default. "
-                    f"{profile.withheld.reason} --profile {profile.name} uses it."
-                )
-                continue
-            if profile.target and profile.target.nameless().model == wanted.nameless().model:
-                passed_over.append(
-                    f"The measured profile {profile.name} does not price {wanted}: "
-                    f"it is for {profile.target}."
-                )
-        general = next(
-            (profile for profile in stored if profile.kernels and not profile.withheld), None
-        )
-        return general or bundled_profile(deployment.gpu, deployment.scheduler), tuple(
-            passed_over[:1]
-        )
+        engine, shape = costs_of(deployment), wanted.nameless()
+        of_engine = [each for each in stored if each.scheduler in ("", engine)]
+        exact = [each for each in of_engine if each.target and each.target.nameless() == shape]
+        ranked = exact + [each for each in of_engine if each.kernels]
+        best = next((each for each in ranked if not each.withheld), None)
+        withheld = ranked[: ranked.index(best)] if best else ranked
+        passed_over = [_not_default(each) for each in withheld]
+        for other in () if best in exact else stored:
+            if other.target and other.target.nameless().model == shape.model:
+                passed_over.append(_measured_otherwise(other, wanted, engine))
+        return best or bundled_profile(deployment.gpu, deployment.scheduler), tuple(passed_over[:1])
+
+
+def _untimed_kind(profile: Profile) -> tuple[str, ...]:
+    """Such a profile may have been stored as a default before they were withheld."""
+    timed = profile.held_out_error.keys() & {"decode", "mixed", "prefill"}
+    if not timed or ("decode" in timed and len(timed) > 1):
+        return ()
+    kind = "with a prefill" if "decode" in timed else "of decodes alone"
+    return (
+        f"Profile {profile.name} timed no step {kind}, so its error band says nothing of those. "
+        "Measure again with `calibrate run --engine vllm`, or give --profile bundled.",
+    )
+
+
+def _not_default(profile: Profile) -> str:
+    name, withheld = profile.name, profile.withheld
+    assert withheld
+    remedy = "" if withheld.final else f", and `calibrate use {name}` makes it the default"
+    return (
+        f"The measured profile {name} is not the default. {withheld.reason} "
+        f"--profile {name} uses it{remedy}."
+    )
+
+
+def _measured_otherwise(profile: Profile, wanted: Target, engine: str) -> str:
+    name = profile.name
+    if profile.target and profile.target.nameless() != wanted.nameless():
+        return f"The measured profile {name} does not price {wanted}: it is for {profile.target}."
+    return (
+        f"The measured profile {name} is for --scheduler {profile.scheduler}, not {engine}. "
+        f"--profile {name} uses it all the same."
+    )
 
 
 def _hardware(pool: Deployment) -> tuple[object, ...]:

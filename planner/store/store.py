@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import Connection, Executable, Select, delete, func, insert, select, update
@@ -132,6 +133,15 @@ class Store:
             run_id=run.id if run else None,
             body=profile.to_json(),
         )
+
+    def save_fit(self, profile: Profile, run: Run | None = None) -> Profile:
+        """Returns it as stored: a withheld fit gets another name, if a default has its own."""
+        while profile.withheld and any(
+            not saved.profile().withheld for saved in self.list_profiles(name=profile.name)
+        ):
+            profile = replace(profile, name=f"{profile.name}-refit")
+        self.save_profile(profile, run)
+        return profile
 
     def list_profiles(self, **columns: object) -> list[SavedProfile]:
         """Newest first."""

@@ -157,3 +157,34 @@ def test_a_profile_that_lacks_a_kind_of_step_is_never_the_default(fit, servecast
     name = fit(like_bundled(), shapes=shapes)["name"]
     assert "cannot be the default" in servecast("calibrate", "use", name, status=2).err
     assert (cost_of().profile.source, cost_of(profile=name).profile.name) == ("composed", name)
+
+
+@pytest.mark.parametrize("model", [LLAMA, "mistral-nemo"])  # with top-p by default, and without
+def test_a_run_of_pytorch_prices_top_p_as_the_bundled_profile_does(fit_pytorch, model):
+    own = cost_of(model, "bundled")
+    name = fit_pytorch(lambda shape: (gpu_ms(own, shape), 0.4), model=model)["name"]
+
+    def added_ms(profile, **settings):
+        costs, shape = load_costs(profile, None, None), BatchShape.of([(1, 800)] * 256)
+        usual = {"model": model, "gpu": "h100"}
+        changed, plain = (gpu_ms(costs.of(deploy(usual | s)), shape) for s in (settings, {}))
+        return changed - plain
+
+    assert added_ms(name, top_p_sampling=True, engine_version="0.13.0") > 2
+    for on in (True, False):
+        for engine in ({}, {"engine_version": "0.13.0"}, {"scheduler": "tgi"}):
+            wanted = added_ms("bundled", top_p_sampling=on, **engine)
+            assert added_ms(name, top_p_sampling=on, **engine) == pytest.approx(wanted, abs=1e-6)
+
+
+def test_a_withheld_refit_leaves_the_default_and_says_how_to_get_it(fit, servecast):
+    """As when a run that release 1 fitted is fitted again."""
+    name = fit(like_bundled(noise=0.25))["name"]
+    servecast("calibrate", "use", name)
+    for _ in range(2):
+        (again,) = servecast("calibrate", "fit", "--json").json["profiles"]
+        assert again["name"] == f"{name}-refit" and cost_of().profile.name == name
+    assert f"--profile {name}-refit" in again["summary"]["reason"]
+    assert any(f"`calibrate use {name}-refit`" in caveat for caveat in cost_of().caveats)
+    servecast(*shlex.split(again["summary"]["next"])[1:])
+    assert cost_of().profile.name == again["name"]

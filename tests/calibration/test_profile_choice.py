@@ -1,12 +1,14 @@
 """Which deployments a measured profile prices."""
 
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
 
 from planner.catalog.models import MODELS, find_model
-from planner.cost.profile import Profile, Target, model_label
+from planner.cost.bundled import bundled_profile
+from planner.cost.profile import Profile, Target, Withheld, model_label
 from planner.cost.select import Costs, target_of
 from planner.cost.step import StepCost
 from planner.deployment import Deployment
@@ -114,3 +116,30 @@ def test_without_a_model_the_tp_must_still_match_and_unlimited_memory_is_said():
         costs.of(Deployment())
     assert "unlimited" in costs.of(Deployment(tp=2)).caveats[0]
     assert not costs.of(Deployment(tp=2, kv_cache_tokens=100_000)).caveats
+
+
+def test_a_plan_names_the_profile_that_it_passed_over():
+    deployment = deploy({"model": "llama-3.1-8b", "gpu": "h100"})
+    fitting, other_tp = (measured(Target("llama-3.1-8b", tp)) for tp in (1, 2))
+    worse = {"name": "worse", "withheld": Withheld("It is noisy.")}
+    kernels = replace(bundled_profile(deployment.gpu), **worse)
+    for stored, chosen, said in [
+        ([replace(fitting, **worse), fitting], "mine", "`calibrate use worse`"),
+        ([other_tp, replace(fitting, **worse)], "h100", "`calibrate use worse`"),
+        ([kernels], "h100", "`calibrate use worse`"),
+        ([replace(fitting, scheduler="sglang")], "h100", "--scheduler sglang, not vllm"),
+        ([kernels, other_tp, fitting, replace(fitting, **worse)], "mine", None),
+    ]:
+        cost = Costs(stored=lambda _, stored=stored: stored).of(deployment)
+        notes = [said in text for text in cost.caveats if text.startswith("The measured")]
+        assert (cost.profile.name, notes) == (chosen, [True] if said else [])
+
+
+@pytest.mark.parametrize(
+    ("phases", "lacking"),
+    [(["decode"], True), (["mixed", "prefill"], True), (["decode", "mixed"], False), ([], False)],
+)
+def test_a_stored_default_that_lacks_a_kind_of_step_stays_and_is_doubted(phases, lacking):
+    old = replace(measured(Target("llama-3.1-8b")), held_out_error=dict.fromkeys(phases, 0.01))
+    cost = Costs(stored=lambda _: [old]).of(deploy({"model": "llama-3.1-8b", "gpu": "h100"}))
+    assert cost.profile == old and any("Measure again" in text for text in cost.caveats) == lacking
