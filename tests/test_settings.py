@@ -2,11 +2,13 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import typer
 
-from app.settings import from_query
+from app.links import from_query
+from app.state import State
 from calibration.serving.table import read_runs
 from planner import api
 from planner.cli.deployment_options import DeploymentOptions
@@ -46,10 +48,11 @@ def by_keyword(texts, folder):
 
 
 def by_url(texts, folder):
-    settings, problems = from_query({key: [text] for key, text in texts.items()})
+    blank = replace(State.first(), fleet={})
+    state, problems = from_query({key: [text] for key, text in texts.items()}, blank)
     for problem in problems:
         raise InputError(problem)
-    return settings
+    return state.fleet
 
 
 def by_search(texts, folder):

@@ -30,6 +30,11 @@ def check_can_grow(trace: Trace, load: float, clients: int | None) -> None:
             "--headroom plays the trace faster, and its requests all arrive at once. Leave it "
             "out, and add requests with --copies."
         )
+    if clients and clients * load > len(trace):
+        raise InputError(
+            f"{clients * load:,.0f} clients cannot all be busy with the trace's {len(trace):,} "
+            "requests. Use a longer trace, or add requests with --copies."
+        )
 
 
 def cases(fleet: Trial, spare: int, conditions: Conditions) -> list[Trial]:

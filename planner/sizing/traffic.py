@@ -108,5 +108,7 @@ def traffic_notices(
         )
     if bursts and trace.metered:
         allowed = "so the range allows for strong ones"
+        if trace.has_counted_hits:
+            allowed += ", and for cache hits that share no KV memory"
         unbounded = "and strong ones would miss the SLO on any number of these replicas"
         yield synthesized(trace.metered.intervals, allowed if bursts["gpus"] else unbounded)

@@ -75,3 +75,12 @@ def test_a_search_tries_plain_decoding_beside_drafts():
     options = {"step_cost": STEP, "acceptance_length": 2.5, **LIMITS}
     plan = planner.plan(chat(100), "e2e.p90=1s", search="spec-tokens=0,3", **options).data
     assert {fleet["settings"]["num_speculative_tokens"] for fleet in plan["candidates"]} == {0, 3}
+
+
+def test_no_fleet_is_promised_for_more_clients_than_requests(servecast, tmp_path):
+    trace = tmp_path / "three.csv"
+    trace.write_text("arrival_s,prompt_tokens,output_tokens\n" + "0,10,2\n" * 3)
+    question = ("plan", trace, "--step-cost", "base_ms=5", "--slo", "e2e.p90=1s", "--concurrency")
+    assert "4 clients cannot all be busy" in servecast(*question, 4, status=2).err
+    assert "clients cannot" in servecast(*question, 3, "--headroom", "50%", status=2).err
+    assert servecast(*question, 3, "--json").json["minimum"]["replicas"] == 1
