@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from planner.deployment import flag
-from planner.report.findings import SIZE_AND_LIMITS, Fact, budget, layout, misses, money, size
+from planner.report.findings import (
+    SIZE_AND_LIMITS,
+    Fact,
+    budget,
+    changes,
+    layout,
+    misses,
+    money,
+    size,
+)
 from planner.report.wording import Marked, count, plain
 from planner.sizing.results import (
     POOLS,
@@ -94,11 +103,11 @@ def alternative_rows(plan: CapacityPlan) -> list[tuple[str, ...]]:
         if not (fleet := row["recommended"]):
             rows.append((_choice(row), "None", "–", "–", row["reason"] or ""))
             continue
-        among = [fleet, plan["recommended"]]
+        settings = filter(None, (layout(fleet), changes(fleet, plan["recommended"])))
         rows.append(
             (
                 _choice(row),
-                f"{size(fleet)}: {count(fleet['replicas'], 'replica')}, {family(fleet, among)}",
+                f"{size(fleet)}: {', '.join(settings)}",
                 f"{fleet['max_num_seqs']} / {budget(fleet)}",
                 money(fleet["cost_per_month"]),
                 Marked("Recommended", "met")
@@ -125,6 +134,8 @@ def why_these_limits(plan: CapacityPlan) -> list[Fact]:
         elif without > fleet["gpus"]:
             saved = count(without - fleet["gpus"], "GPU")
             gain = f"saves {saved}. {other} the same margins take {without:,}."
+        elif (holds or 0) >= plan["holds_to_load"]:
+            gain = f"buys nothing at this size. {other} the fleet does as well."
         else:
             gain = (
                 f"adds headroom. {other} the fleet holds to {holds or 0:g}× the traffic, not "
