@@ -85,6 +85,7 @@ def make_plan(
         replicas = space.designs[0].deployment.replicas if held else None
         search = Search(evaluator, space.designs, run, by_cost, replicas, tick=bar.tick)
         bar.stage(0.4)
+        every, all_setups = search, setups  # the runners-up and the limits need every design
         search, setups, narrowed = shortlisted(search, setups, cluster)
         if not (found := setups.cheapest(search, Conditions())):
             raise Unattainable.of(setups.fullest(search), Conditions(), describer, space.left_out)
@@ -118,11 +119,12 @@ def make_plan(
         ]
         bar.stage(1.0)
         free, inputs = replace(search, replicas=None), evidence.of_inputs(describer, recommended)
-        changed = changed_limits(replace(tuning, replicas=None), robust, recommended, question)
+        kin = replace(all_setups.like(every, robust), replicas=None)
+        changed = changed_limits(kin, robust, recommended, question)
         dearer = search.expense(minimum if question.spare else robust)
-        bought = replace(search, spare=question.spare, at_least=dearer)
+        bought = replace(all_setups.like(every, minimum), spare=question.spare, at_least=dearer)
         others, fleets = alternatives(
-            bought, setups, space, describer, robust.conditions, recommended
+            bought, all_setups, space, describer, robust.conditions, recommended
         )
         candidates = rivals.candidates(search, minimum, recommended, fleets)
         current_fleet = assess_current(free, current, describer, costs, setups) if current else None

@@ -200,3 +200,6 @@ def test_a_long_traces_design_is_chosen_at_its_peak(hill, searched, monkeypatch)
     assert plan["recommended"]["max_num_seqs"] == 8
     assert plan["autoscaling"]["rule"] == searched.data["autoscaling"]["rule"]
     assert any("busiest 500 requests" in warning for warning in plan["warnings"])
+    asked = {"search": ["autoscale", "block-size=16,32"]}
+    rivals = planned(hill, autoscale=QUICK, price=4, **asked).data["alternatives"]
+    assert [bool(rival["recommended"]) for rival in rivals] == [True, True]
