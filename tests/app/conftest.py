@@ -73,7 +73,9 @@ class Visitor:
 
 
 @pytest.fixture
-def visit():
+def visit(monkeypatch):
+    # The app has no components, and looking for some is most of a short visit's time.
+    monkeypatch.setattr("streamlit.components.v2.manifest_scanner.scan_component_manifests", list)
     return Visitor
 
 

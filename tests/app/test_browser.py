@@ -16,12 +16,16 @@ import httpx
 import pytest
 from playwright.sync_api import TimeoutError, expect
 
-from benchmarks.browser import PATIENCE_S, chromium, dashboard, enter, settle, visit
+from benchmarks.browser import PATIENCE_S, chromium, dashboard, enter, settle
 from planner.report.wording import ms
 from tests.app import samples
 
 PUBLIC = "https://capacity.example/servecast"
 HELD = "hold=tp=1&hold=max-num-seqs=256&hold=max-num-batched-tokens=2048"  # for a short search
+# Without a GPU, animations cost more than all that is tested.
+STILL = """const still = new CSSStyleSheet();
+still.replaceSync("* { animation: none !important; transition: none !important }");
+document.adoptedStyleSheets = [still];"""
 
 expect.set_options(timeout=PATIENCE_S * 1000)
 
@@ -55,7 +59,11 @@ def browser():
         required = os.environ.get("SERVECAST_REQUIRE_ALL_TESTS")
         (pytest.fail if required else pytest.skip)("there is no chromium on PATH")
     with chromium() as found:
-        yield found
+        # Tabs are separate visitors all the same, and share the scripts that one has compiled.
+        context = found.new_context(viewport={"width": 1100, "height": 700})
+        context.set_default_timeout(PATIENCE_S * 1000)
+        context.add_init_script(STILL)
+        yield context
 
 
 @pytest.fixture
@@ -64,7 +72,7 @@ def tab(browser, url):
     pages, asked, faults = [], [], []
 
     def opened(link):
-        pages.append(page := visit(browser, "about:blank"))
+        pages.append(page := browser.new_page())
         page.on("request", lambda request: asked.append(request.url))
         page.on("pageerror", lambda error: faults.append(error))
         page.goto(link if link.startswith("http") else f"{url}/{link}")
@@ -125,7 +133,7 @@ def downloaded(page, button):
 
 
 def test_a_search_keeps_its_question_in_what_if_a_reload_and_a_saved_plan(tab, servecast, tmp_path):
-    page = tab(f"size?gpu=a100&rate-scale=2&headroom=10%25&{HELD}")
+    page = tab(f"size?gpu=a100&rate-scale=3&headroom=10%25&{HELD}")
     command(page, "plan")
     enter(page, "Price ($/h)", 1.3)
     command(page, "plan", "a100=1.3")

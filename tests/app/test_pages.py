@@ -18,7 +18,7 @@ def sizing(visit, **query):
 
 
 def test_size_says_why_no_fleet_will_do(visit, log, servecast):
-    visitor = sizing(visit, slo="ttft.p99=1ms")
+    visitor = sizing(visit, slo="ttft.p99=1ms", window="0:3s")
     visitor.click("search")
     reason = servecast(*visitor.command("plan"), "--json", status=3).json["reason"]
     assert visitor.errors == [with_controls(reason)]
