@@ -22,9 +22,10 @@ from tests.app import samples
 
 PUBLIC = "https://capacity.example/servecast"
 HELD = "hold=tp=1&hold=max-num-seqs=256&hold=max-num-batched-tokens=2048"  # for a short search
-# Without a GPU, animations cost more than all that is tested.
+# Without a GPU, animations and charts cost more than all else. Two steps turn the charts on.
 STILL = """const still = new CSSStyleSheet();
-still.replaceSync("* { animation: none !important; transition: none !important }");
+still.replaceSync(`* { animation: none !important; transition: none !important }
+    body:not(.charts) .stElementContainer:has(.stVegaLiteChart) { display: none }`);
 document.adoptedStyleSheets = [still];"""
 
 expect.set_options(timeout=PATIENCE_S * 1000)
@@ -177,6 +178,7 @@ def test_a_search_keeps_its_question_in_what_if_a_reload_and_a_saved_plan(tab, s
     see(page, f"{loser['gpus']} × {loser['gpu_label']} misses the SLO")
     assert tile(page, "ttft.p99") == ms(loser["slo"][0]["value_ms"])
     assert tile(page, "Cost a month") == f"${loser['cost_per_month']:,.0f}"
+    page.evaluate("document.body.classList.add('charts')")
     page.wait_for_function("document.querySelectorAll('.vega-embed svg.marks').length == 9")
     page.set_viewport_size({"width": 390, "height": 800})
     fits = "[...document.querySelectorAll('.scroll')].every(t => t.scrollWidth <= t.clientWidth)"
@@ -190,6 +192,7 @@ def test_a_trace_is_known_by_its_content(tab, tmp_path):
     upload(owner, mine, "log.csv")
     see(owner, "log.csv (your upload)")
     press(owner, "Busiest 10 s")
+    owner.evaluate("document.body.classList.add('charts')")
     see(owner, "with the chosen stretch marked")
     link = owner.url.replace("/traces", "")
     owner.close()
