@@ -117,7 +117,7 @@ def save(name: str, insist: bool = False) -> None:
     with open_store() as store:
         calibration = _fit(store, file_name(fitted.file), fitted.content)
         profile = as_default(calibration.profile) if insist else calibration.profile
-        store.save_profile(profile, calibration.run)
+        profile = store.save_fit(profile, calibration.run)
     if not profile.withheld:  # or else the visitor may still insist
         del visitor.fitted[name]
         visitor.inspected = profile.name

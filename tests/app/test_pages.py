@@ -105,6 +105,16 @@ def test_a_harness_file_is_fitted_as_calibrate_does_and_kept_private(visit, log,
     assert predicted["profile"]["source"] == "measured"
     assert f"ttft.p99=500ms | {ms(predicted['ttft_ms']['p99'])}" in visitor.text
 
+    visitor.go("calibration")  # a withheld fit must not replace the default of its name
+    visitor.upload(log.with_name("steps.jsonl"))
+    visitor.click("keep")
+    after = servecast("calibrate", "list", "--json").json["profiles"]
+    assert {profile["name"]: bool(profile["withheld"]) for profile in after} == {
+        stored["name"]: False,
+        f"{stored['name']}-refit": True,
+    }
+    assert f"{stored['name']}-refit. It is not the default" in visitor.text
+
 
 def test_plans_of_the_command_line_are_reopened_compared_and_deleted(visit, log, servecast):
     visitor = visit("saved_plans")
