@@ -13,6 +13,9 @@ from planner.sizing.bounds import clients_wait
 from planner.sizing.search import Search
 from planner.sizing.trial import Trial
 from planner.trace.bootstrap import stretch_edges
+from planner.trace.trace import NS
+
+FEWEST_WINDOWS = 6  # fewer are too few to draw from, so their stretches are drawn apart
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,14 @@ class Stretches:
     def _of_objective(self, result: Replay, buckets: Buckets) -> tuple[Array, Array]:
         objective, stretch, shape = buckets.objective, self.of_request, (len(buckets), len(self))
         inside, size = buckets.of_request != OUTSIDE, len(buckets) * len(self)
-        if objective.window_s:  # a window is judged whole, with the stretch in which it begins
+        shown = np.arange(len(self))  # the column that stands for each stretch
+        if objective.window_s and objective.window_s * NS * FEWEST_WINDOWS <= self.edges_ns[-1]:
+            # A window is judged whole, with the stretch in which it begins and any that it covers.
             begins = np.full(len(buckets), len(self))
             np.minimum.at(begins, buckets.of_request[inside], stretch[inside])
             stretch = begins[buckets.of_request]
+            shown[self.of_request[inside]] = 0
+            np.maximum.at(shown, self.of_request[inside], stretch[inside])
         cells = np.where(inside, buckets.of_request * len(self) + stretch, OUTSIDE)
         values, counts, cell = bucket_samples(
             result, Buckets(objective, cells, np.zeros(size), np.zeros(size))
@@ -74,10 +81,10 @@ class Stretches:
         total = samples.sum(axis=1, keepdims=True).clip(1)
         if objective.percentile is None:
             spent = np.bincount(cell, use.clip(max=1e12) * counts, size).reshape(shape)
-            return spent - samples, spent / total
+            return (spent - samples)[:, shown], (spent / total)[:, shown]
         forgiven = total - 1 - np.floor(rank(objective, total))
         late = np.bincount(cell, (use > 1) * counts, size).reshape(shape)
         order, enough, worst = np.lexsort((use, cell)), samples > forgiven, np.zeros(shape)
         places = np.cumsum(samples).reshape(shape) - 1 - forgiven
         worst[enough] = Samples(use[order], counts[order]).at(places[enough])
-        return late - (forgiven + 1e-6) * samples / total, worst
+        return (late - (forgiven + 1e-6) * samples / total)[:, shown], worst[:, shown]

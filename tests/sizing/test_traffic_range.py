@@ -99,3 +99,17 @@ def test_stretches_add_up_to_the_verdict_of_the_whole_trace(slo, window):
 def test_a_sample_of_the_benchmark(kind, widest):
     found = benchmark.generated(kind, samples=10)
     assert found.covered >= 0.8 and found.width <= widest
+
+
+@pytest.mark.parametrize("window", ["60s", "20s", "10s", "7s"])
+def test_a_stretch_in_which_no_window_begins_is_not_taken_to_be_idle(window):
+    """25 requests a second need three replicas in any window of any sample."""
+    data = planner.plan(steady(1500, 0.04), "ttft.p99=300ms", slo_window=window, **SERIAL).data
+    assert data["gpus_range_traffic"] == [3, 3]
+
+
+@pytest.mark.parametrize("window", ["60s", "15s"])
+def test_a_burst_decides_long_windows_too(window):
+    plan = planner.plan(with_bursts((65.2, 60)), "ttft.max=1050ms", slo_window=window, **SERIAL)
+    low, high = plan.data["gpus_range_traffic"]
+    assert low == 1 and plan.data["minimum"]["gpus"] == 6 < high
