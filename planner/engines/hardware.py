@@ -13,6 +13,10 @@ _SM100 = ("b200", "b300", "gb200", "gb300")
 _BEFORE_HOPPER = ("a100", "l40s", "l4")
 
 
+class GpuLacks(str):
+    """A reason not to start that no layout or limit would mend."""
+
+
 def is_sm100(gpu: Gpu | None) -> bool:
     """Blackwell for data centres, where engines choose other attention kernels."""
     return bool(gpu and gpu.name in _SM100)
@@ -77,4 +81,4 @@ def untiled(pool: Pool) -> Iterator[str]:
 
 def nvfp4_on_amd(pool: Pool) -> Iterator[str]:
     if is_amd(pool.gpu) and "nvfp4" in formats(pool):
-        yield "AMD's GPUs have no NVFP4 kernels"
+        yield GpuLacks("AMD's GPUs have no NVFP4 kernels")

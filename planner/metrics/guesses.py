@@ -40,12 +40,17 @@ def unchecked_gpus(cost: Cost) -> Iterator[Notice]:
             )
 
 
-def thin_cache(deployment: Deployment) -> Iterator[Notice]:
+def thin_cache_gib(pool: Deployment) -> float | None:
     """The cache is what the weights leave, so a small one has all of the estimate's error."""
+    if pool.kv_size_is_stated or not (tokens := capacity(pool).tokens):
+        return None
+    gib = tokens * layout_of(pool).token_bytes / GIB
+    return gib if gib < THIN_CACHE_GIB else None
+
+
+def thin_cache(deployment: Deployment) -> Iterator[Notice]:
     for pool in filter(None, (deployment, deployment.prefill_pool)):
-        if pool.kv_size_is_stated or not (tokens := capacity(pool).tokens):
-            continue
-        if (gib := tokens * layout_of(pool).token_bytes / GIB) < THIN_CACHE_GIB:
+        if gib := thin_cache_gib(pool):
             yield Notice(
                 Code.THIN_CACHE,
                 f"The model barely fits, leaving {gib:.1f} GiB of each GPU for the KV cache. That "

@@ -29,6 +29,7 @@ from planner.sizing.results import (
 ALTERNATIVE_HEADER = ("With", "Fleet to buy", "Seqs / tokens", "A month", "Outcome")
 _TIES = {
     "less simple": "its layout is harder to run",
+    "unpriced": "its GPU has no price",
     "less sure": "its step costs are less sure",
     "less headroom": "it takes no more extra traffic",
 }
@@ -128,7 +129,10 @@ def why_these_limits(plan: CapacityPlan) -> list[Fact]:
         usual = "the listed value nearest the default" if limit["listed"] else "the default"
         other = f"With {usual}, {limit['instead_of']},"
         if not limit["instead_of"]:
-            gain = f"is needed. With {usual}, the engine would not start or take every request."
+            gain = (
+                f"is needed. With {usual}, the engine would not start, not take every request, or "
+                "have too small a KV cache to rely on."
+            )
         elif not without:
             gain = f"is needed. {other} no number of these replicas meets the SLO."
         elif without > fleet["gpus"]:
@@ -208,6 +212,7 @@ def outcome(candidate: Candidate) -> str:
         "minimum": "The minimum",
         "misses": f"Misses: {misses(candidate['slo'])}",
         "less simple": "Meets it, but the minimum's layout is simpler",
+        "unpriced": "Meets it, but has no price to compare",
         "less sure": "Meets it, but the minimum's step costs are surer",
         "less headroom": "Meets it, but takes no more extra traffic than the minimum",
         "costs more": "Meets it, but costs more than the minimum",

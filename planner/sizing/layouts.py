@@ -18,6 +18,7 @@ from planner.trace.trace import Trace
 Settings = dict[str, Any]
 
 LAYOUT = tuple(item.name for item in fields(ParallelLayout))
+SIZES = ("tp", "data_parallel_size", "pipeline_parallel_size")
 DEALT = "enable_expert_parallel"
 RANKS = (2, 4, 8, 16, 32, 64)  # the last fills most of a 72-GPU link domain
 STAGES = range(2, 17)
@@ -49,6 +50,12 @@ def across_nodes(in_a_node: Sequence[Settings], fixed: Settings) -> Iterator[lis
             yield [widest | {"pipeline_parallel_size": pp} for pp in STAGES]
         if "tp" not in fixed:
             yield [widest | {"tp": WIDE_TP}]
+
+
+def gpus_given(fixed: Settings) -> set[int]:
+    """In a replica of each pool whose size the user set."""
+    sizes = ([fixed[pool + n] for n in SIZES if pool + n in fixed] for pool in ("", "prefill_"))
+    return {math.prod(each) for each in sizes if each}
 
 
 def _merged(proposed: Iterable[Settings], fixed: Settings) -> list[Settings]:

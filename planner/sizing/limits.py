@@ -11,6 +11,7 @@ import numpy as np
 from planner.cost.select import Costs
 from planner.deployment import NO_BUDGET, Deployment
 from planner.engines import capacity, deploy, engine_of, resolve_names
+from planner.engines.hardware import GpuLacks, nvfp4_on_amd
 from planner.engines.launch import POOL_MARGIN, length_that_starts
 from planner.errors import InputError
 from planner.sizing.design import Design
@@ -43,6 +44,7 @@ def family_of(
 ) -> list[Design]:
     named = resolve_names(settings | {"model": model})
     first = deploy(named | {name: values[0] for name, values in limits.items()})
+    _check_gpus(first)
     _check_fit(named, first, limits)
     cost, budgets = costs.of(first), limits[BUDGET]
     if budgets is LIMITS[BUDGET] and first.max_num_batched_tokens == NO_BUDGET:
@@ -80,6 +82,17 @@ def _nearest_first(limits: Mapping[str, Any], default: Deployment) -> dict[str, 
     }
 
 
+def _check_gpus(deployment: Deployment) -> None:
+    """Before memory, since more of these GPUs would not help."""
+    for pool in filter(None, (deployment, deployment.prefill_pool)):
+        for why in (*engine_of(pool).refusals(pool), *nvfp4_on_amd(pool)):
+            if isinstance(why, GpuLacks) and pool.gpu:
+                raise InputError(
+                    f"The engine would refuse to start on {pool.gpu.label}: {why}. "
+                    "Choose another GPU, or another model."
+                )
+
+
 def _check_fit(named: Mapping[str, Any], first: Deployment, limits: Mapping[str, Any]) -> None:
     """Weights that leave no room under the lowest limits leave none under any."""
     try:
@@ -113,11 +126,16 @@ def _starting(trace: Trace, deployment: Deployment, any_layout: bool) -> Deploym
         deployment = replace(deployment, max_model_len=max(safe, needed))
         room = capacity(deployment)
     if room.refusals:
-        raise InputError(
-            f"The engine would refuse to start at {layout}: {room.refusals[0]}. "
-            "Change that setting, or leave it to the search."
-        )
+        raise InputError(f"The engine would refuse to start{_why_not(deployment)}")
     return deployment
+
+
+def _why_not(deployment: Deployment) -> str:
+    """The layout may be the search's own, so it is named only where it could be the cause."""
+    why = capacity(deployment).refusals[0]
+    of_a_flag = "--" in why and why in engine_of(deployment).refusals(deployment)
+    where = "" if of_a_flag else f" at {parallelism(deployment.split)}"
+    return f"{where}: {why}. Change that setting, or leave it to the search."
 
 
 def _longest(trace: Trace, limit: int) -> int:

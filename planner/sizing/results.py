@@ -14,7 +14,14 @@ from planner.metrics.results import (
 POOLS = "pools"  # the setting of the alternatives of --search split, which lists no sizes
 
 Role = Literal[
-    "recommended", "minimum", "misses", "less simple", "less sure", "less headroom", "costs more"
+    "recommended",
+    "minimum",
+    "misses",
+    "less simple",
+    "less sure",
+    "less headroom",
+    "costs more",
+    "unpriced",
 ]
 
 

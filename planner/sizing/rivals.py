@@ -38,7 +38,8 @@ def candidates(
             return chosen.get(trial, "misses")
         own, best = search.preference(trial), search.preference(minimum)
         if (search.expense(trial), own.hourly) != (search.expense(minimum), best.hourly):
-            return "costs more"
+            tied = search.expense(trial) == search.expense(minimum)
+            return "unpriced" if tied and not trial.hourly else "costs more"
         if own.complexity != best.complexity:
             return "less simple"
         return "less headroom" if own.band == best.band else "less sure"

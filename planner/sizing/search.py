@@ -8,7 +8,6 @@ that, but for what `ladders.py` rules out. The order in which replays finish nev
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from planner.deployment import NO_BUDGET
@@ -32,7 +31,7 @@ SMALL_BUDGET = 1024  # a small token budget to start from, beside the engine's d
 class Preference(NamedTuple):
     """What decides between fleets of equal expense, before their headroom. Less is better."""
 
-    hourly: float
+    hourly: float  # infinite without a price
     complexity: tuple[bool, ...]
     band: float  # an expert model's layouts differ much in how well they are known
 
@@ -110,13 +109,8 @@ class Search:
 
     def preference(self, trial: Trial) -> Preference:
         design = trial.design
-        hourly = (trial.hourly or 0) if self._all_priced else 0
         band = round(design.cost.band, 2) if design.has_experts else 0
-        return Preference(hourly, design.complexity, band)
-
-    @cached_property
-    def _all_priced(self) -> bool:
-        return all(all(design.prices) for design in self.designs)
+        return Preference(trial.hourly or math.inf, design.complexity, band)
 
     def affords(self, design: Design, budget: float) -> int:
         """The most replicas within a budget, which also pays for any prefill pool."""

@@ -1,7 +1,7 @@
 """The designs that a search chooses among."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any
@@ -12,6 +12,7 @@ from planner.cost.select import Costs
 from planner.deployment import Deployment, flag
 from planner.engines import deploy, resolve_names
 from planner.errors import InputError
+from planner.metrics.guesses import MEMORY_ERROR_GIB, THIN_CACHE_GIB, thin_cache_gib
 from planner.metrics.notices import Code, Notice
 from planner.sizing import layouts
 from planner.sizing.design import Design, pool_gpus, prices_of
@@ -31,7 +32,7 @@ STATED_POOL = ("kv_cache_tokens", "num_gpu_blocks_override", "kv_cache_memory_by
 class Space:
     designs: list[Design] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # why whole families cannot run
-    untried: list[Notice] = field(default_factory=list)  # values of --search that no design has
+    untried: list[Notice] = field(default_factory=list)  # what the user could expect to be tried
 
     def gpus(self) -> list[Gpu | None]:
         families = {design.family: design.deployment for design in self.designs}
@@ -79,6 +80,9 @@ class _Builder:
     designs: list[Design] = field(default_factory=list)
     too_small: list[Design] = field(default_factory=list)
     refused: list[tuple[Mapping[str, Any], str]] = field(default_factory=list)
+    thin: list[Design] = field(
+        default_factory=list
+    )  # left out for a KV cache that may not be there
     numbers: Iterator[int] = field(default_factory=count)  # for families and variants
 
     @property
@@ -90,7 +94,9 @@ class _Builder:
 
     def add_variant(self, fixed: Settings, usual_pools: bool) -> None:
         """The families of one choice of the settings that the user gave or listed."""
-        firsts = self._add_layouts(fixed)
+        start = len(self.designs)
+        self._add_layouts(fixed)
+        firsts = self._leave_out_thin(start, fixed)
         listed = fixed.get(SPLIT) and SPLIT in self.question.choices()
         if not (firsts and (usual_pools or listed)):
             return
@@ -102,9 +108,19 @@ class _Builder:
                 settings = prefill | fixed | own
                 for size in self._pool_sizes(settings, first, apart=bool(prefill)):
                     self._add(settings | {SPLIT: size}, variant)
+        self._leave_out_thin(start, fixed)
 
-    def _add_layouts(self, fixed: Settings) -> list[Design]:
-        """Returns a design of each layout that starts."""
+    def _leave_out_thin(self, start: int, fixed: Settings) -> list[Design]:
+        """Of the designs from `start` on, unless all are. Returns each family's first."""
+        designs, given = self.designs[start:], layouts.gpus_given(fixed)
+        thin = dict.fromkeys(design for design in designs if _thin_pools(design, given))
+        if len(thin) < len(designs):
+            self.designs[start:] = [design for design in designs if design not in thin]
+            self.thin += thin
+        firsts = {design.family: design for design in reversed(self.designs[start:])}
+        return list(reversed(firsts.values()))
+
+    def _add_layouts(self, fixed: Settings) -> None:
         variant = next(self.numbers)
 
         def added(proposed: Iterable[Settings]) -> Iterator[Design]:
@@ -124,8 +140,8 @@ class _Builder:
         if self.model and self.spreads_experts:
             ranked = layouts.data_parallel(self.model, fixed)
             found += added(settings for settings in ranked if settings not in in_a_node)
-            del self.refused[refused:-1]
-        return found
+            # Beside a given TP, the ranks are the search's own idea.
+            del self.refused[refused : None if "tp" in fixed and self.refused[:refused] else -1]
 
     def _pool_sizes(self, settings: Settings, decoder: Design, apart: bool) -> list[int]:
         """There are none if a layout of its own, `apart`, turns out to be the decoder's."""
@@ -166,6 +182,12 @@ class _Builder:
         if not space.designs:
             raise InputError(refused[-1][1])
         space.left_out = list(dict.fromkeys(why for _, why in refused))
+        families = {design.family for design in space.designs}
+        if whole := [design for design in self.thin if design.family not in families]:
+            space.untried.append(notice := _too_thin(whole, ""))
+            space.left_out.append(str(notice))
+        if partly := [design for design in self.thin if design.family in families]:
+            space.left_out.append(str(_too_thin(partly, "the larger limits at ")))
         for name, values in self.question.choices().items():
             tried = {design.settings.get(name) for design in space.designs}
             for value in (value for value in values if value not in tried):
@@ -175,6 +197,25 @@ class _Builder:
                 text = f"{choice} was left out of the search. {why}"
                 space.untried.append(Notice(Code.NOT_SEARCHED, text, subject=choice))
         return space
+
+
+def _thin_pools(design: Design, gpus_given: Container[int] = ()) -> list[Deployment]:
+    return [p for p in design.pools if p.split.gpus not in gpus_given and thin_cache_gib(p)]
+
+
+def _too_thin(designs: Iterable[Design], part: str) -> Notice:
+    names = dict.fromkeys(
+        parallelism(pool.split) + (f" on {pool.gpu.label}" if pool.gpu else "")
+        for design in designs
+        for pool in _thin_pools(design)
+    )
+    text = (
+        f"The search left out {part}{' and '.join(names)}, where the weights leave under "
+        f"{THIN_CACHE_GIB:.1f} GiB of each GPU for the KV cache. That estimate can be "
+        f"{MEMORY_ERROR_GIB} GiB too high, so a server might not start."
+    )
+    remedy = "To try that anyway, give the layout's --tp, --dp or --pp."
+    return Notice(Code.NOT_SEARCHED, text, remedy, "thin cache")
 
 
 def _too_small(deployment: Deployment) -> str:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
+import planner
 from planner.catalog.split import Split
 from planner.cost.profile import Cost
 from planner.cost.select import Costs
 from planner.cost.step import StepCost
 from planner.engines import capacity
 from planner.errors import InputError
+from planner.metrics.guesses import thin_cache_gib
 from planner.report import document
 from planner.sizing.plan import make_plan
 from planner.sizing.question import Question
@@ -191,3 +193,61 @@ def test_the_example_compares_layouts_on_the_same_nodes(servecast, tmp_path):
     found = servecast("compare", example, "--trace", written(chat(50), tmp_path), "--json").json
     shown = [(each["nodes"], each["layout"]["dp"]) for each in found["configurations"].values()]
     assert shown == [(2, 1), (2, 1), (2, 8), (2, 16)]
+
+
+R1 = {"model": "deepseek-r1", "gpu": "b200", "max_num_batched_tokens": 8192}
+
+
+def test_a_layout_that_barely_fits_is_left_out_unless_it_is_given_or_the_only_one():
+    space = build_space(trace_of(chat(50)), Question(LIMITS | R1, SLO), Costs())
+    assert min(design.deployment.split.gpus for design in space.designs) == 8
+    assert "left out TP 4 on B200" in space.untried[0].text
+    assert Split(4) in tried(R1 | {"tp": 4})
+    assert Split(4) in tried(R1, ["tp=4,8"])
+    dense = {"model": "llama-3.1-8b", "gpu": "h100", "gpu_memory_utilization": 0.06}
+    assert all(thin_cache_gib(design.deployment) for design in splits(dense))
+
+
+def test_only_the_limits_that_leave_too_little_cache_are_left_out():
+    question = Question({"model": "deepseek-r1", "gpu": "b200", "max_num_seqs": 64}, SLO)
+    space = build_space(trace_of(chat(50)), question, Costs())
+    assert not any(thin_cache_gib(design.deployment) for design in space.designs)
+    assert Split(4) in {design.deployment.split for design in space.designs}
+    assert any("the larger limits at TP 4" in why for why in space.left_out)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model": "deepseek-v3.2", "gpu": "a100", "pipeline_parallel_size": 2}, "another GPU"),
+        ({"model": "deepseek-r1", "gpu": "a100", "scheduler": "trtllm"}, "another GPU"),
+        ({"model": "qwen3-30b-a3b", "gpu": "h100", "block_size": 24}, "--block-size"),
+    ],
+)
+def test_a_refusal_blames_no_layout_that_is_not_its_cause(settings, cause):
+    with pytest.raises(InputError, match=cause) as refusal:
+        splits(settings | {"tp": 8})
+    assert "TP" not in str(refusal.value)
+
+
+def test_a_given_tp_that_does_not_fit_is_refused_as_given():
+    with pytest.raises(InputError) as refusal:
+        splits({"model": "deepseek-r1", "gpu": "h100", "scheduler": "trtllm", "tp": 2})
+    assert "TP 2" in str(refusal.value) and "DP" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("cheap", ["h100", "h200"])
+def test_a_gpu_without_a_price_does_not_hide_the_prices_of_those_that_tie(cheap):
+    prices = {"h100": 3, "h200": 3, cheap: 2}
+    plan = planner.plan(
+        chat(50, 2),
+        SLO,
+        model="llama-3.1-8b",
+        tp=1,
+        search=["gpu=h100,h200,gb300"],
+        price=prices,
+        **LIMITS,
+    )
+    assert plan.data["recommended"]["gpu"] == cheap
+    roles = {fleet["gpu"]: fleet["role"] for fleet in plan.data["candidates"]}
+    assert roles["gb300"] == "unpriced" and "no price to compare" in document.as_markdown(plan.data)

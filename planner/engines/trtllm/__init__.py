@@ -13,6 +13,7 @@ from planner.engines.block_fp8 import cut_blocks
 from planner.engines.dp_attention import divide_tp
 from planner.engines.engine import Engine, Launch, MemoryRule, Settings, vllm_rule
 from planner.engines.hardware import (
+    GpuLacks,
     formats,
     has,
     has_latent_attention,
@@ -84,12 +85,16 @@ def _refusals(pool: Pool) -> Iterator[str]:
     if not (pool.model and (gpu := pool.gpu)):
         return
     if "nvfp4" in formats(pool) and not gpu.fp4_tflops:
-        yield "its NVFP4 kernels need Blackwell"
+        yield GpuLacks("its NVFP4 kernels need Blackwell")
     if "fp8" in formats(pool) and not gpu.fp8_tflops:
-        yield f"{gpu.label} cannot compute in fp8, and it has no other kernels for fp8 weights"
+        yield GpuLacks(
+            f"{gpu.label} cannot compute in fp8, and it has no other kernels for fp8 weights"
+        )
     latent = has_latent_attention(pool.model)
     if is_before_hopper(gpu) and (latent or "mxfp4" in formats(pool)):
-        yield f"its {'latent attention' if latent else 'MXFP4'} kernels need Hopper or later"
+        yield GpuLacks(
+            f"its {'latent attention' if latent else 'MXFP4'} kernels need Hopper or later"
+        )
 
 
 def _caveats(pool: Pool) -> Iterator[str]:

@@ -11,6 +11,7 @@ from planner.deployment import NO_BUDGET, Deployment, Pool, Release, flag
 from planner.engines.block_fp8 import cut_blocks
 from planner.engines.engine import Engine, Settings
 from planner.engines.hardware import (
+    GpuLacks,
     all_to_all,
     has,
     has_latent_attention,
@@ -89,7 +90,7 @@ def _refusals(pool: Pool) -> Iterator[str]:
     if all_to_all(pool):
         yield from uneven_experts(pool)
     if is_before_hopper(pool.gpu) and has_sparse_latent_attention(pool.model):
-        yield "its kernels for sparse latent attention need Hopper or later"
+        yield GpuLacks("its kernels for sparse latent attention need Hopper or later")
     length, budget = pool.length_limit, pool.max_num_batched_tokens
     if length and budget < length and not pool.enable_chunked_prefill:
         yield (
