@@ -27,6 +27,7 @@ class Code(IntEnum):
     LOG_SLOWER = auto()  # than a replay of a fleet that need not be the one that served it
     CLIENTS_SLOWED = auto()
     BAND_NOT_COVERED = auto()
+    NO_PREFILL_SPARE = auto()
     TRUNCATED = auto()
     MODEL_LEN_SHORTENED = auto()
     HOST_MEMORY = auto()

@@ -160,7 +160,8 @@ def margins(plan: CapacityPlan) -> str:
 
 def replicas(fleet: FleetSpec, number: int) -> str:
     each = split_of(fleet).gpus
-    return count(number, "replica") + (f" of {each:,} GPUs" if each > 1 else "")
+    kind = "decode replica" if fleet["prefill_replicas"] else "replica"
+    return count(number, kind) + (f" of {each:,} GPUs" if each > 1 else "")
 
 
 def short_margin(plan: CapacityPlan) -> str:
@@ -248,6 +249,8 @@ def _loss(plan: CapacityPlan) -> str:
         another = replicas(plan["recommended"], 1)
         return f"stops the service, since there is only one. --spare 1 plans for losing {another}."
     when = f"at the peak ({clock(round(loss['at_s']))})"
+    if plan["recommended"]["prefill_replicas"]:
+        when = f"of the decode pool {when}"
     if loss["met"]:
         windows = (check["worst_window"] for check in loss["slo"])
         worst = misses([w for w in windows if w["start_s"] + w["window_s"] > loss["at_s"]])

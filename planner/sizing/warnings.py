@@ -68,6 +68,7 @@ def plan_notices(
     return [
         *space.untried,
         *_uncovered(plan),
+        *_no_prefill_spare(plan),
         *_prices(question, space),
         *_shortened(plan, question),
         *_trace_too_short(plan, trace, recommended),
@@ -84,6 +85,15 @@ def _uncovered(plan: CapacityPlan) -> Iterator[Notice]:
             "of the error band. The recommendation covers only "
             f"{margins['slowdown']:.0%}.",
             "Loosen the SLO, or narrow the band with `servecast calibrate`.",
+        )
+
+
+def _no_prefill_spare(plan: CapacityPlan) -> Iterator[Notice]:
+    if plan["margins"]["spare"] and plan["recommended"]["prefill_replicas"]:
+        yield Notice(
+            Code.NO_PREFILL_SPARE,
+            "--spare covers the decode pool only. Losing a prefill replica may miss the SLO.",
+            "Add spare prefill replicas to the count.",
         )
 
 
@@ -108,7 +118,7 @@ def _prices(question: Question, space: Space) -> Iterator[Notice]:
 
 
 def _shortened(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
-    for fleet in (plan["minimum"], plan["recommended"]):
+    for fleet, sets in ((plan["recommended"], "plan sets"), (plan["minimum"], "minimum has")):
         if (
             (length := fleet["settings"].get("max_model_len"))
             and length != question.given().get("max_model_len")
@@ -118,7 +128,7 @@ def _shortened(plan: CapacityPlan, question: Question) -> Iterator[Notice]:
             yield Notice(
                 Code.MODEL_LEN_SHORTENED,
                 f"At {layout} the KV cache cannot hold the model's full length, so the "
-                f"plan sets --max-model-len {length}. Longer requests will be refused.",
+                f"{sets} --max-model-len {length}. Longer requests will be refused.",
                 "If clients may send them, give a higher --tp.",
                 f"{layout} {length}",
             )

@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 
 import planner
+from planner.report import decision, findings
 from planner.sizing.plan import make_plan
 from planner.sizing.question import Question
+from planner.sizing.warnings import _shortened
 from tests.sizing.workloads import STEP, chat, costs, steady, trace_of
 
 LOGS = Path(__file__).parents[1] / "cases" / "logs"
@@ -84,3 +86,25 @@ def test_no_fleet_is_promised_for_more_clients_than_requests(servecast, tmp_path
     assert "4 clients cannot all be busy" in servecast(*question, 4, status=2).err
     assert "clients cannot" in servecast(*question, 3, "--headroom", "50%", status=2).err
     assert servecast(*question, 3, "--json").json["minimum"]["replicas"] == 1
+
+
+def test_spares_are_not_promised_to_a_prefill_pool():
+    plan = planner.plan(chat(100, 10), "ttft.p90=1s", prefill_replicas=1, spare=1, **LLAMA).data
+    assert "1 decode replica out of service" in findings.margins(plan)
+    assert any("covers the decode pool only" in warning for warning in plan["warnings"])
+
+
+def test_more_log_is_not_both_asked_for_and_called_useless():
+    plan = planner.plan(chat(100, 10), "ttft.p90=1s", **LLAMA).data
+    for covers in (True, False):
+        plan["sampling"] |= {"log_multiple": 1, "recommended_covers": covers}
+        assert ("More log" in dict(decision.sources(plan))) == covers
+
+
+def test_only_the_length_in_the_launch_line_is_said_to_be_set():
+    plan = planner.plan(chat(100, 10), "ttft.p90=1s", **LLAMA).data
+    plan["minimum"] = {**plan["minimum"], "settings": {"max_model_len": 4096}}
+    plan["recommended"]["settings"] = {"max_model_len": 8192}
+    first, second = _shortened(plan, Question(LLAMA, ["ttft.p90=1s"]))
+    assert "plan sets --max-model-len 8192" in first.text
+    assert "minimum has --max-model-len 4096" in second.text
