@@ -89,10 +89,9 @@ def test_a_harness_file_is_fitted_as_calibrate_does_and_kept_private(visit, log,
     assert f"all | 120 | {fit['profiles'][0]['held_out_error']['all']:.1%}" in visitor.text
     assert "extrapolated" in visitor.text  # it timed 2,048 tokens, and prompts are longer
 
-    summary = fit["profiles"][0]["summary"]
-    assert (
-        "Step time against the bundled h100" in visitor.text and summary["reason"] in visitor.text
-    )
+    # The advice after it names the upload and a control, where the command names a run and a flag.
+    reason = fit["profiles"][0]["summary"]["reason"].partition(". ")[0]
+    assert "Step time against the bundled h100" in visitor.text and reason in visitor.text
     for button, withheld in (("keep", True), ("insist", False)):
         visitor.click(button)
         (stored,) = servecast("calibrate", "list", "--json").json["profiles"]
