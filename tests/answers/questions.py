@@ -88,7 +88,7 @@ def write_trace(path, shortest):
     path.write_text("\n".join(lines))
 
 
-def answer(folder, scheduler, router, option):
+def answer(folder, scheduler, router, option, plain=()):
     """Digests of every request's times, of every step, and of the figures; or the exit status."""
     trace, profile, requests, steps = (folder / name for name in ("t.csv", "p.json", "r", "s"))
     # Release 1 let requests that never reach a decode pool take turns at its router.
@@ -118,7 +118,8 @@ def answer(folder, scheduler, router, option):
         else "",
         "parts": json.dumps([{name: ms for name, ms in part.items() if ms} for part in parts]),
     }
-    return {name: hashlib.sha256(text.encode()).hexdigest()[:8] for name, text in texts.items()}
+    digests = {name: hashlib.sha256(text.encode()).hexdigest()[:8] for name, text in texts.items()}
+    return digests | {name: json.loads(texts[name]) for name in plain}
 
 
 if __name__ == "__main__":

@@ -52,8 +52,10 @@ def test_a_cluster_gives_the_local_answer_and_is_sent_the_trace_once(
 ):
     sent = []
     monkeypatch.setattr(Evaluator, "__getstate__", lambda self: sent.append(1) or vars(self), False)
-    monkeypatch.setattr(Evaluator, "run", None)  # nothing is searched in this process
+    local, run = [], Evaluator.run
+    monkeypatch.setattr(Evaluator, "run", lambda e, t: local.append(len(e.trace)) or run(e, t))
     assert planned(cluster=cluster.scheduler_address) == expected
+    assert 300 not in local  # only the trace without its deciding stretch is replayed here
     assert len(sent) == 1
     assert not [name for name in cluster.scheduler.worker_plugins if "servecast" in name]
 
