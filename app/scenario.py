@@ -14,7 +14,8 @@ from typing import Any, Self
 import streamlit as st
 from streamlit.runtime.scriptrunner import add_script_run_ctx, get_script_run_ctx
 
-from app import profiles, session
+from app import logs, profiles, session
+from app.logs import KEPT_FOR, KEPT_TRACES
 from app.offered import Source
 from app.settings import OF_THE_FILE, SHAPING
 from app.state import State
@@ -31,14 +32,11 @@ from planner.sizing.question import Origin, Question, as_flags
 from planner.sizing.results import ExaminedFleet, Explanation, Headroom, TrafficSummary
 from planner.trace.options import ReadOptions, Shape
 from planner.trace.preview import preview
-from planner.trace.read import read_trace
 from planner.trace.shape import fullest, reshape
 from planner.trace.summary import cache_hit_rates
 from planner.trace.trace import NS, Trace
 
-KEPT_TRACES = 4
 KEPT_RESULTS = 64  # of each kind; none grows with the trace
-KEPT_FOR = "1h"
 
 keep_result = st.cache_data(max_entries=KEPT_RESULTS, ttl=KEPT_FOR, show_spinner=False)
 
@@ -79,14 +77,8 @@ class Traffic:
 
 
 @st.cache_resource(max_entries=KEPT_TRACES, ttl=KEPT_FOR, show_spinner="Reading the trace")
-def _read(key: str, _traffic: Traffic) -> Trace:
-    return read_trace(_traffic.source.content, _traffic.reading, _traffic.source.path)
-
-
-@st.cache_resource(max_entries=KEPT_TRACES, ttl=KEPT_FOR, show_spinner=False)
 def _shaped(key: str, _traffic: Traffic) -> Trace:
-    read = _read(repr((_traffic.source.digest, _traffic.reading)), _traffic)
-    return reshape(read, _traffic.shape)
+    return reshape(logs.read(_traffic.source, _traffic.reading), _traffic.shape)
 
 
 @keep_result

@@ -6,7 +6,8 @@ from dataclasses import asdict, replace
 import streamlit as st
 
 from app import controls, gate, links, offered, profiles, session, ui
-from app.scenario import KEPT_FOR, WhatIf
+from app.logs import KEPT_FOR
+from app.scenario import WhatIf
 from app.settings import LABELS, NONE, as_text
 from app.state import Ref
 from calibration.cli.display import profile_facts, profile_lines

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -19,6 +20,9 @@ from planner.report.theme import COLOURS
 
 OFFERED = "SERVECAST_DASHBOARD"  # carries this command's traces, models and GPUs to the app
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
+# What takes the first page longest to import. Two threads that import at once can deadlock, so
+# these are loaded before there is a visitor.
+FIRST_PAGE = ("app.sidebar", "planner.report.replay_charts", "planner.sizing.whatif")
 
 STREAMLIT = {
     "browser.gatherUsageStats": False,
@@ -76,8 +80,7 @@ def dashboard(
             style="yellow",
         )
     own = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-    err.print(f"Open {public_url or own} in a browser. Ctrl-C stops the dashboard.")
-    _serve(options)
+    _serve(options, public_url or own)
 
 
 def _address(host: str, port: int, public_url: str | None) -> dict[str, Any]:
@@ -107,7 +110,7 @@ def _address(host: str, port: int, public_url: str | None) -> dict[str, Any]:
     }
 
 
-def _serve(options: dict[str, Any]) -> None:
+def _serve(options: dict[str, Any], url: str) -> None:
     from streamlit import net_util
     from streamlit.web import bootstrap
 
@@ -116,4 +119,8 @@ def _serve(options: dict[str, Any]) -> None:
     # Installed, `app` lies inside this package, where imports would not look for it.
     sys.path.insert(0, str(asset("app").parent))
     bootstrap.load_config_options(options)
+    for module in FIRST_PAGE:
+        import_module(module)
+    import_module("app.logs").read_ahead()
+    err.print(f"Open {url} in a browser. Ctrl-C stops the dashboard.")
     bootstrap.run(str(asset("app") / "main.py"), False, [], options)

@@ -261,7 +261,7 @@ def test_only_its_own_pages_may_connect_and_others_make_it_fetch_nothing(url, pr
 
 def test_it_binds_loopback_and_sends_no_statistics(servecast, monkeypatch):
     given = {}
-    monkeypatch.setattr("planner.cli.dashboard._serve", given.update)
+    monkeypatch.setattr("planner.cli.dashboard._serve", lambda options, _: given.update(options))
     monkeypatch.setenv("SERVECAST_DASHBOARD", "{}")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from app import logs
 from app.session import MAX_UPLOADS, Session
 from tests.app import samples
 
@@ -126,6 +127,13 @@ def test_text_from_a_file_stays_text(visit, log):
     assert tenant in visitor.text
     assert "<img" not in visitor.html
     assert not visitor.app.markdown
+
+
+def test_the_first_page_takes_the_trace_that_was_read_ahead(visit, log, monkeypatch):
+    samples.request_log(log, seed=77)  # which no other test has left in the cache
+    logs.read_ahead().join()
+    monkeypatch.delattr(logs, "read_trace")
+    assert "600 requests" in visit("traces").text
 
 
 def test_the_command_refuses_what_it_cannot_serve(servecast):
