@@ -133,7 +133,7 @@ def test_the_first_page_takes_the_trace_that_was_read_ahead(visit, log, monkeypa
     samples.request_log(log, seed=77)  # which no other test has left in the cache
     logs.read_ahead().join()
     monkeypatch.delattr(logs, "read_trace")
-    assert "600 requests" in visit("traces").text
+    assert "As it was read" in visit("traces").text
 
 
 def test_the_command_refuses_what_it_cannot_serve(servecast):
