@@ -77,6 +77,9 @@ def _topic(topic: str, names: Sequence[str], searching: bool) -> None:
             _field(name, searching)
         if topic == "Prefill pool" and state.get("prefill_gpu") not in (None, state.fleet["gpu"]):
             controls.price(state.fleet["prefill_gpu"])
+        if topic == "Autoscaling" and state.get("autoscale") and not searching:
+            for gpu in dict.fromkeys(filter(None, (state.fleet["gpu"], state.get("prefill_gpu")))):
+                controls.price(gpu, "reserved_price")
 
 
 def other_gpus() -> None:

@@ -125,8 +125,14 @@ class State:
         return {k: v for k, v in given if not (v == NONE and k in ("model", "gpu"))}
 
     def what_if(self) -> Question:
-        price = replace(self, other_gpus=(), search=())._prices(self.price)
-        return Question(self.deployment(), self.slo, self.slo_window, price=price)
+        own = replace(self, other_gpus=(), search=(), current=None)
+        return Question(
+            self.deployment(),
+            self.slo,
+            self.slo_window,
+            price=own._prices(self.price),
+            reserved_price=own._prices(self.reserved_price) if "autoscale" in self.fleet else [],
+        )
 
     def question(self) -> Question:
         """Of the search."""

@@ -48,7 +48,10 @@ def _cost(fleet: ExaminedFleet, before: ExaminedFleet | None) -> Tile:
     cost, change = fleet["cost_per_month"], ""
     if before:
         change = _change(cost, before["cost_per_month"], findings.money(before["cost_per_month"]))
-    return Tile("Cost a month", findings.money(cost), findings.price(fleet), change)
+    note = findings.price(fleet)
+    if (reserved := fleet["reserved_replicas"]) is not None:
+        note = f"{wording.count(reserved, 'replica')} reserved, any others at {note}"
+    return Tile("Cost a month", findings.money(cost), note, change)
 
 
 def _headroom(headroom: Headroom, headroom_before: Headroom | None) -> Tile:

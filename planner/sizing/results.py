@@ -448,6 +448,7 @@ class ExaminedFleet(PredictedFleet):
     distributions: dict[str, list[Quantile]]  # by metric
     slowest: SlowestRequest | None
     largest_step: dict[str, int]  # by the fields of a profile's coverage
+    reserved_replicas: int | None  # in its cost; None without a reserved price
 
 
 class Explanation(TypedDict):

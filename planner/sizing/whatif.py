@@ -11,11 +11,13 @@ from planner.metrics.attribution import labelled_attribution
 from planner.metrics.groups import waits_ms
 from planner.metrics.results import SloRow
 from planner.metrics.samples import Samples, samples
+from planner.metrics.scaling import paid_seconds
 from planner.metrics.series import series
 from planner.replay import Replay
+from planner.sizing.billing import Tariff
 from planner.sizing.clients import heaviest
 from planner.sizing.design import design_of
-from planner.sizing.fleets import FleetDescriber
+from planner.sizing.fleets import HOURS_PER_MONTH, FleetDescriber
 from planner.sizing.question import Origin, Question
 from planner.sizing.results import (
     ExaminedFleet,
@@ -41,8 +43,16 @@ def examine(trace: Trace, question: Question, costs: Costs, origin: Origin) -> E
     trial, describer = _trial(question, costs), FleetDescriber(trace, question, origin)
     result = describer.replay(trial)
     fleet, totals = describer.describe_replay(trial, result)[0], result.measured.totals
+    reserved = None
+    if question.reserved_price:
+        tariff, paid_s = Tariff.of(question, trial.design), paid_seconds(result).tolist()
+        reserved = tariff.to_reserve(paid_s)
+        ratio = tariff.hourly(paid_s) * HOURS_PER_MONTH / (fleet["cost_per_month"] or 1)
+        for cost in ("cost_per_month", "cost_per_million_tokens", "cost_per_million_output_tokens"):
+            fleet[cost] = (on_demand := fleet[cost]) and on_demand * ratio
     return {
         **fleet,
+        "reserved_replicas": reserved,
         "distributions": {m: _distribution(samples(result, m).served()) for m in METRICS},
         "slowest": _slowest(result),
         "largest_step": {

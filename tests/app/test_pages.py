@@ -176,8 +176,10 @@ def test_a_rule_is_replayed_from_a_link_and_searched_for(visit, log, servecast):
     visitor.click("search")
     assert not visitor.errors and "fixed replica" in visitor.text
     assert {"--reserved-price", "autoscale"} <= set(visitor.command("plan"))
-    asked = visitor.command("plan")
+    asked, found = visitor.command("plan"), visitor.app.session_state.session.sized[1]
     visitor.click("rule")
+    cost, kept = (found["autoscaling"][key] for key in ("cost_per_month", "reserved_replicas"))
+    assert kept and f"Cost a month | ${cost:,.0f} | {kept} replica" in visitor.text
     assert "autoscaled, at the peak" in visitor.text and "The plan found" not in visitor.text
     visitor.go("size")
     assert visitor.command("plan") == asked
