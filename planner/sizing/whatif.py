@@ -14,6 +14,7 @@ from planner.metrics.samples import Samples, samples
 from planner.metrics.scaling import paid_seconds
 from planner.metrics.series import series
 from planner.replay import Replay
+from planner.sizing import aimed
 from planner.sizing.billing import Tariff
 from planner.sizing.clients import heaviest
 from planner.sizing.design import design_of
@@ -86,7 +87,10 @@ def headroom(
     """
     trial, evaluator = _trial(question, costs), Evaluator(trace, question.objectives())
     search = Search(evaluator, [trial.design], lambda trials: map(evaluator.run, trials), tick=tick)
-    holds, breaks = search.breaking_load(trial) if met else search.load_limits(trial)
+    if aimed.can_aim(search, trial):
+        holds, breaks = aimed.load_limits(search, trial, met)
+    else:
+        holds, breaks = search.breaking_load(trial) if met else search.load_limits(trial)
     other_end = replace(trial, conditions=Conditions(band_position=1.0 if met else -1.0))
     steady = search.outcome(other_end).met == met if trial.design.cost.band else None
     sessions = None
