@@ -44,7 +44,9 @@ def _facts(what_if: WhatIf) -> dict[str, Any]:
         facts |= {"quantization": model.quantization, "kv_cache_dtype": model.kv_cache_dtype}
         facts["max_model_len"] = deployment.length_limit
     prices = dict.fromkeys(what_if.question.price_of(gpu)[0] for gpu in pool_gpus(deployment))
+    reserved = dict.fromkeys(filter(None, map(what_if.question.reserved, pool_gpus(deployment))))
     return facts | {
+        "reserved_price": " and ".join(f"${price:g}" for price in reserved) or None,
         "trace": _Named(state.trace.name, what_if.traffic.source.digest),
         "profile": _Named(what_if.cost.profile.name, profiles.digest(what_if.cost.profile)),
         "price": " and ".join(f"${price:g}" if price else "none" for price in prices),

@@ -183,6 +183,10 @@ def test_a_rule_is_replayed_from_a_link_and_searched_for(visit, log, servecast):
     assert "autoscaled, at the peak" in visitor.text and "The plan found" not in visitor.text
     visitor.go("size")
     assert visitor.command("plan") == asked
+    visitor.go("what_if")
+    visitor.click("pin")
+    visitor.set("reserved_price h100", 1.5)
+    assert "drawn in grey: Reserved price $1 → $1.5." in visitor.text
 
 
 def test_a_noisy_harness_file_is_doubted_as_calibrate_doubts_it(visit, log, servecast):
