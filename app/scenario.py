@@ -167,7 +167,7 @@ class WhatIf:
 
     @contextmanager
     def headroom(self) -> Iterator[Callable[[], Headroom]]:
-        """Yield the function that waits for it. Its dozen replays run while the page draws."""
+        """Yield the function that waits for it. Its replays run while the page draws."""
         pool, left = (
             ThreadPoolExecutor(1, "", add_script_run_ctx, (None, get_script_run_ctx())),
             Event(),

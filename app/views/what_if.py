@@ -68,7 +68,7 @@ def _offer_the_rest(what_if: WhatIf) -> None:
     ui.text(
         "",
         "The verdict is of the whole trace. On one this long, headroom and the causes of latency "
-        "take about a dozen times longer. The busiest stretch, on the Traces page, is quicker.",
+        "take several times longer. The busiest stretch, on the Traces page, is quicker.",
     )
     ask = partial(st.session_state.update, {"in full": what_if.key})
     st.button("Find headroom and causes", "explain", on_click=ask)
