@@ -36,6 +36,8 @@ def facts(plan: CapacityPlan) -> list[Fact]:
         return [("Autoscaling", text)]
     if rule.min == rule.max:
         text = f"does not pay: no rule that meets the SLO in {every} costs less than {fixed}."
+        if found["reserved_replicas"]:
+            text += f" Reserved, those cost {money(found['fixed_cost_per_month'])} a month."
         return [("Autoscaling", text)]
     text = (
         f"{aim}. If a replica starts in {duration(rule.startup_s)}, that meets the SLO in {every} "
