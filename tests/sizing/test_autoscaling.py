@@ -165,6 +165,13 @@ def test_a_rule_that_misses_is_said_to(hill, asked, remedy):
     assert "does not meet the SLO" in document.as_markdown(plan.data)
 
 
+def test_a_fleet_that_should_not_scale_is_given_its_reserved_cost(hill):
+    plan = planned(hill, search="autoscale", autoscale=QUICK, price=40, reserved_price=1)
+    monthly = 730 * plan.data["autoscaling"]["fixed_replicas"]
+    text = document.as_markdown(plan.data).replace("\\", "")
+    assert "does not pay" in text and f"Reserved, those cost ${monthly:,} a month" in text
+
+
 def test_todays_fleet_may_be_autoscaled(hill):
     today = planned(hill, current="autoscale=max=9;target=4", price=1).data["current"]
     size = today["predicted"]["replica_count"]
