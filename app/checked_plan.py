@@ -10,7 +10,7 @@ from planner.errors import InputError
 from planner.report import drift, wording
 from planner.sizing.drift.check import check_plan
 from planner.sizing.drift.results import PlanCheck
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 
 def show(saved: CapacityPlan) -> None:

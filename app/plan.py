@@ -14,7 +14,8 @@ from planner.metrics.results import SloRow
 from planner.report import document, outline
 from planner.report.outline import Block
 from planner.report.wording import count
-from planner.sizing.results import Candidate, CapacityPlan
+from planner.sizing.results.fleets import Candidate
+from planner.sizing.results.plan import CapacityPlan
 
 FIRST = ("alternatives", "autoscaling", "caching")  # sections that are shown unasked
 DOWNLOADS = {

@@ -18,7 +18,7 @@ from planner.engines import deploy
 from planner.errors import InputError
 from planner.sizing.evidence import step_cost_digest
 from planner.sizing.question import as_flags
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 from planner.store.costs import BUNDLED, load_costs
 from planner.store.store import Store, open_store
 

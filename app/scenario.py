@@ -29,7 +29,8 @@ from planner.replay import explains_quickly
 from planner.report.escape import as_argument
 from planner.sizing import evidence, whatif
 from planner.sizing.question import Origin, Question, as_flags
-from planner.sizing.results import ExaminedFleet, Explanation, Headroom, TrafficSummary
+from planner.sizing.results.evidence import TrafficSummary
+from planner.sizing.results.whatif import ExaminedFleet, Explanation, Headroom
 from planner.trace.options import ReadOptions, Shape
 from planner.trace.preview import preview
 from planner.trace.shape import fullest, reshape

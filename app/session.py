@@ -16,7 +16,7 @@ from app.state import DIGITS, Flags, Ref, State
 from app.uploads import Fitted
 from planner.errors import InputError
 from planner.metrics.results import SloRow
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 MAX_UPLOADS = 3  # of each kind
 BASELINE = "baseline"

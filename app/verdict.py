@@ -3,7 +3,7 @@
 from app.ui import Tile
 from planner.metrics.results import SloRow
 from planner.report import findings, wording
-from planner.sizing.results import ExaminedFleet, Headroom
+from planner.sizing.results.whatif import ExaminedFleet, Headroom
 from planner.sizing.search import LIGHTER_LOADS
 
 USELESS_BAND = 0.5

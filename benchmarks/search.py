@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.beside_release import CHECKOUT, unpack_release
 from benchmarks.side_by_side import SERVECAST, WEEK_S, Command, Usage, measure, ours, tiled
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 from planner.trace.read import read_trace
 from planner.trace.shape import scale_rate
 

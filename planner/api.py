@@ -31,7 +31,7 @@ from planner.sizing.drift.results import PlanCheck
 from planner.sizing.margins import check_margins
 from planner.sizing.plan import default_name, make_plan
 from planner.sizing.question import Origin, Question, as_flags
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 from planner.sizing.unattainable import Unattainable
 from planner.store.costs import load_costs
 from planner.trace.options import ReadOptions, Shape

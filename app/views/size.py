@@ -10,7 +10,7 @@ from planner.errors import InputError
 from planner.report import saved
 from planner.sizing.caching import HOST_GIB_PER_GPU
 from planner.sizing.plan import default_name, make_plan
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 from planner.sizing.unattainable import Unattainable
 
 ALSO = {

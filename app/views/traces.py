@@ -13,7 +13,7 @@ from app.settings import DRAWING, READING, SHAPING, STRETCH
 from planner.cli.trace import facts
 from planner.errors import InputError
 from planner.report import cache_charts, charts, findings
-from planner.sizing.results import TrafficSummary
+from planner.sizing.results.evidence import TrafficSummary
 from planner.trace.fields import ALIASES, parse_columns
 from planner.trace.options import parse_duration
 

@@ -16,7 +16,7 @@ from planner.errors import InputError
 from planner.metrics.results import AutoscalerUse, LabelledAttribution
 from planner.report import agents, autoscaling, charts, findings, replay_charts, wording
 from planner.simulator.run import is_compiled
-from planner.sizing.results import ExaminedFleet, Explanation, Headroom, SlowestRequest
+from planner.sizing.results.whatif import ExaminedFleet, Explanation, Headroom, SlowestRequest
 
 LENGTHS_S = (0.5, 1.0, 2.0, 5.0, 10.0)
 

@@ -16,7 +16,7 @@ from planner.cli.trace_options import TraceOptions
 from planner.engines.current import spelled_out
 from planner.errors import InputError
 from planner.sizing.question import Question
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 
 @dataclass(frozen=True)

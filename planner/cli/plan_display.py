@@ -4,7 +4,7 @@ import textwrap
 
 from planner.cli.console import out, print_facts, print_table
 from planner.report import agents, autoscaling, decision, findings, rivals, speculation, wording
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 
 def print_plan(plan: CapacityPlan) -> None:

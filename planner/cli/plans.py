@@ -9,7 +9,7 @@ from planner.cli import console
 from planner.cli.check import check
 from planner.cli.db import DbOption
 from planner.errors import InputError
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 app = typer.Typer(help=__doc__, no_args_is_help=True)
 

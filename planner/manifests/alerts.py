@@ -10,7 +10,7 @@ from planner.manifests.fleet import Fleet, pool_name
 from planner.manifests.kubernetes import FLEET_LABEL, POOL_LABEL, named
 from planner.manifests.queries import METRICS, labels, scaled_on
 from planner.metrics.results import BACKLOG, objective_of
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 Rule = dict[str, Any]
 

@@ -5,7 +5,7 @@ import math
 from planner.engines.servers.fleet import KUBERNETES_FILE
 from planner.errors import InputError
 from planner.manifests.containers import SERVED
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 MONITORING_FILE, ALERTS_FILE, COMPOSE_FILE = "monitoring.yaml", "alerts.yaml", "compose.yaml"
 FILES = (KUBERNETES_FILE, MONITORING_FILE, ALERTS_FILE, COMPOSE_FILE)

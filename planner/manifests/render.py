@@ -28,7 +28,7 @@ from planner.manifests.folder import signed
 from planner.manifests.kubernetes import kubernetes_notes, objects
 from planner.manifests.router import router_notes
 from planner.sizing.plan import default_name
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 _IMAGES = "The images' tags follow their projects' naming, and none was pulled to check it."
 _HISTOGRAMS = (

@@ -3,14 +3,9 @@
 from planner.metrics.results import SessionSummary
 from planner.report.findings import Fact, duration, size
 from planner.report.wording import Marked, Row, count
-from planner.sizing.results import (
-    CacheOption,
-    CacheSearch,
-    CapacityPlan,
-    FleetSpec,
-    SessionCapacity,
-    WaitingClients,
-)
+from planner.sizing.results.agents import CacheOption, CacheSearch, SessionCapacity, WaitingClients
+from planner.sizing.results.fleets import FleetSpec
+from planner.sizing.results.plan import CapacityPlan
 
 CACHE_HEADER = ("Router", "--kv-offloading-size", "Host memory a node", "Prefix hits", "GPUs")
 

@@ -6,7 +6,8 @@ from typing import Any
 from planner.deployment import Autoscale
 from planner.report.findings import Fact, duration, money
 from planner.report.wording import count
-from planner.sizing.results import Autoscaling, CapacityPlan
+from planner.sizing.results.autoscaling import Autoscaling
+from planner.sizing.results.plan import CapacityPlan
 
 HEADER = ("Floor", "Ceiling", "Target", "Mean replicas", "A month", "Tightest limit used")
 _WATCHES = {

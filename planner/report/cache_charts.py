@@ -7,7 +7,7 @@ import altair as alt
 
 from planner.report.charts import panel
 from planner.report.theme import COLOURS, GUIDE
-from planner.sizing.results import CacheSearch
+from planner.sizing.results.agents import CacheSearch
 
 _HITS = alt.Axis(format="%", tickCount=5)
 

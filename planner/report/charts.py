@@ -10,14 +10,10 @@ from planner.metrics.results import LatencyBreakdown
 from planner.report.findings import duration, figure_of, size
 from planner.report.rivals import family, outcome
 from planner.report.theme import COLOURS, GUIDE, LIMIT, MANY_COLOURS, PART_COLOURS
-from planner.sizing.results import (
-    Candidate,
-    LoadPoint,
-    ScalingSchedule,
-    SloTimeline,
-    Speculation,
-    TrafficSummary,
-)
+from planner.sizing.results.evidence import SloTimeline, TrafficSummary
+from planner.sizing.results.fleets import Candidate
+from planner.sizing.results.speculation import Speculation
+from planner.sizing.results.stress import LoadPoint, ScalingSchedule
 
 Datum = Mapping[str, Any]  # a row of a chart's data
 

@@ -16,7 +16,7 @@ from planner.report.findings import (
     size,
 )
 from planner.report.wording import count
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 
 def made(plan: CapacityPlan) -> str:

@@ -7,7 +7,9 @@ from planner.metrics.results import SloRow, objective_of
 from planner.report import autoscaling, findings
 from planner.report.findings import Fact, clock, duration, money
 from planner.report.wording import SOURCES, Row, count
-from planner.sizing.results import CapacityPlan, Sampling, split_of
+from planner.sizing.results.fleets import split_of
+from planner.sizing.results.plan import CapacityPlan
+from planner.sizing.results.sampling import Sampling
 
 SUM_HEADER = ("GPUs", "Why")
 LIMITED = {

@@ -11,9 +11,7 @@ from planner.files import replacing
 from planner.report.escape import printable
 from planner.report.render import render
 from planner.report.theme import chart_spec
-from planner.sizing.results import (
-    CapacityPlan,
-)
+from planner.sizing.results.plan import CapacityPlan
 
 if TYPE_CHECKING:
     from planner.report.outline import Block

@@ -6,16 +6,16 @@ from dataclasses import fields
 from planner.deployment import NO_BUDGET, ParallelLayout
 from planner.metrics.results import BACKLOG, MarginCase, SloRow, objective_of
 from planner.report.wording import count, ms, plain, speculation, step_costs, verdict
-from planner.sizing.results import (
-    CapacityPlan,
+from planner.sizing.results.fleets import (
     CurrentFleet,
     FleetSpec,
     PredictedFleet,
-    ScalingSchedule,
     parallelism,
     prefill_split_of,
     split_of,
 )
+from planner.sizing.results.plan import CapacityPlan
+from planner.sizing.results.stress import ScalingSchedule
 
 Fact = tuple[str, str]
 

@@ -21,7 +21,7 @@ from planner.report import (
 )
 from planner.report.findings import Fact, duration, money
 from planner.report.wording import count, latency_table, ms, prefix_hits, rests_on
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 
 MAX_PANELS = 6
 MAX_ROWS = 48

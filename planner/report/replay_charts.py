@@ -10,7 +10,7 @@ from planner.deployment.slo import Objective
 from planner.metrics.results import StepTimeline
 from planner.report.charts import Datum, chart_of, level, panel, time_axis
 from planner.report.theme import COLOURS, GUIDE, LIMIT
-from planner.sizing.results import ExaminedFleet, Explanation
+from planner.sizing.results.whatif import ExaminedFleet, Explanation
 
 NAMES = {
     "ttft": "Time to first token",

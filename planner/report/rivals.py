@@ -15,16 +15,16 @@ from planner.report.findings import (
     size,
 )
 from planner.report.wording import Marked, count, plain
-from planner.sizing.results import (
+from planner.sizing.results.fleets import (
     POOLS,
     Alternative,
     Candidate,
-    CapacityPlan,
     FleetSpec,
     parallelism,
     prefill_split_of,
     split_of,
 )
+from planner.sizing.results.plan import CapacityPlan
 
 ALTERNATIVE_HEADER = ("With", "Fleet to buy", "Seqs / tokens", "A month", "Outcome")
 _TIES = {

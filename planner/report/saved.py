@@ -4,7 +4,7 @@ from typing import cast
 
 from planner.errors import InputError
 from planner.sizing import FORMAT
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 from planner.store.store import open_store
 
 MAX_NAME = 200

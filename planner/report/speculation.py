@@ -2,7 +2,8 @@
 
 from planner.report.findings import Fact
 from planner.report.wording import count, ms, speculation
-from planner.sizing.results import CapacityPlan, Speculation, SpeculationPoint
+from planner.sizing.results.plan import CapacityPlan
+from planner.sizing.results.speculation import Speculation, SpeculationPoint
 
 HEADER = ("Traffic", "Requests/s", "TPOT with drafts", "Without", "Batch with drafts", "Without")
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from planner.deployment import Deployment
 from planner.metrics.results import ProfileUsed, ReplaySummary, latencies
-from planner.sizing.results import parallelism
+from planner.sizing.results.fleets import parallelism
 from planner.trace.trace import Trace
 
 Row = tuple[str, ...]

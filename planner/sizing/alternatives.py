@@ -12,7 +12,7 @@ from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.limits import LIMITS
 from planner.sizing.promises import each_and_all, with_spares
 from planner.sizing.question import SPLIT, Question
-from planner.sizing.results import POOLS, Alternative, AlternativeFleet
+from planner.sizing.results.fleets import POOLS, Alternative, AlternativeFleet
 from planner.sizing.search import Search
 from planner.sizing.space import Space
 from planner.sizing.trial import Conditions, Trial

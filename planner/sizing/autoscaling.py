@@ -15,7 +15,7 @@ from planner.sizing.design import Design
 from planner.sizing.fleets import HOURS_PER_MONTH, FleetDescriber
 from planner.sizing.promises import each_and_all, with_spares
 from planner.sizing.question import Question
-from planner.sizing.results import Autoscaling, RuleTried
+from planner.sizing.results.autoscaling import Autoscaling, RuleTried
 from planner.sizing.rule_search import RuleSearch
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Evaluator, Trial

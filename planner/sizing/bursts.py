@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from planner.metrics.guesses import synthesized
 from planner.metrics.notices import Notice
-from planner.sizing.results import UnseenBursts
+from planner.sizing.results.sampling import UnseenBursts
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.trace.synthesis import BURSTY, resample

@@ -15,7 +15,7 @@ from planner.errors import InputError
 from planner.sizing.design import Design
 from planner.sizing.promises import broken_promise, each_and_all, with_spares
 from planner.sizing.question import Question
-from planner.sizing.results import CacheOption, CacheSearch
+from planner.sizing.results.agents import CacheOption, CacheSearch
 from planner.sizing.search import EPSILON, Search
 from planner.sizing.trial import Conditions, Trial
 from planner.sizing.tuning import plainest

@@ -13,7 +13,7 @@ from planner.replay.idle import one_replica
 from planner.sizing.bounds import clients_wait
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Question
-from planner.sizing.results import SessionCapacity, WaitingClients
+from planner.sizing.results.agents import SessionCapacity, WaitingClients
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Evaluator, Trial, multiplied
 from planner.trace.active import ActiveSessions, draw_of

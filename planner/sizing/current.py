@@ -11,7 +11,7 @@ from planner.sizing.drafts import ACCEPTANCE, DRAFTS
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.layouts import LAYOUT
 from planner.sizing.limits import LIMITS
-from planner.sizing.results import CurrentFleet
+from planner.sizing.results.fleets import CurrentFleet
 from planner.sizing.search import Search
 from planner.sizing.space import build_space
 from planner.sizing.trial import Conditions, Trial

@@ -17,12 +17,7 @@ from planner.metrics.buckets import as_sent, buckets_of, figures
 from planner.metrics.verdict import finite
 from planner.replay import Replay
 from planner.sizing.fleets import FleetDescriber
-from planner.sizing.results import (
-    Evidence,
-    ModelUsed,
-    SloTimeline,
-    TrafficSummary,
-)
+from planner.sizing.results.evidence import Evidence, ModelUsed, SloTimeline, TrafficSummary
 from planner.sizing.trial import Trial
 from planner.trace.active import ActiveSessions
 from planner.trace.summary import rate_over_time, summarize

@@ -13,7 +13,7 @@ from planner.metrics.verdict import backlog_row, finite
 from planner.replay import Replay, explains_quickly, replay
 from planner.sizing.design import pool_gpus
 from planner.sizing.question import Origin, Question, as_flags
-from planner.sizing.results import FleetSpec, JudgedFleet, PredictedFleet
+from planner.sizing.results.fleets import FleetSpec, JudgedFleet, PredictedFleet
 from planner.sizing.trial import Conditions, Outcome, Trial
 from planner.trace.trace import Trace
 

@@ -18,7 +18,7 @@ from planner.metrics.results import BACKLOG
 from planner.sizing.design import Design
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Origin, Question
-from planner.sizing.results import PredictedFleet
+from planner.sizing.results.fleets import PredictedFleet
 from planner.sizing.search import Search
 from planner.sizing.space import build_space
 from planner.sizing.trial import Evaluator, Trial

@@ -15,7 +15,7 @@ from planner.engines.hardware import GpuLacks, nvfp4_on_amd
 from planner.engines.launch import POOL_MARGIN, length_that_starts
 from planner.errors import InputError
 from planner.sizing.design import Design
-from planner.sizing.results import parallelism
+from planner.sizing.results.fleets import parallelism
 from planner.trace.trace import Trace
 
 BUDGET = "max_num_batched_tokens"

@@ -22,12 +22,9 @@ from planner.sizing.design import Design, design_of
 from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.promises import broken_promise, check_can_grow, each_and_all, with_spares
 from planner.sizing.question import Origin, Question
-from planner.sizing.results import (
-    CapacityPlan,
-    JudgedFleet,
-    PlanHeader,
-    SessionCapacities,
-)
+from planner.sizing.results.agents import SessionCapacities
+from planner.sizing.results.fleets import JudgedFleet
+from planner.sizing.results.plan import CapacityPlan, PlanHeader
 from planner.sizing.search import Search
 from planner.sizing.shortlist import shortlisted
 from planner.sizing.space import Space, build_space

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from planner.sizing.design import Design
 from planner.sizing.fleets import judged_fleet
-from planner.sizing.results import Candidate, Role, parallelism
+from planner.sizing.results.fleets import Candidate, Role, parallelism
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Trial
 

@@ -20,7 +20,7 @@ from planner.sizing.drafts import DRAFTS, with_drafts
 from planner.sizing.layouts import LAYOUT, Settings
 from planner.sizing.limits import LIMITS, combinations, family_of, holds_longest
 from planner.sizing.question import SPLIT, Question
-from planner.sizing.results import parallelism
+from planner.sizing.results.fleets import parallelism
 from planner.trace.trace import Trace
 
 MAX_DESIGNS = 100_000

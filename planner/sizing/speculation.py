@@ -20,7 +20,7 @@ from planner.sizing.design import Design, design_of
 from planner.sizing.drafts import METHOD, with_drafts
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.promises import each_and_all, with_spares
-from planner.sizing.results import Decoding, Speculation, SpeculationPoint
+from planner.sizing.results.speculation import Decoding, Speculation, SpeculationPoint
 from planner.sizing.search import Search
 from planner.sizing.trial import Trial
 

@@ -15,7 +15,7 @@ from planner.metrics.verdict import judge
 from planner.sizing.bounds import clients_wait
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.promises import with_spares
-from planner.sizing.results import (
+from planner.sizing.results.stress import (
     BreakingPoint,
     GrowthRow,
     LoadSweep,

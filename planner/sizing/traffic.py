@@ -9,7 +9,7 @@ import numpy as np
 from planner.metrics.guesses import synthesized
 from planner.metrics.notices import Code, Notice
 from planner.sizing.bursts import search_of
-from planner.sizing.results import DecidingStretch, TrafficRange, UnseenBursts
+from planner.sizing.results.sampling import DecidingStretch, TrafficRange, UnseenBursts
 from planner.sizing.sampling import Ends, ends
 from planner.sizing.search import Search
 from planner.sizing.stretches import Stretches

@@ -8,7 +8,7 @@ from planner.sizing.design import Design
 from planner.sizing.limits import BUDGET
 from planner.sizing.promises import broken_promise, each_and_all, with_spares
 from planner.sizing.question import Question
-from planner.sizing.results import ChangedLimit
+from planner.sizing.results.fleets import ChangedLimit
 from planner.sizing.search import EPSILON, LOAD_PRECISION, Preference, Search
 from planner.sizing.trial import Trial
 

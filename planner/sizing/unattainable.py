@@ -12,10 +12,8 @@ from planner.metrics.warnings import warnings
 from planner.sizing.clients import session_capacity
 from planner.sizing.fleets import FleetDescriber, fleet_spec, judged_fleet
 from planner.sizing.limits import BUDGET
-from planner.sizing.results import (
-    NoPlan,
-    parallelism,
-)
+from planner.sizing.results.fleets import parallelism
+from planner.sizing.results.plan import NoPlan
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Trial
 

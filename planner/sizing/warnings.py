@@ -9,7 +9,8 @@ from planner.metrics.notices import Code, Notice
 from planner.sizing.design import Design
 from planner.sizing.fleets import FleetDescriber
 from planner.sizing.question import Question
-from planner.sizing.results import CapacityPlan, parallelism, split_of
+from planner.sizing.results.fleets import parallelism, split_of
+from planner.sizing.results.plan import CapacityPlan
 from planner.sizing.space import Space
 from planner.sizing.stress import GROWTH
 from planner.sizing.trial import Trial

@@ -20,7 +20,7 @@ from planner.sizing.clients import heaviest
 from planner.sizing.design import design_of
 from planner.sizing.fleets import HOURS_PER_MONTH, FleetDescriber
 from planner.sizing.question import Origin, Question
-from planner.sizing.results import (
+from planner.sizing.results.whatif import (
     ExaminedFleet,
     Explanation,
     Headroom,

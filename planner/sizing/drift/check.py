@@ -21,7 +21,7 @@ from planner.sizing.drift.step_costs import Seen, check_step_costs, replicas_see
 from planner.sizing.drift.traffic import traffic_changes
 from planner.sizing.fleets import FleetDescriber, judged_fleet
 from planner.sizing.question import Origin, Question
-from planner.sizing.results import CapacityPlan
+from planner.sizing.results.plan import CapacityPlan
 from planner.sizing.search import Search
 from planner.sizing.trial import Conditions, Evaluator, Trial
 from planner.trace.trace import Trace

@@ -3,7 +3,9 @@
 from typing import Literal, TypedDict
 
 from planner.metrics.results import MeasuredLatency, MeasuredSlo, ReplicaCount, SloRow
-from planner.sizing.results import PredictedFleet, TrafficSummary, UnseenBursts
+from planner.sizing.results.evidence import TrafficSummary
+from planner.sizing.results.fleets import PredictedFleet
+from planner.sizing.results.sampling import UnseenBursts
 
 Factor = Literal["rate", "prompt length", "output length", "hit rate", "bursts"]
 Action = Literal["keep", "add replicas", "remove replicas", "plan again", "investigate"]

@@ -7,7 +7,7 @@ from planner.deployment import Autoscale
 from planner.metrics.notices import Code, Notice
 from planner.sizing.drift.results import RuleCheck
 from planner.sizing.fleets import FleetDescriber
-from planner.sizing.results import Autoscaling
+from planner.sizing.results.autoscaling import Autoscaling
 from planner.sizing.rule_search import under_rule
 from planner.sizing.search import Search
 from planner.sizing.trial import Evaluator, Trial

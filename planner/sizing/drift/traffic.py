@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from planner.sizing.bursts import search_of
 from planner.sizing.drift.results import Factor, TrafficChange
-from planner.sizing.results import CapacityPlan, TrafficSummary
+from planner.sizing.results.evidence import TrafficSummary
+from planner.sizing.results.plan import CapacityPlan
 from planner.sizing.search import MAX_LOAD, Search
 from planner.sizing.trial import Trial
 from planner.trace.shape import assume_hit_rate, fullest, scale_lengths
