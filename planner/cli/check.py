@@ -1,7 +1,7 @@
 """`servecast plans check`: whether a saved plan holds on newer traffic."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -11,7 +11,9 @@ from planner.cli.groups import with_groups
 from planner.cli.origin import origin_of
 from planner.cli.slo_options import SLO_MISSED
 from planner.cli.trace_options import TraceOptions
-from planner.sizing.drift.results import PlanCheck
+
+if TYPE_CHECKING:
+    from planner.sizing.drift.results import PlanCheck
 
 
 @with_groups
@@ -47,7 +49,7 @@ def check(
         raise Exit(SLO_MISSED)
 
 
-def _print(found: PlanCheck) -> None:
+def _print(found: "PlanCheck") -> None:
     from planner.report import drift, wording
 
     console.out.print(drift.headline(found), style="bold")

@@ -1,7 +1,7 @@
 """List, reopen, check, compare and delete saved plans."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,7 +9,9 @@ from planner.cli import console
 from planner.cli.check import check
 from planner.cli.db import DbOption
 from planner.errors import InputError
-from planner.sizing.results.plan import CapacityPlan
+
+if TYPE_CHECKING:
+    from planner.sizing.results.plan import CapacityPlan
 
 app = typer.Typer(help=__doc__, no_args_is_help=True)
 
@@ -25,7 +27,7 @@ ManifestsOption = Annotated[
 
 
 def show_plan(
-    plan: CapacityPlan, reports: list[Path] | None, as_json: bool, manifests: Path | None = None
+    plan: "CapacityPlan", reports: list[Path] | None, as_json: bool, manifests: Path | None = None
 ) -> None:
     from planner.cli.plan_display import print_plan
 
@@ -40,7 +42,7 @@ def show_plan(
                 _write_manifests(plan, manifests)
 
 
-def _write_manifests(plan: CapacityPlan, folder: Path) -> None:
+def _write_manifests(plan: "CapacityPlan", folder: Path) -> None:
     from planner.manifests.folder import write_folder
     from planner.manifests.render import manifests_of
 
@@ -51,7 +53,7 @@ def _write_manifests(plan: CapacityPlan, folder: Path) -> None:
     console.warn(manifests.notes)
 
 
-def _write_reports(plan: CapacityPlan, paths: list[Path]) -> None:
+def _write_reports(plan: "CapacityPlan", paths: list[Path]) -> None:
     """One that fails does not cost the others."""
     from planner.report.document import write_report
 
