@@ -224,8 +224,8 @@ def _coverage(profile: Profile) -> None:
 def _validation() -> None:
     ui.heading(
         "Validation against real servers",
-        "Mean absolute error of bundled profiles on public vLLM runs, each server predicted with "
-        "terms fitted without it, and no setting guessed. The table is the same for every GPU.",
+        "Mean absolute error of bundled profiles on public runs, each server or model predicted "
+        "with terms fitted without it. The table is the same for every GPU.",
     )
     rows = [
         (

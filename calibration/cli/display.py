@@ -125,7 +125,7 @@ def print_lists(runs: Sequence[Facts], profiles: Sequence[Facts]) -> None:
 
 def _band(facts: Facts) -> str:
     """Kernel times alone have none: composing a model's steps from them adds it."""
-    return f"±{facts['band']:.0%}" if facts["target"] else "by model"
+    return f"±{facts['band']:.0%}" if facts["target"] else "by engine"
 
 
 def _target(facts: Facts | None) -> str:

@@ -176,5 +176,5 @@ def difference(gateway: Gateway, router: str) -> str | None:
         return None
     return (
         f"The {router} router is run as the {policy.name} policy of {gateway.label}, which "
-        f"differs: {policy.differs}."
+        f"differs: {policy.differs}. With it the fleet may need more GPUs than were planned."
     )

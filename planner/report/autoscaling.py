@@ -30,8 +30,7 @@ def facts(plan: CapacityPlan) -> list[Fact]:
         return []
     rule, every = Autoscale.parse(found["rule"]), f"every {duration(found['window_s'])}"
     fixed = f"{count(found['fixed_replicas'], 'fixed replica')}"
-    sizes = f"{rule.min:,} to {count(rule.max, 'replica')}"
-    aim = f"{sizes}, aiming at {_WATCHES[rule.metric].format(rule.target)}"
+    aim = f"{sizes(rule)}, aiming at {_WATCHES[rule.metric].format(rule.target)}"
     if not found["met"]:
         text = f"{aim}, does not meet the SLO in {every} with these margins. {fixed} would."
         return [("Autoscaling", text)]
@@ -48,6 +47,11 @@ def facts(plan: CapacityPlan) -> list[Fact]:
     if found["fixed_replicas"] > plan["recommended"]["replicas"]:
         text += " The recommended fleet is smaller, as it is judged on the whole trace."
     return [("Autoscaling", text), *_money(found, plan)]
+
+
+def sizes(rule: Autoscale) -> str:
+    most = count(rule.max, "replica")
+    return f"{rule.min:,} to {most}" if rule.min < rule.max else most
 
 
 def _money(found: Autoscaling, plan: CapacityPlan) -> list[Fact]:

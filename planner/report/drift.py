@@ -2,7 +2,7 @@
 
 from planner.deployment import Autoscale
 from planner.metrics.results import MeasuredSlo
-from planner.report import findings
+from planner.report import autoscaling, findings
 from planner.report.wording import count, ms, verdict
 from planner.sizing.drift.results import PlanCheck, TrafficChange
 
@@ -24,8 +24,7 @@ def headline(found: PlanCheck) -> str:
     fleet, name = found["fleet"], f"Plan {found['plan']}" if found["plan"] else "The plan"
     state = "holds" if found["met"] else f"misses its SLO, {' and '.join(found['missed'])}"
     if scaled := found["autoscaling"]:
-        rule = Autoscale.parse(scaled["rule"])
-        sizes = f"{rule.min:,} to {count(rule.max, 'replica')}"
+        sizes = autoscaling.sizes(Autoscale.parse(scaled["rule"]))
         return f"{name} {state}: {sizes} on {fleet['gpu_label']}, under its scaling rule"
     return f"{name} {state}: {findings.size(fleet)}, as {findings.layout(fleet)}"
 

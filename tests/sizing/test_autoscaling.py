@@ -15,7 +15,7 @@ from planner.engines import deploy
 from planner.engines.servers import read_server
 from planner.errors import InputError
 from planner.replay import replay
-from planner.report import document
+from planner.report import autoscaling, document
 from planner.sizing import shortlist
 from planner.sizing.billing import Tariff
 from planner.sizing.question import Question
@@ -169,6 +169,7 @@ def test_a_fleet_that_should_not_scale_is_given_its_reserved_cost(hill):
     plan = planned(hill, search="autoscale", autoscale=QUICK, price=40, reserved_price=1)
     monthly = 730 * plan.data["autoscaling"]["fixed_replicas"]
     text = document.as_markdown(plan.data).replace("\\", "")
+    assert autoscaling.sizes(Autoscale(min=4, max=4, target=1)) == "4 replicas"
     assert "does not pay" in text and f"Reserved, those cost ${monthly:,} a month" in text
 
 
