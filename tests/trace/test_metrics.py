@@ -296,6 +296,71 @@ def test_a_label_that_divides_an_address_is_added_up(read, series):
     assert len(read(saved(series))) == 6000
 
 
+def in_pod(served=SERVED, scrapes=SCRAPES, metrics=vllm, **labels):
+    """A label of None is left out."""
+    labels = {"namespace": "chat", "pod": "llm-0", "instance": "10.0.0.1:8000"} | labels
+    series = labelled(of_pod(metrics(served, scrapes), ""), **labels)
+    return [({k: v for k, v in each.items() if v}, values) for each, values in series]
+
+
+OTHER = {"instance": "llm.chat.svc:8000"}
+HALVES = [SERVED.take(slice(half, None, 2)) for half in range(2)]
+
+
+@pytest.mark.parametrize("engine", [vllm, sglang])
+@pytest.mark.parametrize("scrapes", [SCRAPES, SCRAPES - 7, (SCRAPES - 20) // 60 * 60 + 20])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        OTHER,
+        OTHER | {"job": "pods", "node": "n1", "pod": None, "kubernetes_pod_name": "llm-0"},
+        {"instance": None, "job": "pods"},
+    ],
+)
+def test_a_pod_under_two_addresses_counts_once(read, engine, scrapes, labels):
+    trace = read(saved(in_pod(metrics=engine) + in_pod(SERVED, scrapes, engine, **labels)))
+    assert by_interval(trace.arrival_ns / 1e9) == by_interval(SERVED.arrival)
+    assert totals(trace) == true_totals() and "llm-0 was scraped at several" in said(trace)
+
+
+def test_a_pod_under_two_addresses_counts_once_across_a_restart(read):
+    old, new = SERVED.take(SERVED.end <= 240), SERVED.take(SERVED.end > 240)
+    service = between(in_pod(old, **OTHER), 0, 240)
+    service += between(in_pod(new, SCRAPES - 7, **OTHER), 255, 600)
+    ips = between(in_pod(old), 0, 240) + between(in_pod(new, instance="10.0.0.2:8000"), 255, 600)
+    assert totals(read(saved(ips + service))) == true_totals()
+    alone = read(saved(ips))  # a new IP is no duplicate
+    assert totals(alone) == true_totals() and "several addresses" not in said(alone)
+
+
+@pytest.mark.parametrize("scrapes", [SCRAPES, SCRAPES + 7])
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({}, {"instance": "10.0.0.1:8001"}),
+        ({"instance": "llm-0", "container": "a"}, {"instance": "llm-0", "container": "b"}),
+        ({"instance": None, "endpoint": "a"}, {"instance": None, "endpoint": "b"}),
+    ],
+)
+def test_two_engines_in_one_pod_are_added_up(read, scrapes, one, other):
+    first, second = in_pod(HALVES[0], **one), in_pod(HALVES[1], scrapes, **other)
+    older = [(labels, values + 700 * values[-1]) for labels, values in second]
+    for series in (second, older):
+        trace = read(saved(first + series))
+        assert len(trace) == pytest.approx(3000, abs=3) and "are added up" in said(trace)
+
+
+@pytest.mark.parametrize("label", ["namespace", "pod", "engine", "model_name"])
+def test_equal_counters_alone_prove_nothing(read, label):
+    assert len(read(saved(in_pod(**{label: "a"}) + in_pod(**OTHER, **{label: "b"})))) == 6000
+
+
+def test_jobs_that_name_no_pod_are_added_up_with_a_warning(read):
+    trace = read(saved(in_pod() + in_pod(**OTHER, job="static", pod=None)))
+    assert len(trace) == 6000 and "no pod label says" in said(trace)
+    assert "no pod label says" not in said(read(saved(SERIES + labelled(job="pods"))))
+
+
 def test_hits_that_were_queried_for_a_part_are_not_diluted(read):
     even = pods(Served(**vars(SERVED) | {"cached": SERVED.prompt // 2}))
     counters = named("cache", series=even)

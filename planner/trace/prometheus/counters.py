@@ -11,11 +11,11 @@ from planner.trace.intervals import Floats, Histogram
 from planner.trace.prometheus import names
 from planner.trace.prometheus.replies import RAW, Series
 from planner.trace.prometheus.servers import Labels
+from planner.trace.prometheus.twins import LONGEST_SCRAPE_S, restarts_of
 from planner.trace.table import printable
 
 # A counter that starts from zero cannot have gained more in a step than this many of its best.
 MOST_AT_START, FEW = 10, 50
-LONGEST_SCRAPE_S = 150
 COUNTS = (
     *(f"{name}_{part}" for name in names.PROMPT for part in ("count", "bucket")),
     *names.ENDED,
@@ -34,9 +34,7 @@ class Server:
         self.last = max(each.times[-1] for each in series)
         self.address = next((self.labels[k] for k in names.ADDRESSES if k in self.labels), None)
         self.name = f"server {printable(self.address)}" if self.address else "the server"
-        # One series may have regained its value by the next sample, but seldom all of them.
-        falls = (each.times[1:][np.diff(each.values) < 0] for each in series)
-        self.restarts = np.unique(np.concatenate(list(falls)))
+        self.restarts = restarts_of(series)
         self.times, self.counted = self._requests()
         rises = np.diff(self.counted)
         self.most = MOST_AT_START * rises[~np.isin(self.times[1:], self.restarts)].max(initial=0)

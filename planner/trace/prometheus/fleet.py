@@ -31,14 +31,13 @@ class Traffic:
 
 def intervals_of(series: Sequence[Series], only_model: str | None) -> tuple[Intervals, list[str]]:
     series, notes = _of_model(series, only_model)
-    grouped, twice = by_server(series)
+    grouped, repeats = by_server(series)
+    notes += repeats
     grid = _grid(grouped)
     servers = [Server(labels, each, grid) for labels, each in grouped.items()]
     served = [found for server in servers if (found := _traffic(server))]
     if not served:
         raise InputError("Its counters count no request in the range. Choose a range with traffic.")
-    if twice:
-        notes.append("Some servers were scraped by two jobs or replicas. Each counts once.")
     if prefills := _prefill_pools(served):
         served = [each for each in served if not any(each is other for other in prefills)]
         notes.append(

@@ -45,6 +45,8 @@ SCRAPERS = frozenset(
     | {"replica", "prometheus_replica", "__replica__"}  # of a pair of Prometheus servers
 )
 ADDRESSES = ("pod", "instance")
+PODS = ("pod", "pod_name", "kubernetes_pod_name", "k8s_pod_name")  # as scrape configs name it
+PORTS = frozenset({"instance", "container", "endpoint"})  # tell a pod's targets apart
 MODEL = "model_name"
 
 
