@@ -5,12 +5,10 @@ from typing import Any
 
 from app import profiles
 from app.scenario import WhatIf
-from app.settings import ALL, LABELS, as_text
+from app.settings import ALL, LABELS, SIZING, as_text
 from planner.deployment import NO_BUDGET, Deployment
 from planner.engines.settings import SETTINGS
 from planner.sizing.design import pool_gpus
-
-NOT_OF_A_REPLAY = ("spare", "minimize", "host_memory")
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ def changes(now: WhatIf, before: WhatIf) -> list[str]:
 
 def _facts(what_if: WhatIf) -> dict[str, Any]:
     state, deployment = what_if.state, what_if.deployment
-    facts = state.pick(name for name in ALL if name not in NOT_OF_A_REPLAY)
+    facts = state.pick(name for name in ALL if name not in SIZING)
     for item in fields(Deployment):
         if isinstance(value := getattr(deployment, item.name), int | float | str):
             facts[item.name] = value

@@ -29,6 +29,7 @@ STRETCH = ("window", "busiest")
 OF_THE_FILE = (*READING, *STRETCH, *DRAWING)  # put away when another file is chosen
 SHAPING = ("prompt_scale", "output_scale", "copies", "shared_prefix", "prefix_hit_rate")
 SEARCHED = ("replicas", "tp", "max_num_seqs", "max_num_batched_tokens")  # unless they are held
+SIZING = ("spare", "minimize", "host_memory", "deployable")  # these change no replay
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,7 @@ def _declared() -> Iterable[Control]:
         for group in (TraceOptions, CostOptions, SloOptions, SizingOptions)
         for name, hint in get_type_hints(group, include_extras=True).items()
     }
-    others = ("rate_scale", "step_cost", "slo_window", "spare", "minimize", "host_memory")
-    for name in (*OF_THE_FILE, *SHAPING, *others):
+    for name in (*OF_THE_FILE, *SHAPING, "rate_scale", "step_cost", "slo_window", *SIZING):
         kind, option = get_args(hints[name])
         yield _setting(name, kind, option.help)
     for name, declared in SETTINGS.items():
@@ -106,6 +106,7 @@ _CHOICES: dict[str, Callable[[], Sequence[Any]]] = {
     "date_order": lambda: get_args(DateOrder),
     "decimal": lambda: get_args(DecimalMark),
     "jitter": lambda: [True],
+    "deployable": lambda: [True],
     "minimize": lambda: MEASURES,
 }
 _LABELS = {
@@ -130,6 +131,7 @@ _LABELS = {
     "run": "Benchmark run",
     "decimal": "Decimal mark",
     "spare": "Spare replicas",
+    "deployable": "Only routers that manifests run",
     "host_memory": "Host memory a node (GiB)",
 }
 _HELP = {

@@ -7,7 +7,7 @@ import streamlit as st
 
 from app import controls, offered, pasted, session, ui
 from app.controls import control, row
-from app.settings import ALL, DRAWING, READING, SEARCHED, SHAPING, STRETCH
+from app.settings import ALL, DRAWING, READING, SEARCHED, SHAPING, SIZING, STRETCH
 
 LAYOUT = ("data_parallel_size", "pipeline_parallel_size", "enable_expert_parallel")
 ENGINE = ("scheduler", "router", *SEARCHED[2:], "quantization", "kv_cache_dtype", "max_model_len")
@@ -23,7 +23,7 @@ TOPICS = {
     "Step costs": ("step_cost",),
 }
 ELSEWHERE = {
-    *("model", "gpu", "rate_scale", "spare", "minimize", "host_memory", *SEARCHED, *READING),
+    *("model", "gpu", "rate_scale", *SIZING, *SEARCHED, *READING),
     *(name for names in TOPICS.values() for name in names),
 }
 WHEN_SEARCHING = {

@@ -56,6 +56,7 @@ class State:
     held: Flags = field(default_factory=dict)  # where a search departs from `fleet`; None frees
     minimize: str | None = None
     host_memory: float | None = None
+    deployable: bool | None = None
     current: str | None = None
 
     @classmethod
@@ -150,6 +151,7 @@ class State:
             spare=asked.spare,
             current=asked.current,
             host_memory=asked.host_memory,
+            deployable=bool(asked.deployable),
             reserved_price=asked._prices(asked.reserved_price) if scales else [],
         )
 

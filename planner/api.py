@@ -194,6 +194,7 @@ def plan(
     spare: int = 0,
     current: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     host_memory: float | None = None,
+    deployable: bool = False,
     cluster: str | None = None,
     progress: Callable[[float], None] | None = None,
     **options: Any,
@@ -221,6 +222,7 @@ def plan(
         today,
         None if host_memory is None else parse_value("host_memory", float, str(host_memory)),
         _pairs(reserved_price),
+        parse_value("deployable", bool, str(deployable)),
     )
     origin = _origin(trace, options)
     requests, costs = _load(trace, options, (*server.warnings, *doubts))

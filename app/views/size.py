@@ -80,11 +80,12 @@ def _ask() -> bool:
     sidebar.other_gpus()
     if "autoscale" in state.search or "autoscale" in state.fleet:
         sidebar.prices(state.gpus(), "reserved_price")
-    in_use = bool(state.pick(("current", "minimize", "host_memory")))
-    with st.expander("Today's fleet, host memory, and what to minimize", in_use):
+    in_use = bool(state.pick(("current", "minimize", "host_memory", "deployable")))
+    with st.expander("Today's fleet, host memory, routers, and what to minimize", in_use):
         _today(visitor.state)
         controls.row(
             lambda: controls.control("host_memory", f"{HOST_GIB_PER_GPU} for each GPU", 128.0),
+            lambda: controls.control("deployable", "false"),
             lambda: controls.control("minimize", "cost, if GPUs differ"),
         )
     return st.button("Run the search", "search", type="primary")

@@ -61,6 +61,13 @@ class SizingOptions:
             help="Each node's memory that offloading may use; 0 for none. Default: 128 a GPU.",
         ),
     ] = None
+    deployable: Annotated[
+        bool,
+        Option(
+            "--deployable",
+            help="Search only routers that manifests run as replayed. --manifests implies it.",
+        ),
+    ] = False
 
 
 @with_groups
@@ -85,6 +92,7 @@ def plan(
     --kv-offloading-size. Any that you give is fixed.
     """
     asked = {key: value for key, value in (vars(slo) | vars(sizing)).items() if value is not None}
+    asked["deployable"] |= bool(manifests)
     notes: tuple[str, ...] = ()
     if sizing.current:
         asked["current"], notes = spelled_out(sizing.current, settings.model)

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from planner.deployment import MAX_REPLICAS
 from planner.engines import capacity
+from planner.engines.gateways import difference, gateway_for
 from planner.engines.host_pool import host_pool
 from planner.errors import InputError
+from planner.metrics.notices import Code, Notice
 from planner.sizing.design import Design
 from planner.sizing.promises import broken_promise, each_and_all, with_spares
 from planner.sizing.question import Question
@@ -44,6 +46,7 @@ class Setups:
     question: Question
     routers: Sequence[str | None] = (None,)  # None leaves it as it is
     curve: HitCurve | None = None  # None if host memory is not searched
+    untried: Sequence[Notice] = ()
     _made: dict[tuple[Design, Setup], Design | None] = field(default_factory=dict)
     _plain: dict[Design, Design] = field(default_factory=dict)
 
@@ -57,11 +60,16 @@ class Setups:
             return cls(question)
         decided = {*question.given(), *question.choices()}
         sticky = ["session-affinity"] if trace.sessions and trace.sessions.later_turns else []
-        routers = [None, "least-loaded", *sticky, "approximate-prefix", "weighted-prefix"]
+        usual = ["least-loaded", *sticky, "approximate-prefix", "weighted-prefix"]
+        routers = [] if "router" in decided else usual
+        unfit = _undeployable(routers, designs) if question.deployable else []
+        text = f"Routers that manifests cannot run as replayed were left out: {', '.join(unfit)}."
+        remedy = "One may need fewer GPUs. To see, plan without --manifests and --deployable."
         return cls(
             question,
-            [None] if "router" in decided else routers,
+            [None, *(router for router in routers if router not in unfit)],
             None if OFFLOAD in decided or question.host_memory == 0 else curve,
+            [Notice(Code.NOT_SEARCHED, text, remedy, "routers")] if unfit else [],
         )
 
     def all(self) -> list[Setup]:
@@ -224,6 +232,11 @@ class Setups:
             "most_gpus": robust.design.gpus(most),
             "options": options,
         }
+
+
+def _undeployable(routers: Sequence[str], designs: Sequence[Design]) -> list[str]:
+    kinds = {(design.deployment.scheduler, len(design.pools) > 1) for design in designs}
+    return [each for each in routers if any(difference(gateway_for(*k), each) for k in kinds)]
 
 
 def _keeps_promises(search: Search, fleet: Trial) -> bool:

@@ -75,6 +75,7 @@ def make_plan(
     space = build_space(trace, question, costs)
     autoscaling.check_question(trace, question, space.designs)
     setups, today = Setups.of(trace, question, space.designs), question.today()
+    left_out = [*space.left_out, *sentences(setups.untried)]
     current = None if today is None else design_of(today, question, costs)
     evaluator, describer = Evaluator(trace, objectives), FleetDescriber(trace, question, origin)
     with workers(evaluator, cluster) as run:
@@ -85,7 +86,7 @@ def make_plan(
         every, all_setups = search, setups  # the runners-up and the limits need every design
         search, setups, narrowed = shortlisted(search, setups, cluster)
         if not (found := setups.cheapest(search, Conditions())):
-            raise Unattainable.of(setups.fullest(search), Conditions(), describer, space.left_out)
+            raise Unattainable.of(setups.fullest(search), Conditions(), describer, left_out)
         minimum = setups.plainest(search, found)
         search = setups.like(search, minimum)
         bar.stage(0.75)
@@ -99,7 +100,7 @@ def make_plan(
         )
         if not robust:
             loaded = Conditions(question.load())
-            raise Unattainable.of(setups.fullest(search), loaded, describer, space.left_out)
+            raise Unattainable.of(setups.fullest(search), loaded, describer, left_out)
         promised = each_and_all(robust.conditions)
         recommended = with_spares(search, robust, question.spare, promised) or Trial(
             robust.design, robust.replicas + question.spare
@@ -136,7 +137,7 @@ def make_plan(
         notices += traffic_notices(trace, sampled, bursts, minimum)
         replays = len({trial.to_completion() for trial in search.tried})
     scaling, doubts = autoscaling.plan_autoscaling(describer, robust, cluster, bar.tick)
-    notices += [*doubts, *narrowed]
+    notices += [*doubts, *narrowed, *all_setups.untried]
     created = datetime.now(UTC).isoformat(timespec="seconds")
     plan: CapacityPlan = {
         **PlanHeader(format=FORMAT, servecast=__version__, created=created),

@@ -40,6 +40,7 @@ class Question:
     current: str | None = None  # such as "replicas=6,tp=1"
     host_memory: float | None = None  # GiB in each node that may hold KV
     reserved_price: Sequence[str] = ()  # as `price`, which is then the price on demand
+    deployable: bool = False  # whether to choose only among routers that manifests run as replayed
 
     def __post_init__(self) -> None:
         if not self.objectives():

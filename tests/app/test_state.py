@@ -38,6 +38,7 @@ WHOLE = State(
     held={"tp": 4, "router": None},
     minimize="cost",
     host_memory=0.0,
+    deployable=True,
     current="replicas=6,gpu=h100",
 )
 

@@ -11,7 +11,7 @@ import planner
 from planner.cli.main import main
 from planner.report import findings
 from planner.sizing import warnings
-from planner.sizing.question import Question
+from planner.sizing.question import Question, as_flags
 from planner.sizing.search import MAX_LOAD, Search
 from planner.sizing.trial import Evaluator
 from tests.sizing.workloads import STEP, steady, trace_of, written
@@ -72,6 +72,32 @@ def test_the_minimum_is_that_of_brute_force_over_routers_and_host_memory(agents,
     assert all(met(agents, gpus, *setup) for setup, gpus in options.gpus.items())
     (chosen,) = options[options.recommended].gpus
     assert chosen == plan.data["recommended"]["gpus"] == options.gpus.min()
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "kept"),
+    [("vllm", {*ROUTERS[:2], "approximate-prefix"}), ("trtllm", {*ROUTERS[:2]})],
+)
+def test_manifests_run_the_router_that_was_sized(agents, servecast, tmp_path, scheduler, kept):
+    fleet = FLEET | {"scheduler": scheduler, "enable_chunked_prefill": True, "host_memory": 0}
+    asked = ("plan", agents, *as_flags(fleet | {"slo": SLO}), "--json")
+    made = servecast(*asked, "--manifests", tmp_path / "deploy")
+    data = made.json
+    assert {option["router"] for option in data["caching"]["options"]} == kept
+    (named,) = (text for text in data["warnings"] if "manifests cannot run" in text)
+    assert {router for router in ROUTERS if router in named} == set(ROUTERS) - kept
+    assert "may need more GPUs" not in " ".join(made.err.split())
+    read_back = ("--from-server", tmp_path / "deploy", "--closed-loop", "--json")
+    replayed = servecast("replay", agents, *read_back).json
+    assert replayed["ttft_ms"] == data["recommended"]["predicted"]["ttft_ms"]
+    if scheduler == "vllm":
+        again = run(servecast, data["reproduce"]["command"])
+        python = planner.plan(agents, SLO, **fleet, deployable=True).data
+        assert again["caching"] == python["caching"] == data["caching"]
+        assert again["recommended"] == data["recommended"]
+        held = servecast(*asked, "--router", "weighted-prefix", "--manifests", tmp_path / "held")
+        assert "may need more GPUs" in " ".join(held.err.split())
+        assert "manifests cannot run" not in " ".join(held.json["warnings"])
 
 
 def test_host_memory_makes_up_for_a_router_that_is_held(tmp_path):
