@@ -34,7 +34,8 @@ def composed_cost(
     step = Composer(rank, tables, overheads).step_cost(
         _sampler(deployment), deployment.num_speculative_tokens, compiled
     )
-    cost = Cost(step, profile, evidence.composed_band(profile, deployment), profile.caveats)
+    band = evidence.composed_band(profile, deployment)
+    cost = Cost(step, profile, band, profile.caveats, tables=frozenset(tables.used))
     if deployment.scheduler == "vllm" and evidence.band_name(deployment) != "vllm":
         cost = replace(cost, caveats=(*cost.caveats, evidence.VLLM_FLEET))
     if thin := "; ".join(evidence.thin_evidence(rank, tables.estimated)):
@@ -66,15 +67,16 @@ def as_deployed(cost: Cost, deployment: Deployment, overheads: Overheads | None 
             step = pipelined(step, model, gpu, deployment.split)
     if method := deployment.draft_method:
         cost = evidence.doubted(cost, evidence.SPECULATION)
-        if draft := _draft_pass(cost.profile, deployment, overheads):
-            drafts = deployment.num_speculative_tokens
+        if drafting := _drafting(cost.profile, deployment, overheads):
+            draft, drafts = drafting.step_cost(top_p.KERNEL), deployment.num_speculative_tokens
+            cost = replace(cost, tables=cost.tables | drafting.tables.used)
             step = with_drafts(step, draft, drafts, deployment.max_num_seqs)
         elif method != "ngram":
             cost = replace(cost, caveats=(*cost.caveats, FREE_DRAFTS))
     return replace(cost, step=step)
 
 
-def _draft_pass(profile: Profile, pool: Deployment, overheads: Overheads | None) -> StepCost | None:
+def _drafting(profile: Profile, pool: Deployment, overheads: Overheads | None) -> Composer | None:
     if not (pool.model and pool.gpu and pool.draft_method):
         return None
     if not (model := drafter(pool.model, pool.draft_method)):
@@ -83,4 +85,4 @@ def _draft_pass(profile: Profile, pool: Deployment, overheads: Overheads | None)
     assert kernels
     rank, tables = Rank(model, pool.gpu, pool.split), Tables(kernels.tables, pool.gpu)
     overheads = overheads or serving().overheads_of(pool.scheduler)
-    return Composer(rank, tables, overheads).step_cost(top_p.KERNEL)
+    return Composer(rank, tables, overheads)

@@ -134,11 +134,19 @@ class Cost:
     band: float  # the profile's, widened where its evidence for this deployment is thin
     caveats: tuple[str, ...] = ()
     prefill: "Cost | None" = None  # of a separate prefill pool, where that differs
+    tables: frozenset[str] = frozenset()  # those of the profile's kernel tables that it rests on
 
     @classmethod
     def given(cls, step: StepCost) -> Self:
         """A cost that the user wrote down. Nothing is known of its error."""
         return cls(step, Profile("--step-cost", "step-cost", "", "", 0.0, step=step), 0.0)
+
+    def held_out_error(self) -> dict[str, float]:
+        """The profile's, less that of kernel tables that no pool uses."""
+        pools = [each for each in (self, self.prefill) if each and each.profile == self.profile]
+        used = {key for pool in pools for key in pool.tables}
+        errors = self.profile.held_out_error.items()
+        return {key: error for key, error in errors if key in used or not self.profile.kernels}
 
     def scaled(self, factor: float) -> Self:
         prefill = self.prefill.scaled(factor) if self.prefill else None

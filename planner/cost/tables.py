@@ -19,6 +19,7 @@ class Tables:
         self.measured, self.gpu = measured, gpu
         self.bundled = any(measured is tables for tables in self.lent)
         self.estimated: set[str] = set()  # what was asked for, and never measured on this GPU
+        self.used: set[str] = set()  # those of `measured` that priced something
 
     def __getitem__(self, key: str) -> KernelTable:
         return self.first(key)
@@ -33,6 +34,7 @@ class Tables:
         A user's own measurement stands alone.
         """
         for key in keys:
+            self.used |= self.measured.keys() & {key}
             if key in self.measured and not self.bundled:
                 return [self.measured[key]]
             if found := [tables[key] for tables in (self.measured, *self.lent) if key in tables]:

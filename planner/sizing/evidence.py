@@ -42,7 +42,7 @@ def of_inputs(describer: FleetDescriber, recommended: Trial) -> Evidence:
         "profile": {
             **describer.describe(recommended, result)["predicted"]["profile"],
             "coverage": asdict(profile.coverage) if profile.coverage else None,
-            "held_out_error": profile.held_out_error,
+            "held_out_error": cost.held_out_error(),
             "provenance": list(profile.provenance),
         },
         "reproduce": {

@@ -1,11 +1,13 @@
 """Profiles: where they come from, which one is used, and what is said about it."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import planner
 from calibration.kernels import mixers
 from planner.catalog.gpus import GPUS
 from planner.cost import kernels
@@ -27,6 +29,46 @@ def alone(tmp_path):
         return path
 
     return write
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model": "llama-3.1-8b", "quantization": "fp8", "kv_cache_dtype": "fp8"},
+        {"model": "gpt-oss-120b"},
+        {"model": "gpt-oss-120b", "speculative_method": "eagle", "num_speculative_tokens": 2},
+        {"model": "qwen3-next-80b-a3b", "tp": 4},
+        {"model": "deepseek-v3.2", "tp": 8, "prefill_tp": 4, "prefill_replicas": 1},
+    ],
+)
+def test_the_errors_listed_are_of_the_tables_that_change_the_step_cost(settings):
+    drafts = {"acceptance_length": 2} if "speculative_method" in settings else {}
+    deployment = deploy(settings | drafts | {"gpu": "b200"})
+    profile = bundled_profile(deployment.gpu, "vllm")
+
+    def steps(slowed=None):
+        tables = dict(profile.kernels.tables)
+        if table := tables.get(slowed):
+            terms = {name: tuple(2 * ms for ms in each) for name, each in table.terms.items()}
+            tables[slowed] = replace(table, terms=terms)
+        cost = Costs(profile=replace(profile, kernels=kernels.KernelCosts(tables))).of(deployment)
+        return cost.step, (cost.prefill or cost).step
+
+    plain = steps()
+    used = {key: error for key, error in profile.held_out_error.items() if steps(key) != plain}
+    assert Costs().of(deployment).held_out_error() == used != profile.held_out_error
+
+
+def test_a_report_lists_only_the_errors_that_bear_on_its_fleet(alone, tmp_path):
+    fleet = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1, "replicas": 1}
+    planner.plan(alone(9, 9), "ttft.p99=1s", **fleet).report(path := tmp_path / "plan.md")
+    (line,) = (each for each in path.read_text().splitlines() if "Held-out error" in each)
+    assert line.count("%") == 3
+    assert all(f"{op}/bfloat16" in line for op in ("gemm", "decode", "prefill"))
+    whole = Profile(
+        "mine", "measured", "h100", "", 0.1, None, {"all": 0.03}, step=StepCost.parse("base_ms=1")
+    )
+    assert Costs(profile=whole).of(deploy({})).held_out_error() == {"all": 0.03}
 
 
 def test_llama_alone_is_as_fast_as_on_a_real_h100(servecast, alone):
