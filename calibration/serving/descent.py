@@ -68,11 +68,13 @@ class Descent:
         probes = np.array([self.residuals(multipliers + step) for step in steps])
         return np.divide(probes - here, PROBE).T
 
-    def improve(self, start: Floats, jacobian: Floats) -> Floats:
-        best, here, length = start, self.residuals(start), 1.0
-        for _ in range(STEPS_PER_JACOBIAN):
+    def _improve(
+        self, best: Floats, jacobian: Floats, errors: Callable[[Floats], Floats], steps: int
+    ) -> Floats:
+        here, length = errors(best), 1.0
+        for _ in range(steps):
             trial = best + length * self._step(best, here, jacobian)
-            there = self.residuals(trial)
+            there = errors(trial)
             if self._loss(trial, there) < self._loss(best, here):
                 best, here = trial, there
             else:
@@ -82,7 +84,8 @@ class Descent:
     def fit(self, size: int, rounds: int) -> Floats:
         multipliers: Floats = np.ones(size)
         for _ in range(rounds):
-            multipliers = self.improve(multipliers, self.jacobian(multipliers))
+            jacobian = self.jacobian(multipliers)
+            multipliers = self._improve(multipliers, jacobian, self.residuals, STEPS_PER_JACOBIAN)
         return multipliers
 
     def fit_relative_error(self, size: int, steps: int) -> Floats:
@@ -91,18 +94,10 @@ class Descent:
         def errors(multipliers: Floats) -> Floats:
             return np.expm1(self.residuals(multipliers))
 
-        best: Floats = np.ones(size)
-        here, length = errors(best), 1.0
+        start: Floats = np.ones(size)
         # Each is doubled, so that one which is a floor is felt where it comes to bind.
-        jacobian = (np.array([errors(best + step) for step in np.eye(size)]) - here).T
-        for _ in range(steps):
-            trial = best + length * self._step(best, here, jacobian)
-            there = errors(trial)
-            if self._loss(trial, there) < self._loss(best, here):
-                best, here = trial, there
-            else:
-                length /= 3
-        return best
+        jacobian = (np.array([errors(start + step) for step in np.eye(size)]) - errors(start)).T
+        return self._improve(start, jacobian, errors, steps)
 
     def _loss(self, multipliers: Floats, residuals: Floats) -> float:
         sizes = self.outlier * np.arctan(np.hypot(residuals, TYPICAL_ERROR) / self.outlier)

@@ -86,9 +86,9 @@ def _stage_activations(model: Model, rank: Shard, stage: range, tokens: int, seq
     return max(sampler, layer) + most.kept + exchanged + _CUBLAS_BYTES
 
 
-def kv_bytes_per_token(model: Model, tp: int, pp: int = 1) -> int:
+def kv_bytes_per_token(model: Model, tp: int) -> int:
     """KV bytes on the fullest GPU, counting windowed layers in full, as vLLM 0.19's log does."""
-    return cache_layout(model, tp, _ANY_BLOCK_SIZE, pp).token_bytes
+    return cache_layout(model, tp, _ANY_BLOCK_SIZE).token_bytes
 
 
 def kv_memory(

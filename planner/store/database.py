@@ -141,10 +141,10 @@ class Database:
         return InputError(f"Cannot use the database {self.name}: {reason}. {remedy}")
 
 
-def migrate(connection: Connection, revision: str = "head") -> None:
+def migrate(connection: Connection) -> None:
     from alembic import command
     from alembic.config import Config
 
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(asset("migrations")).replace("%", "%%"))
-    command.upgrade(config, revision)
+    command.upgrade(config, "head")

@@ -13,14 +13,15 @@ STRETCHES = 12
 SLOTS = 20  # in a stretch; a cut moves to the quietest of the half of them that are nearest
 
 
-def stretch_edges(arrival_ns: Ints, count: int = STRETCHES) -> Ints:
+def stretch_edges(arrival_ns: Ints) -> Ints:
     """Where about equal stretches begin, each at a lull, and where the last one ends."""
     start, end = int(arrival_ns[0]), int(arrival_ns[-1]) + 1
-    slots = start + np.linspace(0, end - start, count * SLOTS + 1).astype(np.int64)
+    slots = start + np.linspace(0, end - start, STRETCHES * SLOTS + 1).astype(np.int64)
     busy = np.diff(np.searchsorted(arrival_ns, slots))
     steps = np.arange(-SLOTS // 4, SLOTS // 4 + 1)
-    near = np.arange(1, count)[:, None] * SLOTS + steps[np.argsort(np.abs(steps), kind="stable")]
-    quietest = near[np.arange(count - 1), (busy[near - 1] + busy[near]).argmin(axis=1)]
+    nearest_first = steps[np.argsort(np.abs(steps), kind="stable")]
+    near = np.arange(1, STRETCHES)[:, None] * SLOTS + nearest_first
+    quietest = near[np.arange(len(near)), (busy[near - 1] + busy[near]).argmin(axis=1)]
     return np.unique([start, *slots[quietest], end])
 
 
