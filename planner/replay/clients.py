@@ -54,5 +54,5 @@ def await_sending(pool: PoolJob, deployment: Deployment) -> None:
     if deployment.concurrency:
         rows["arrival"] = rows["arrival"][0]
     if pool.settings.order in (PRIORITY, SHORTEST_PROMPT):
-        rows["rank"] = pool.tiers if pool.settings.order == PRIORITY else rows["prompt"]
-        rows["rank"] *= len(rows)
+        pool.queue_ranks[:] = pool.tiers if pool.settings.order == PRIORITY else rows["prompt"]
+        pool.queue_ranks[:] *= len(rows)

@@ -19,11 +19,12 @@ from planner.engines import capacity, engine_of
 from planner.errors import InputError
 from planner.replay import requests as rows
 from planner.replay.clients import ClosedLoop, await_sending, releases
-from planner.replay.memory import kv_settings, prefix_ids, shared_tokens
+from planner.replay.memory import kv_settings, prefix_ids
 from planner.replay.requests import UNLIMITED
 from planner.replay.scaling import most_replicas, scaling
 from planner.simulator import settings as codes
 from planner.simulator.jit import Array
+from planner.simulator.kv_settings import KvSettings
 from planner.simulator.request import NEVER, NOBODY
 from planner.simulator.run import Job, PoolJob
 from planner.simulator.settings import FleetSettings, Pricing, Settings
@@ -31,6 +32,7 @@ from planner.trace.trace import MAX_ARRIVAL_NS, NS, Trace
 
 NS_PER_MS = 1e6
 LONGEST_TABLE = 1 << 17
+LARGEST_SUMMED_BLOCK = 1024  # tokens; each replica counts its requests by their place in a block
 MAX_TENANT_QUEUES = 50_000_000  # tenants times replicas
 NEW_TOKEN_RATIO = 0.7  # SGLang's
 CHARACTERS_PER_TOKEN = 4  # its router's tree holds text
@@ -56,6 +58,7 @@ class Recording:
 
     steps: tuple[int, int]  # those that start between these times
     explain: bool
+    by_group: bool  # gaps between tokens
     fast_forward: bool
 
 
@@ -116,20 +119,37 @@ def _pool_job(trace: Trace, pool: Deployment, cost: Cost, role: int, keep: Recor
     if settings.router == codes.WEIGHTED_PREFIX:  # its index is sized to the engine's cache
         settings = settings._replace(tree_tokens=max(kv.blocks, kv.host_blocks) * kv.block_size)
     draws = 2 * len(trace) if settings.router in _BY_CHANCE else 0
-    prefixes = prefix_ids(trace, pool)
-    shared = shared_tokens(trace) if pool.enable_prefix_caching else None
+    pricing = _pricing(cost, pool)
+    settings = settings._replace(keeps_sums=_keeps_sums(pool, settings, kv, pricing, keep))
     return PoolJob(
         settings,
         kv,
         cost.step.rates(NS_PER_MS),
-        _pricing(cost, pool),
+        pricing,
         step_curve(cost.step, pool),
         _shared_curve(cost.step, pool),
-        rows.requests(trace, pool, settings, room.plan, kv.blocks, tiers, shared),
+        *rows.requests(trace, pool, settings, room.plan, kv.blocks),
         tiers,
-        prefixes,
+        rows.queue_ranks(trace, order, tiers),
+        prefix_ids(trace, pool, kv.block_size),
         np.random.default_rng(pool.seed).integers(2**31, size=draws, dtype=np.int32),
         _sessions(trace) if settings.router == codes.SESSION_AFFINITY else np.zeros(0, np.int32),
+    )
+
+
+def _keeps_sums(
+    pool: Deployment, settings: Settings, kv: KvSettings, pricing: Pricing, keep: Recording
+) -> bool:
+    """Whether a decoding request gets one token in every step, and nothing looks at it alone."""
+    return (
+        keep.fast_forward
+        and not (keep.explain or keep.by_group or keep.steps[1])
+        and settings.policy in (codes.RUNNING_FIRST, codes.DECODE_FIRST)
+        and settings.order != codes.PRIORITY  # any request may be its victim
+        and settings.ranks == settings.stages == 1
+        and not (settings.drafts or kv.sliding_groups or pricing.window)
+        and pool.timeout_s is pool.fail_replica_at_s is None
+        and kv.block_size <= LARGEST_SUMMED_BLOCK
     )
 
 
@@ -209,6 +229,7 @@ def _settings(trace: Trace, pool: Deployment, role: int, keep: Recording) -> Set
         log_until=keep.steps[1],
         explain=keep.explain,
         fast_forward=keep.fast_forward,
+        keeps_sums=False,
         runs_ahead=role == codes.COLOCATED and not (keep.explain or interrupted),
     )
 

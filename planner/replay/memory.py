@@ -48,12 +48,14 @@ def _as_if_unshared(trace: Trace, room: Capacity, blocks: int) -> int:
     return room.plan.blocks_for(round(text)) + max(round(blocks * (1 - text / held)), longest)
 
 
-def prefix_ids(trace: Trace, pool: Deployment) -> PrefixIds:
+def prefix_ids(trace: Trace, pool: Deployment, block_size: int) -> PrefixIds:
     prefixes, matched = trace.prefixes, pool.enable_prefix_caching or pool.router in PROMPT_ROUTERS
     given = (prefixes.offsets, prefixes.ids) if prefixes else ((), ())
     offsets, ids = (np.require(each, np.int64, ("C", "W")) for each in given)
     owners = prefixes.owners if prefixes and matched else np.zeros(0, np.int64)
-    return PrefixIds(offsets, ids, owners, np.zeros(len(owners), np.int32))
+    shared = shared_tokens(trace) if pool.enable_prefix_caching else None
+    shareable = np.asarray(() if shared is None else shared // block_size, np.int32)
+    return PrefixIds(offsets, ids, owners, shareable, np.zeros(len(owners), np.int32))
 
 
 def shared_tokens(trace: Trace) -> Array | None:

@@ -18,15 +18,12 @@ SLICE_ROWS = 4096
 
 
 def requests(
-    trace: Trace,
-    pool: Deployment,
-    settings: Settings,
-    plan: KvPlan,
-    blocks: int,
-    tiers: Array,
-    shared: Array | None,
-) -> Array:
-    """One row per request. Those that could never be served already have their final status."""
+    trace: Trace, pool: Deployment, settings: Settings, plan: KvPlan, blocks: int
+) -> tuple[Array, Array]:
+    """One row per request, and its limit if the engine asks for that.
+
+    Those that could never be served already have their final status.
+    """
     # Lengths stay 32-bit: a week of requests leaves little memory for copies.
     prompt, limit = trace.prompt_tokens, min(settings.max_model_len, 2 * MAX_TOKENS)
     length = np.minimum(prompt + trace.output_tokens, limit)
@@ -45,22 +42,25 @@ def requests(
         "prompt": prompt,
         "num_tokens": prompt,
         "length": length,
-        "limit": np.maximum(np.minimum(prompt + _output_limits(trace, pool), fitting), length),
         "status": status,
     }
-    if settings.order == codes.PRIORITY:
-        names = np.arange(len(trace)) if trace.request_id is None else trace.request_id.astype(str)
-        columns["rank"] = np.argsort(np.lexsort((names, trace.arrival_ns, tiers)))
-    elif settings.order == codes.SHORTEST_PROMPT:
-        columns["rank"] = prompt
-    if shared is not None:
-        columns["shareable"] = shared // plan.block_size
-
     rows = np.zeros(len(trace), state.REQUEST)
     for some in slices(len(rows)):
         for name, column in columns.items():
             rows[name][some] = column[some]
-    return rows
+    if settings.policy != codes.SGLANG and settings.allocation != codes.LIMIT:
+        return rows, np.zeros(0, np.int32)
+    return rows, np.maximum(
+        np.minimum(prompt + _output_limits(trace, pool), fitting), length
+    ).astype(np.int32)
+
+
+def queue_ranks(trace: Trace, order: int, tiers: Array) -> Array:
+    """Each request's place in any queue, where that does not depend on when it joins."""
+    if order == codes.PRIORITY:
+        names = np.arange(len(trace)) if trace.request_id is None else trace.request_id.astype(str)
+        return np.argsort(np.lexsort((names, trace.arrival_ns, tiers)))
+    return np.array(trace.prompt_tokens if order == codes.SHORTEST_PROMPT else (), np.int64)
 
 
 def slices(count: int) -> Iterator[slice]:

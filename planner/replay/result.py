@@ -136,7 +136,8 @@ def replay(
     """
     if not isinstance(keep_steps, tuple):
         keep_steps = (0, state.NEVER if keep_steps else 0)
-    keep, samples = inputs.Recording(keep_steps, explain, fast_forward), deployment.parallel_samples
+    keep = inputs.Recording(keep_steps, explain, groups is not None, fast_forward)
+    samples = deployment.parallel_samples
     job = inputs.simulator_job(sampling.spread(trace, samples), deployment, cost, loop, keep)
     requests, prefill = job.main.requests, None
     if groups is not None:

@@ -42,13 +42,14 @@ REPEATS = record_type(
 class Batch:
     rows: Array
     size: int
+    steady: int  # of those, the leading ones that `Steady` stands for
     end: int
     call: int  # of the scheduler
     repeats: Array
     carries: Array  # by hundredths added: how many of its requests are then owed one more token
 
     def all(self) -> Array:
-        return self.rows[: self.size]
+        return self.rows[self.steady : self.size]
 
     @allocating
     def grow(self, size: int) -> None:
@@ -59,7 +60,7 @@ class Batch:
 @allocating
 def new_batch(drafts: int) -> Batch:
     carries = zeros(PERCENT + 1 if drafts else 1, np.int32)
-    return Batch(zeros(4, BATCH_ROW), 0, 0, 0, zeros(1, REPEATS), carries)
+    return Batch(zeros(4, BATCH_ROW), 0, 0, 0, 0, zeros(1, REPEATS), carries)
 
 
 @inlined

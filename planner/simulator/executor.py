@@ -92,9 +92,12 @@ class Executor:
         if len(batch.rows) < running.size:
             batch.grow(running.size)
         batch.call = self.scheduler.calls
-        rows, size, call, work = batch.rows, 0, batch.call & CALL_MASK, NO_WORK
-        stored = decodes = context = window_context = 0
-        for index in running.all():
+        rows, call, work = batch.rows, batch.call & CALL_MASK, NO_WORK
+        steady = self.scheduler.steady
+        batch.steady = size = decodes = steady.decoding
+        stored, context, window_context = steady.stored - steady.context, steady.context, 0
+        steady.launch(wide(1))
+        for index in running.after(steady.ends.size):
             request = requests[unsigned(index)]
             tokens, before = wide(request.num_scheduled_tokens), wide(request.num_computed_tokens)
             if not tokens:
@@ -156,9 +159,12 @@ class Executor:
     def deliver(self) -> bool:
         """End the oldest batch, and hand out its tokens. False if it was empty."""
         requests, scheduler, batch = self.requests, self.scheduler, self.batches[0]
-        previous, now, gaps, sampled = self.last_delivery, max(self.now, batch.end), 0, False
+        previous, now = self.last_delivery, max(self.now, batch.end)
         self.now = self.last_delivery = now
         together = NEVER if self.meter.grouped() else previous
+        gaps, sampled = batch.steady, batch.steady > 0
+        if sampled:
+            self.finish_steady()
         for row in batch.all():
             request = requests[unsigned(row.request)]
             request.num_in_flight_tokens -= row.tokens
@@ -185,6 +191,13 @@ class Executor:
         self.outstanding -= 1
         self.rotate(len(self.batches))
         return batch.size > 0
+
+    def finish_steady(self) -> None:
+        """End those of the oldest batch that are in no later one."""
+        steady, later = self.scheduler.steady, self.outstanding - 1
+        staying = self.batches[1].steady if later else steady.decoding
+        while steady.ends.size > staying:
+            self.scheduler.finish(steady.next_finished(later, self.now), wide(COMPLETED))
 
     def deliver_row(self, row: Record, request: Record, previous: int) -> int:
         """Return as `emit` does."""

@@ -196,7 +196,10 @@ def _catch_up(executor: Executor, batch: Batch, previous: int) -> int:
     launches, deliveries, overlap = repeats.launches, repeats.deliveries, settings.overlap
     if not (batch.size and (launches or deliveries)):
         return wide(repeats.context)
-    was_in_flight = requests[batch.rows[0].request].num_in_flight_tokens > 0
+    steady = executor.scheduler.steady
+    was_in_flight = overlap or (
+        not batch.steady and requests[batch.rows[0].request].num_in_flight_tokens > 0
+    )
     in_flight = launches >= deliveries if was_in_flight else launches > deliveries
     ahead = drafts + 1 if in_flight else 0
     # Deliveries before the last launch, and how far beyond them that launch reached.
@@ -204,7 +207,10 @@ def _catch_up(executor: Executor, batch: Batch, previous: int) -> int:
         deliveries if in_flight and not overlap else deliveries - 1,
         context_lead(settings) + drafts + 1,
     )
-    gaps = stored = taken = 0
+    gaps, stored, taken = batch.steady, steady.tokens() + deliveries * batch.steady, 0
+    if batch.steady:
+        steady.allocate(launches)
+        steady.launch(launches)
     first, last = repeats.first_delivery, repeats.last_delivery
     together, call = NEVER if executor.meter.grouped() else previous, batch.call & CALL_MASK
     unhashed = 0 if in_flight and not overlap else 1
@@ -233,7 +239,6 @@ def _catch_up(executor: Executor, batch: Batch, previous: int) -> int:
         row.tokens, row.prefill = drafts + 1, False
         stored += tokens
     stored += batch.size * (ahead - 1)
-    kv.held += taken
-    kv.pool.hand_out(taken * settings.full_groups)
+    kv.take_blocks(taken)
     executor.meter.count_gaps(repeats.first_delivery - previous, gaps, wide(0))
     return stored

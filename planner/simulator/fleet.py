@@ -139,8 +139,9 @@ class Fleet:
         self.clients.turns[index] = turn
         self.clients.sent += 1
         request.arrival = now
-        request.rank += turn
-        self.main.requests[index].rank = request.rank
+        ranks = self.entry.arrays.queue_ranks
+        if len(ranks):
+            ranks[index] = self.main.arrays.queue_ranks[index] = ranks[index] + turn
         if self.settings.timeout:
             self.heap.push(Event(now + self.settings.timeout, TIMEOUT, turn, index))
 

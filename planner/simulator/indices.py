@@ -13,6 +13,9 @@ class Indices:
     def all(self) -> Array:
         return self.items[: self.size]
 
+    def after(self, count: int) -> Array:
+        return self.items[count : self.size]
+
     def append(self, index: int) -> None:
         if self.size == len(self.items):
             self.grow()

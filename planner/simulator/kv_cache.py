@@ -34,7 +34,7 @@ class KvCache:
     def most_hits(self, index: int) -> int:
         request = self.requests[index]
         most = wide((request.num_tokens - 1) // self.settings.block_size)  # one must be computed
-        return most if request.preemptions else min(most, wide(request.shareable))
+        return most if request.preemptions else min(most, self.pool.texts.shareable(index))
 
     def cached_prefix(self, index: int) -> int:
         """What a router sees: a waiting request's leading blocks that full attention has cached."""
@@ -101,8 +101,8 @@ class KvCache:
         elif tokens > request.blocks * self.settings.block_size and not self.take(request, tokens):
             return False
         request.num_hashed_tokens = hashed
-        if request.registered < request.shareable:
-            self.register(index, wide(request.shareable))
+        if request.registered < self.pool.texts.shareable(index):
+            self.register(index, self.pool.texts.shareable(index))
         return True
 
     @outlined
@@ -112,7 +112,7 @@ class KvCache:
         if not self.take_all(index, tokens):
             return False
         self.requests[index].num_hashed_tokens = hashed
-        self.register(index, wide(self.requests[index].shareable))
+        self.register(index, self.pool.texts.shareable(index))
         return True
 
     def take_all(self, index: int, tokens: int) -> bool:
@@ -134,9 +134,15 @@ class KvCache:
     def take(self, request: Record, tokens: int) -> bool:
         """Grow the full-attention groups alone."""
         blocks = max(0, self.pool.blocks_for(tokens) - wide(request.blocks))
-        if blocks * self.settings.full_groups > self.pool.free:
+        if not self.take_blocks(blocks):
             return False
         request.blocks += blocks
+        return True
+
+    @inlined
+    def take_blocks(self, blocks: int) -> bool:
+        if blocks * self.settings.full_groups > self.pool.free:
+            return False
         self.held += blocks
         self.pool.hand_out(blocks * self.settings.full_groups)
         return True

@@ -25,7 +25,7 @@ def rotations_ahead(executor: Executor) -> int:
             return 0
     if size or 0 < settings.long_prefill_token_threshold <= drafts:
         return 0
-    room = LONGEST_RUN
+    room = min(LONGEST_RUN, scheduler.steady.room())
     for place in range(stages):
         room = _prepare(executor, batches[place], room)
     if room > 0 and settings.allocation != LIMIT:
@@ -41,8 +41,8 @@ def _gather(executor: Executor, batch: Batch) -> bool:
     running, drafts = executor.scheduler.running, executor.settings.drafts
     if len(batch.rows) < running.size:
         batch.grow(running.size)
-    batch.size = 0
-    for index in running.all():
+    batch.size = batch.steady = executor.scheduler.steady.ends.size
+    for index in running.after(batch.steady):
         request = executor.requests[unsigned(index)]
         if request.sampled_at == NOT_SAMPLED or request.length - request.num_tokens == 1:
             return False
@@ -57,7 +57,7 @@ def _gather(executor: Executor, batch: Batch) -> bool:
 def _prepare(executor: Executor, batch: Batch, room: int) -> int:
     """Sum a batch's contexts, and lower `room` to the tokens that each request may still get."""
     settings, requests, carries = executor.settings, executor.requests, batch.carries
-    drafts, context = wide(settings.drafts), 0
+    drafts, context = wide(settings.drafts), executor.scheduler.steady.tokens()
     # Otherwise a prompt's last chunk differs from a decode in what follows it.
     plain = settings.stages == 1 and settings.policy != SGLANG and not settings.sliding_groups
     for row in batch.all():

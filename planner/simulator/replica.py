@@ -109,10 +109,15 @@ class Replica:
             timing, planned = launch_together(self.ranks)
             self.timing = timing
         else:
+            steady = self.scheduler.steady
+            if self.settings.keeps_sums:
+                steady.gather(executor.batches[0], executor.last_delivery)
             if self.settings.fast_forward and policy.admits_nobody():
                 self.skip_ahead(until)
             if executor.now >= until:
                 return
+            if steady.decoding and not steady.allocate(wide(1)):  # somebody is to be preempted
+                steady.scatter(executor.batches[0], executor.last_delivery)
             policy.schedule(executor.now)
             timing, planned = executor.launch_alone(policy.padding(window))
         if self.settings.explain:

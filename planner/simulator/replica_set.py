@@ -35,7 +35,9 @@ class PoolArrays(NamedTuple):
     curve: Array
     shared: Array
     requests: Array
+    limits: Array
     tiers: Array
+    queue_ranks: Array
     prefixes: PrefixIds
     draws: Array  # two random numbers for each request
     sessions: Array  # each request's, or NOBODY
@@ -157,8 +159,8 @@ def _cold_replica(
     ranks = []
     for rank in range(number * settings.ranks, (number + 1) * settings.ranks):
         kv = new_kv_cache(settings, requests, arrays.prefixes, arrays.kv_states)
-        waiting = new_queue(settings, requests, arrays.tiers)
-        scheduler = new_scheduler(kv, waiting, ended, received)
+        waiting = new_queue(settings, requests, arrays.tiers, arrays.queue_ranks)
+        scheduler = new_scheduler(kv, waiting, arrays.limits, ended, received)
         ledger = Ledger(
             scheduler,
             meter,

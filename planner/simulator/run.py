@@ -38,7 +38,9 @@ class PoolJob:
     curve: Array
     shared: Array
     requests: Array
+    limits: Array
     tiers: Array
+    queue_ranks: Array
     prefixes: PrefixIds
     draws: Array
     sessions: Array
@@ -148,7 +150,9 @@ def _arrays(pool: PoolJob, job: Job) -> PoolArrays:
         pool.curve,
         pool.shared,
         pool.requests,
+        pool.limits,
         pool.tiers,
+        pool.queue_ranks,
         pool.prefixes,
         pool.draws,
         pool.sessions,

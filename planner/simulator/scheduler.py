@@ -34,6 +34,7 @@ from planner.simulator.settings import (
     PROMPT,
     SGLANG,
 )
+from planner.simulator.steady import Steady, new_steady
 
 EVERYONE, DECODES, PREFILLS = range(3)
 SEQUENCE_LIMIT, TOKEN_BUDGET, KV_CACHE, BATCHING, KV_LOAD = range(5)  # what the queue waits for
@@ -48,9 +49,11 @@ MAX_FUTILE_PREEMPTIONS = 1000
 class Scheduler:
     settings: Record
     requests: Array
+    limits: Array  # the longest that each may get, as far as the engine can tell, if it asks
     kv: KvCache
     waiting: Queue
     running: Indices  # in the order of a batch
+    steady: Steady
     ended: Indices  # for the fleet to collect
     received: Indices  # likewise: admitted to a decode pool
     parked: int  # finished prefills whose KV waits for the decode pool
@@ -76,7 +79,7 @@ class Scheduler:
         self.calls += 1
         self.victims.clear()
         self.kv.sliding.fresh.clear()
-        self.budget = self.settings.max_num_batched_tokens
+        self.budget = self.settings.max_num_batched_tokens - self.steady.decoding
         self.chunk = NEVER
         if self.settings.long_prefill_token_threshold and self.unfinished() > 1:
             self.chunk = self.settings.long_prefill_token_threshold
@@ -104,7 +107,7 @@ class Scheduler:
         requests, running, settings = self.requests, self.running, self.settings
         plain = settings.stages == 1 and not (settings.drafts or settings.sliding_groups)
         plain, size = plain and phase != PREFILLS, wide(settings.block_size)
-        items, position = running.items, 0
+        items, position = running.items, self.steady.ends.size
         while position < running.size and self.budget > 0:
             request = requests[unsigned(items[unsigned(position)])]
             end = wide(request.num_computed_tokens) + 1
@@ -230,7 +233,7 @@ class Scheduler:
         tokens = self.first_chunk(index, before, drafts, among_decodes)
         if tokens <= 0:
             return tokens == TOO_LONG and self.reject(wide(OVER_TOKEN_BUDGET))
-        claimed = max(before + tokens, self.reservation(request))
+        claimed = max(before + tokens, self.reservation(index))
         need = kv.need(index, hit, before, claimed, False)
         if settings.reserve_full_isl and length > claimed:
             need = max(need, kv.need(index, hit, before, length, True))
@@ -273,12 +276,12 @@ class Scheduler:
         known = max(hits * self.settings.block_size, wide(request.num_computed_tokens))
         return wide(min(known, request.num_tokens - 1))
 
-    def reservation(self, request: Record) -> int:
+    def reservation(self, index: int) -> int:
         """Tokens that a request gets blocks for on admission, however few it computes."""
         if self.settings.allocation == LIMIT:
             # The last token is never computed, but drafts beyond it may be.
-            return wide(request.limit) - 1 + 2 * wide(self.settings.drafts)
-        return wide(request.num_tokens) if self.settings.allocation == PROMPT else 0
+            return wide(self.limits[index]) - 1 + 2 * wide(self.settings.drafts)
+        return wide(self.requests[index].num_tokens) if self.settings.allocation == PROMPT else 0
 
     def start(self, hits: int, found: int, before: int, tokens: int) -> None:
         """Move the head of the queue into this step, which loads its blocks from `hits` on."""
@@ -344,15 +347,20 @@ class Scheduler:
 
 
 @allocating
-def new_scheduler(kv: KvCache, waiting: Queue, ended: Indices, received: Indices) -> Scheduler:
+def new_scheduler(
+    kv: KvCache, waiting: Queue, limits: Array, ended: Indices, received: Indices
+) -> Scheduler:
+    running = no_indices()
     return Scheduler(
         kv.settings,
         kv.requests,
+        limits,
         kv,
         waiting,
-        running=no_indices(),
-        ended=ended,
-        received=received,
+        running,
+        new_steady(kv, running),
+        ended,
+        received,
         parked=0,
         link_free=0,
         calls=0,

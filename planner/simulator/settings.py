@@ -62,6 +62,7 @@ class Settings(NamedTuple):
     log_until: int
     explain: bool
     fast_forward: bool
+    keeps_sums: bool  # of the requests that decode steadily, as nothing needs them one by one
     runs_ahead: bool  # may deliver a decode early, as nothing from outside depends on it meanwhile
 
 

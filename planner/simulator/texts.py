@@ -18,6 +18,7 @@ class PrefixIds(NamedTuple):
     offsets: Array
     ids: Array
     owners: Array  # by id: how many requests have it
+    shareable: Array  # by request: its leading blocks that another may have too
     ends: Array  # by id: the place after its stretch's last id; 0 until that is needed
 
 
@@ -26,6 +27,11 @@ class Texts:
     settings: Record
     requests: Array
     prefixes: PrefixIds
+
+    @inlined
+    def shareable(self, index: int) -> int:
+        blocks = self.prefixes.shareable
+        return wide(blocks[unsigned(index)]) if len(blocks) else 0
 
     @inlined
     def place(self, block: int) -> int:
@@ -37,13 +43,13 @@ class Texts:
     def key(self, index: int, block: int) -> int:
         """Equal for two requests if their text is, up to the end of this block."""
         owner, prefixes = -1 - index, self.prefixes
-        if block < self.requests[unsigned(index)].shareable:
+        if block < self.shareable(index):
             owner = prefixes.ids[unsigned(prefixes.offsets[unsigned(index)] + self.place(block))]
         return (owner << BLOCK_BITS) + block
 
     def stretch(self, index: int, block: int, most: int) -> tuple[int, int]:
         """The key of the stretch that has this block, and its end, which is at most `most`."""
-        prefixes, shareable = self.prefixes, wide(self.requests[unsigned(index)].shareable)
+        prefixes, shareable = self.prefixes, self.shareable(index)
         if block >= shareable:
             return (-1 - index) << BLOCK_BITS, most
         first, end = prefixes.offsets[unsigned(index)], self.stretch_end(index, self.place(block))
@@ -60,7 +66,7 @@ class Texts:
     @outlined
     def measure(self, index: int, place: int) -> int:
         """An id's owners are among those of the id before it, so equal counts are equal sets."""
-        offsets, ids, owners, ends = self.prefixes
+        offsets, ids, owners, _, ends = self.prefixes
         first, end = offsets[index], place + 1
         own = ids[first + place]
         while first + end < offsets[index + 1] and owners[ids[first + end]] == owners[own]:

@@ -17,6 +17,7 @@ from planner.errors import InputError
 from planner.metrics.attribution import parts_ns
 from planner.metrics.buckets import as_sent
 from planner.replay import replay
+from planner.replay.memory import shared_tokens
 from planner.simulator import request as state
 from planner.simulator import run
 from tests.simulator.workloads import (
@@ -169,9 +170,11 @@ def check_invariants(result):
             assert (own["start"][1:] >= own["end"][:-1]).all()
         assert (np.diff(own["start"]) >= 0).all() and (np.diff(own["end"]) >= 0).all()
     computed = np.bincount(steps["request"], steps["scheduled"], len(rows))
-    assert (computed + rows["shareable"] * result.kv.block_size >= rows["num_tokens"] - 1)[
-        done
-    ].all()
+    shared = shared_tokens(result.trace) if deployment.enable_prefix_caching else None
+    if deployment.parallel_samples > 1:  # siblings share their whole prompt
+        shared = rows["prompt"] * deployment.enable_prefix_caching
+    hits = 0 if shared is None else shared // result.kv.block_size * result.kv.block_size
+    assert (computed + hits >= rows["num_tokens"] - 1)[done].all()
 
     if len(result.measured.loaded):
         assert (result.measured.loaded <= rows["cached"])[done].all()
@@ -212,6 +215,27 @@ def test_fast_forwarding_changes_nothing(seed):
     if quick.settings.stages > 1:  # its batches can each meet another limit, and one stands for all
         parts = [np.column_stack((each[:, :3].sum(axis=1), each[:, 3:])) for each in parts]
     assert np.allclose(*parts, rtol=0, atol=20_000 if quick.settings.drafts else 200)
+
+
+def summed(seed, **options):
+    """A case in which steady decodes are kept as sums. Some are closed loops."""
+    fixed = {"model": DENSE, "scheduler": ("vllm", "trtllm", "sarathi")[seed % 3]}
+    fixed |= {"scheduling_policy": ("fcfs", "fair-share")[seed % 2], "timeout_s": None}
+    fixed |= {"fail_replica_at_s": None, "pipeline_parallel_size": 1}
+    trace, deployment = draw(seed, **fixed, num_speculative_tokens=0, acceptance_length=None)
+    if seed % 5 == 0:
+        deployment = closed(deployment, seed // 5)
+    return replay(trace, deployment, cost_for(trace), **options)
+
+
+@settings(max_examples=600)
+@given(seeds)
+def test_keeping_steady_decodes_as_sums_changes_nothing(seed):
+    quick, slow = summed(seed), summed(seed, fast_forward=False)
+    assert quick.settings.keeps_sums and not slow.settings.keeps_sums
+    check_alike(quick, slow)
+    # Memory is averaged over a fast-forwarded stretch, so that needs the same stretches.
+    assert quick.measured.totals == summed(seed, keep_steps=True).measured.totals
 
 
 @given(seeds)

@@ -14,7 +14,7 @@ from numba.core.runtime import rtsys
 
 from planner import simulator
 from planner.simulator.jit import allocating, entry, kernel, zeros
-from tests.simulator.test_combinations import coasted, draw, draw_ranks, served
+from tests.simulator.test_combinations import coasted, draw, draw_ranks, served, summed
 
 
 def in_another_process(function, **environment):
@@ -30,6 +30,7 @@ def fingerprint():
     results = [served(*draw(seed)) for seed in range(60)]
     results += [served(*draw_ranks(seed)) for seed in range(10)]
     results += [coasted(seed) for seed in range(30)]
+    results += [summed(seed) for seed in range(30)]
     return [(r.requests.tolist(), r.measured.parts.tolist()) for r in results]
 
 
@@ -67,7 +68,7 @@ def leaks():
         return unfreed_after(compiled)
 
     replays = unfreed_after(lambda: [served(*draw(seed)) for seed in range(300)])
-    replays += unfreed_after(lambda: [coasted(seed) for seed in range(40)])
+    replays += unfreed_after(lambda: [(coasted(seed), summed(seed)) for seed in range(40)])
     return replays, probe(allocating), probe(kernel)
 
 

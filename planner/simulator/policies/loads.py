@@ -4,7 +4,7 @@ Once they are, it goes before the queue. It cannot be preempted meanwhile, so a 
 if it leaves room for the rest of every prompt that is under way.
 """
 
-from planner.simulator.jit import Record, kernel, outlined, wide
+from planner.simulator.jit import kernel, outlined, wide
 from planner.simulator.request import NEVER, NOT_SAMPLED, OVER_KV_CACHE, OVER_TOKEN_BUDGET
 from planner.simulator.scheduler import EVERYONE, KV_CACHE, KV_LOAD, TOO_LONG, Scheduler
 
@@ -40,10 +40,10 @@ def schedule_with_loads(scheduler: Scheduler, now: int) -> None:
 
 
 @kernel
-def _whole(scheduler: Scheduler, request: Record) -> int:
+def _whole(scheduler: Scheduler, index: int) -> int:
     """Tokens that a request needs blocks for, to reach its next token."""
-    tokens = wide(request.num_tokens + scheduler.settings.drafts)
-    return max(tokens, scheduler.reservation(request))
+    tokens = wide(scheduler.requests[index].num_tokens + scheduler.settings.drafts)
+    return max(tokens, scheduler.reservation(index))
 
 
 @kernel
@@ -52,11 +52,11 @@ def _load(scheduler: Scheduler, hit: tuple[int, int], found: int) -> bool:
     settings, kv, requests = scheduler.settings, scheduler.kv, scheduler.requests
     index, tokens, reserved = scheduler.waiting.head(), found * wide(settings.block_size), 0
     for other in kv.host.loads.all():
-        reserved += kv.growth(other, _whole(scheduler, requests[other]))
+        reserved += kv.growth(other, _whole(scheduler, other))
     for other in scheduler.running.all():
         if requests[other].sampled_at == NOT_SAMPLED:
-            reserved += kv.growth(other, _whole(scheduler, requests[other]))
-    whole = kv.need(index, hit, tokens, _whole(scheduler, requests[index]), True)
+            reserved += kv.growth(other, _whole(scheduler, other))
+    whole = kv.need(index, hit, tokens, _whole(scheduler, index), True)
     need = kv.need(index, hit, tokens, tokens, False)
     spare = kv.pool.free - (settings.watermark_blocks if scheduler.running.size else 0)
     if max(whole, need + reserved) > spare and kv.pool.used():
@@ -82,14 +82,14 @@ def _resume(scheduler: Scheduler, drafts: int, among_decodes: bool) -> bool:
     index = wide(kv.host.loads.items[0])
     request = scheduler.requests[index]
     request.num_hashed_tokens = request.num_computed_tokens
-    kv.register(index, wide(request.shareable))
+    kv.register(index, kv.pool.texts.shareable(index))
     before = scheduler.starting_point(request, wide(0))
     tokens = scheduler.first_chunk(index, before, drafts, among_decodes)
     if tokens == TOO_LONG:
         scheduler.finish(index, wide(OVER_TOKEN_BUDGET))
     if tokens <= 0:
         return tokens == TOO_LONG
-    claimed = max(before + tokens, scheduler.reservation(request))
+    claimed = max(before + tokens, scheduler.reservation(index))
     need = kv.growth(index, max(claimed, request.num_tokens if settings.reserve_full_isl else 0))
     if need + (settings.watermark_blocks if scheduler.running.size else 0) > kv.pool.free:
         scheduler.blocker = KV_CACHE

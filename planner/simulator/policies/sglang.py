@@ -5,7 +5,7 @@ the newcomers of the step being planned. Memory is counted in tokens, as SGLang 
 """
 
 from planner.simulator.indices import Indices, no_indices
-from planner.simulator.jit import Record, allocating, outlined, struct, wide
+from planner.simulator.jit import allocating, outlined, struct, wide
 from planner.simulator.policies.sglang_projection import growth_fits
 from planner.simulator.policies.sglang_queue import order_queue
 from planner.simulator.radix import ROOT
@@ -79,9 +79,9 @@ class Sglang:
             return False
         self.orderings += order_queue(scheduler, self.keys, self.orderings)
         ratio, reserved = 1.0 if settings.ignore_eos else self.ratio, 0.0
-        for position in range(decoders):
-            request = scheduler.requests[scheduler.running.items[position]]
-            reserved += self.output_to_come(request, wide(request.num_tokens)) * ratio
+        for index in scheduler.running.items[:decoders]:
+            request = scheduler.requests[index]
+            reserved += self.output_to_come(index, wide(request.num_tokens)) * ratio
         self.taken, self.current = 0, decoders if settings.mixed_chunk else 0
         self.total = self.current + reserved
         if decoders:
@@ -99,10 +99,10 @@ class Sglang:
             scheduler.batch_is_full, scheduler.blocker = True, SEQUENCE_LIMIT
         return not scheduler.batch_is_full
 
-    def output_to_come(self, request: Record, tokens: int) -> int:
+    def output_to_come(self, index: int, tokens: int) -> int:
         if self.scheduler.settings.allocation == LIMIT:  # it has its blocks already
             return 0
-        return min(wide(request.limit) - tokens, CLIP_MAX_NEW_TOKENS)
+        return min(wide(self.scheduler.limits[index]) - tokens, CLIP_MAX_NEW_TOKENS)
 
     def room(self) -> int:
         """Free and evictable tokens, before this batch took its own."""
@@ -168,12 +168,12 @@ class Sglang:
         """Take a member's pages. The pool had `free` before it took any."""
         scheduler, request = self.scheduler, self.scheduler.requests[index]
         end = wide(request.num_computed_tokens + request.num_scheduled_tokens)
-        scheduler.kv.take(request, max(end, scheduler.reservation(request)))
+        scheduler.kv.take(request, max(end, scheduler.reservation(index)))
         pages, output = free - scheduler.kv.pool.free, 0
         if end < request.num_tokens:
             self.chunked = index
         else:
-            output = self.output_to_come(request, wide(request.prompt))
+            output = self.output_to_come(index, wide(request.prompt))
         tokens = wide(request.num_scheduled_tokens)
         scheduler.budget -= self.paged(tokens) - tokens
         self.taken += pages
@@ -183,11 +183,11 @@ class Sglang:
     def fits(self, index: int) -> bool:
         """The admission test, for a request that has locked its hit."""
         scheduler, request = self.scheduler, self.scheduler.requests[index]
-        claimed = max(wide(request.num_tokens), scheduler.reservation(request))
+        claimed = max(wide(request.num_tokens), scheduler.reservation(index))
         pages = wide(scheduler.settings.state_blocks) + 1 - wide(request.registered)
         need = claimed + pages * wide(scheduler.settings.block_size)
         if not scheduler.settings.ignore_eos or scheduler.settings.allocation == LIMIT:
-            output = self.output_to_come(request, wide(request.num_tokens))
+            output = self.output_to_come(index, wide(request.num_tokens))
             return need + output < self.room() - self.total
         if self.chunked != NOBODY:
             half_done = scheduler.requests[self.chunked]
@@ -210,9 +210,9 @@ class Sglang:
             decoders = self.retract(decoders)
         elif ready and may_retract:
             self.count_decodes(wide(1))
-        for position in range(decoders):
-            request = scheduler.requests[scheduler.running.items[position]]
-            tokens = scheduler.wanted(request, wide(request.limit))
+        for index in scheduler.running.items[:decoders]:
+            request = scheduler.requests[index]
+            tokens = scheduler.wanted(request, wide(scheduler.limits[index]))
             if tokens > 0:
                 request.num_scheduled_tokens = tokens
                 kv.take(request, request.num_computed_tokens + tokens)
@@ -222,10 +222,10 @@ class Sglang:
     def plan_decodes(self, decoders: int) -> tuple[int, bool, bool]:
         """The pages that decoding takes, whether any can decode, and whether any is to finish."""
         scheduler, need, ready, leaving = self.scheduler, 0, False, False
-        for position in range(decoders):
-            request = scheduler.requests[scheduler.running.items[position]]
-            tokens = scheduler.wanted(request, wide(request.limit))
-            leaving = leaving or finishing(request, wide(request.limit))
+        for index in scheduler.running.items[:decoders]:
+            request = scheduler.requests[index]
+            tokens = scheduler.wanted(request, wide(scheduler.limits[index]))
+            leaving = leaving or finishing(request, wide(scheduler.limits[index]))
             if tokens > 0:
                 pages = scheduler.kv.pool.blocks_for(request.num_computed_tokens + tokens)
                 need, ready = need + max(0, pages - wide(request.blocks)), True
@@ -234,8 +234,8 @@ class Sglang:
     def retract(self, decoders: int) -> int:
         """Send back those with the fewest outputs, then the longest prompts. Return the rest."""
         scheduler, kv, size = self.scheduler, self.scheduler.kv, self.scheduler.settings.block_size
-        for position in range(decoders):
-            request = scheduler.requests[scheduler.running.items[position]]
+        for index in scheduler.running.items[:decoders]:
+            request = scheduler.requests[index]
             prompt = wide(request.prompt)
             self.keys.append(((prompt - wide(request.num_tokens)) << 32) + prompt)
         scheduler.running.sort_by(self.keys)
@@ -244,10 +244,10 @@ class Sglang:
             scheduler.preempt(decoders)
             kv.radix.evict_down_to(kv.pool.free - RETRACT_DECODE_STEPS * decoders // size)
         outputs, limits = RETRACT_DECODE_STEPS * decoders, 1
-        for position in range(decoders):
-            request = scheduler.requests[scheduler.running.items[position]]
+        for index in scheduler.running.items[:decoders]:
+            request = scheduler.requests[index]
             outputs += wide(request.num_tokens - request.prompt)
-            limits += wide(request.limit - request.prompt)
+            limits += wide(scheduler.limits[index] - request.prompt)
         self.ratio = min(1.0, outputs / limits)
         scheduler.batch_is_full = False
         return decoders

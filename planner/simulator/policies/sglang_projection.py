@@ -14,17 +14,18 @@ def growth_fits(scheduler: Scheduler, keys: Indices, newcomer: int, room: int) -
     order.append(newcomer)
     peak = held = 0
     for index in order.all():
-        keys.append(wide(requests[index].num_tokens - requests[index].limit))
-        peak += requests[index].limit - requests[index].num_tokens + 1
+        to_come = wide(scheduler.limits[index] - requests[index].num_tokens)
+        keys.append(-to_come)
+        peak += to_come + 1
     if peak >= room:  # not if all grew at once, so count what each frees when it ends
         order.sort_by(keys)
         radix.visit += 1
         peak = 0
         for later in range(order.size):  # the last to finish first
-            request = requests[order.items[later]]
+            request, limit = requests[order.items[later]], scheduler.limits[order.items[later]]
             shared = request.registered - radix.unvisited(wide(request.hold))
             held += request.num_tokens - shared * scheduler.settings.block_size
-            peak = max(peak, (request.limit - request.num_tokens + 1) * (later + 1) + held)
+            peak = max(peak, (limit - request.num_tokens + 1) * (later + 1) + held)
     order.clear()
     keys.clear()
     return peak - held < room

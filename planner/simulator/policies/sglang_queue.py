@@ -47,7 +47,7 @@ def _sort_by_hit(scheduler: Scheduler, keys: Indices) -> None:
     for position in range(queue.size - 1, -1, -1):
         index, hit = queue.items[position], -keys.items[position]
         keys.items[position] = -min(hit, scheduler.requests[index].num_tokens - 1)
-        if hit <= SHORT_PREFIX and page < scheduler.requests[index].shareable:
+        if hit <= SHORT_PREFIX and page < texts.shareable(index):
             for earlier in range(position):
                 alike = texts.key(queue.items[earlier], page) == texts.key(index, page)
                 if alike and -keys.items[earlier] <= SHORT_PREFIX:

@@ -46,9 +46,10 @@ class Tgi:
             return False
         tokens = blocks = 0
         while tried.size < count and tokens <= scheduler.budget and blocks <= kv.pool.free:
-            request = scheduler.requests[waiting.head()]
+            index = waiting.head()
+            request = scheduler.requests[index]
             tokens += wide(request.num_tokens)
-            claimed = max(wide(request.num_tokens), scheduler.reservation(request))
+            claimed = max(wide(request.num_tokens), scheduler.reservation(index))
             blocks += kv.pool.blocks_for(claimed) + wide(scheduler.settings.state_blocks)
             waiting.set_aside(tried)
         waiting.put_back(tried)
