@@ -75,7 +75,7 @@ class _Whole(JITCodeLibrary):  # type: ignore[misc]
             if not function.is_declaration and function.linkage == Linkage.linkonce_odr:
                 function.linkage = Linkage.internal
         # Numba's first round of passes is for reference counts, and few are left.
-        passes, builder = self._codegen._module_pass_manager(loop_vectorize=False, opt=2)
+        passes, builder = self._codegen._module_pass_manager(loop_vectorize=True, opt=2)
         passes.run(self._final_module, builder)
 
 

@@ -14,6 +14,8 @@ from planner.simulator.repeats import carry_of, context_lead, context_of, repeat
 from planner.simulator.request import CALL_MASK, NEVER
 from planner.simulator.settings import PERCENT
 
+STRIDE = 16  # steps that are timed side by side
+
 
 @kernel
 def fast_forward(executor: Executor, rotations: int, wasted: Work, until: int) -> tuple[int, int]:
@@ -105,14 +107,24 @@ def _tight_loop(
     This loop writes no memory, so all that does not change is read once.
     """
     meter, repeats, overlap = executor.meter, batch.repeats[0], executor.settings.overlap
-    now, free, steps, first_bin = executor.now, batch.end, 0, 0
+    now, free, steps = executor.now, batch.end, 0
+    work = add(summed_work(executor, batch, repeats.deliveries), wasted)
+    first_bin = gap_bin(free - now if overlap else meter.duration(work))
+    # Durations only rise, so the last of a stride answers for all of it.
+    while steps + STRIDE <= most and not executor.settings.drafts:
+        total = duration = 0
+        for step in range(steps, steps + STRIDE):
+            duration = meter.duration(add(work, Work(0, 0, 0, 0, step * batch.size, 0.0, 0, 0.0)))
+            total += duration
+        if free + total >= until or gap_bin(duration) != first_bin:
+            break
+        free, steps = free + total, steps + STRIDE
+        now = free - duration if overlap else free
     while steps < most and now < until:
         duration = meter.duration(
             add(summed_work(executor, batch, repeats.deliveries + steps), wasted)
         )
         delivery = free if overlap else free + duration
-        if not steps:
-            first_bin = gap_bin(delivery - now)
         if delivery > latest or gap_bin(delivery - now) != first_bin:
             break
         now, free, steps = delivery, free + duration, steps + 1
