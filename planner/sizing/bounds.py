@@ -1,9 +1,7 @@
-"""What can be proved of a fleet without replaying it to the end."""
+"""What can be proved of a fleet without replaying it."""
 
 import math
 from collections.abc import Sequence
-from copy import copy
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +11,10 @@ from planner.deployment import MAX_REPLICAS, NO_BUDGET, Deployment
 from planner.deployment.slo import Objective
 from planner.engines import engine_of
 from planner.metrics.backlog import isolated_ms
-from planner.metrics.buckets import Buckets, rank
+from planner.metrics.buckets import rank
 from planner.replay.clients import follows_sessions
 from planner.replay.inputs import NS_PER_MS
 from planner.simulator.jit import Array
-from planner.simulator.request import COMPLETED
-from planner.simulator.run import SoFar
 from planner.sizing.design import Design
 from planner.trace.shape import fullest
 from planner.trace.trace import NS, Trace
@@ -28,49 +24,6 @@ from planner.trace.turns import added_up
 ROUTER_SLACK = {"random": 64, "power-of-two": 8, "session-affinity": 8}
 LINES = 32
 ROUNDING = 1 + 1e-9
-CLEARLY = 1.1  # times a limit: a miss by less may be chance, and says nothing of other fleets
-
-
-class ErrorBudget:
-    """How much lateness an objective forgives, so that a replay can stop once it is spent."""
-
-    def __init__(self, buckets: Buckets) -> None:
-        self.buckets, objective = buckets, buckets.objective
-        sizes = buckets.total()
-        mean = objective.percentile is None
-        self.allowed = sizes if mean else sizes - 1 - np.floor(rank(objective, sizes))
-        self.can_stop = objective.metric != "itl" and not objective.of_sessions
-
-    def of_rows(self, rows: slice) -> "ErrorBudget":
-        """For a replay of these requests alone, which may spend all of it."""
-        part = copy(self)
-        part.buckets = replace(self.buckets, of_request=self.buckets.of_request[rows])
-        return part
-
-    def spent(self, so_far: SoFar, *, by_waiting: bool = False) -> bool:
-        """Whether the requests so far prove a clear miss, or their waits for a first token do."""
-        objective = self.buckets.objective
-        limits = [(m, ms) for m, ms in objective.limits_ms if m != "tpot" or not by_waiting]
-        if not (self.can_stop and limits):
-            return False
-        use = np.maximum.reduce(
-            [_so_far_ms(so_far, "ttft" if by_waiting else m) / (CLEARLY * ms) for m, ms in limits]
-        )
-        if not by_waiting:
-            use[so_far.requests["status"] > COMPLETED] = np.inf
-        late = use if objective.percentile is None else use > 1
-        return bool((self.buckets.total(late) > self.allowed).any())
-
-
-def _so_far_ms(so_far: SoFar, metric: str) -> Array:
-    """A floor under each request's latency, from the tokens that it has had."""
-    requests = so_far.requests
-    if metric == "tpot":
-        gaps = np.maximum(requests["length"] - requests["prompt"] - 1, 1)
-        ns = (requests["last_token"] - requests["first_token"]) / gaps
-    else:
-        ns = requests["first_token" if metric == "ttft" else "last_token"] - so_far.sent
-    return np.where(requests["num_tokens"] > requests["prompt"], ns / NS_PER_MS, 0)
 
 
 class Demand(NamedTuple):
