@@ -14,6 +14,7 @@ from planner.cost.step import StepCost, plain_work
 from planner.deployment import Deployment
 from planner.metrics.buckets import as_sent
 from planner.replay import Replay, replay
+from planner.replay.requests import slices
 from planner.simulator.jit import Array
 from planner.simulator.request import COMPLETED, NEVER
 from planner.simulator.run import SoFar
@@ -100,33 +101,41 @@ def too_short(trace: Trace, deployment: Deployment, cost: StepCost) -> bool:
 
 
 def longest_s(trace: Trace, deployment: Deployment, cost: StepCost) -> float:
-    return float(np.percentile(isolated_ms(trace, deployment, cost), 99)) / 1000
+    alone_ms = isolated_ms(trace, deployment, cost)
+    return float(np.percentile(alone_ms, 99, overwrite_input=True)) / 1000
 
 
 def isolated_ms(trace: Trace, deployment: Deployment, cost: StepCost) -> Array:
     """About how long each request takes on a replica of its own."""
-    prompt = trace.prompt_tokens.astype(float)
-    prefill = cost.gpu_ms(plain_work(prompt, 1, 0, prompt**2 / 2))
-    return prefill + _decode_ms(trace, deployment, cost)
+    times = _decode_ms(trace, deployment, cost)
+    for rows in slices(len(trace)):
+        prompt = trace.prompt_tokens[rows].astype(float)
+        times[rows] += cost.gpu_ms(plain_work(prompt, 1, 0, prompt**2 / 2))
+    return times
 
 
 def _decode_ms(trace: Trace, deployment: Deployment, cost: StepCost) -> Array:
-    prompt, output = trace.prompt_tokens.astype(float), trace.output_tokens
     # A pipeline's stages run one after another for a lone request, so they save it nothing.
-    verified, context = 1 + deployment.num_speculative_tokens, prompt + output / 2
-    pairs, steps = np.zeros(len(trace)), output.astype(float)
-    if deployment.num_speculative_tokens:
-        pairs, steps = verified * context, np.ceil(output / (deployment.acceptance_length or 1))
-    decode = plain_work(verified, 1, context, pairs)._replace(prefills=0, sampled=verified)
-    return steps * cost.step_ms(decode, overlap=False)
+    drafts, times = deployment.num_speculative_tokens, np.empty(len(trace))
+    for rows in slices(len(trace)):
+        output = trace.output_tokens[rows]
+        context = trace.prompt_tokens[rows] + output / 2
+        pairs = (1 + drafts) * context if drafts else 0.0
+        steps = np.ceil(output / (deployment.acceptance_length or 1)) if drafts else output
+        work = plain_work(1 + drafts, 1, context, pairs)._replace(prefills=0, sampled=1 + drafts)
+        times[rows] = steps * cost.step_ms(work, overlap=False)
+    return times
 
 
 def _backlog(requests: Array, sent: Array, start: int, length: float) -> float:
     """The mean number of unfinished requests over a stretch of time."""
-    status = requests["status"]
-    ends = np.where(status == COMPLETED, requests["last_token"], NEVER)
-    arrival, finish = ((each - start).clip(0, length) for each in (sent, ends))
-    return float((finish - arrival).sum(where=status <= COMPLETED) / length)
+    total = 0.0
+    for rows in slices(len(requests)):
+        status = requests["status"][rows]
+        ends = np.where(status == COMPLETED, requests["last_token"][rows], NEVER)
+        arrival, finish = ((each - start).clip(0, length) for each in (sent[rows], ends))
+        total += float((finish - arrival).sum(where=status <= COMPLETED))
+    return total / length
 
 
 def _continued(trace: Trace, first: int, period: int, laps: int) -> Trace:

@@ -1,6 +1,7 @@
 """An objective is judged in buckets: one for each window, and tenant or priority, that it names."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from planner.metrics.samples import Samples, gaps
 from planner.metrics.sessions import session_values
 from planner.replay import Replay, replay
 from planner.simulator.jit import Array
-from planner.trace.trace import NS, Trace
+from planner.trace.trace import NS, Trace, offsets_of
 
 OUTSIDE = -1
 MAX_GROUPS = 2048  # histograms of gaps in one replay; each takes a quarter of a megabyte
@@ -72,8 +73,9 @@ def split_into_buckets(trace: Trace, objective: Objective, sent_ns: Array) -> Bu
     width_ns = round((objective.window_s or 0) * NS)
     if width_ns:
         keys = keys + (sent_ns - sent_ns.min()) // width_ns * len(members)
-    of_request = np.full(len(trace), OUTSIDE)
-    used, of_request[inside] = np.unique(keys[inside], return_inverse=True)
+    used = np.unique(keys[inside])
+    of_request = np.searchsorted(used, keys)
+    of_request[~inside] = OUTSIDE
     window, member = np.divmod(used, len(members))
     return Buckets(objective, of_request, window * (width_ns / NS), members[member])
 
@@ -121,9 +123,7 @@ def figures(result: Replay, buckets: Buckets) -> BucketFigures:
 
 def figures_of(buckets: Buckets, values: Array, counts: Array, bucket: Array) -> BucketFigures:
     objective = buckets.objective
-    order = np.argsort(values) if len(buckets) == 1 else np.lexsort((values, bucket))
-    pool = Samples(values[order], counts[order])
-    sizes = np.bincount(bucket, counts, len(buckets))
+    pool, sizes = by_bucket(values, counts, bucket, len(buckets))
     filled = sizes > 0
     starts, size = (np.cumsum(sizes) - sizes)[filled], sizes[filled]
     value = np.zeros(len(buckets))
@@ -134,6 +134,20 @@ def figures_of(buckets: Buckets, values: Array, counts: Array, bucket: Array) ->
     if not objective.attainment:
         return BucketFigures(value, value / objective.limit_ms, sizes)
     return BucketFigures(np.bincount(bucket, values <= 1, len(buckets)) / sizes, value, sizes)
+
+
+def by_bucket(values: Array, counts: Array, bucket: Array, count: int) -> tuple[Samples, Array]:
+    """One bucket's samples after another's, each in order, and how many each has."""
+    if (counts != 1).any():
+        order = np.lexsort((values, bucket))
+        return Samples(values[order], counts[order]), np.bincount(bucket, counts, count)
+    # Sorting values is ten times quicker than sorting their places.
+    in_order = (bucket[:-1] <= bucket[1:]).all()
+    values = values.copy() if in_order else values[np.argsort(bucket, kind="stable")]
+    sizes = np.bincount(bucket, minlength=count)
+    for start, end in pairwise(offsets_of(sizes).tolist()):
+        values[start:end].sort()
+    return Samples(values, counts), sizes.astype(float)
 
 
 def rank(objective: Objective, size: Array) -> Array:
@@ -150,7 +164,8 @@ def request_use(result: Replay, objective: Objective) -> Array:
     use = np.zeros(len(result.requests))
     for metric, limit in objective.limits_ms:
         if metric != "itl" and not objective.of_sessions:
-            use = np.fmax(use, result.latency_ms(metric) / limit)
+            latency = result.latency_ms(metric)
+            np.fmax(use, np.divide(latency, limit, out=latency), out=use)
     return use
 
 
@@ -176,7 +191,8 @@ def bucket_samples(result: Replay, buckets: Buckets) -> tuple[Array, Array, Arra
     else:
         values = result.latency_ms(objective.metric)
     kept = ~np.isnan(values) & (buckets.of_request != OUTSIDE)
-    return values[kept], np.ones(kept.sum(), np.int8), buckets.of_request[kept]
+    rows = slice(None) if kept.all() else kept  # a week of requests has no room for copies
+    return values[rows], np.ones(kept.sum(), np.int8), buckets.of_request[rows]
 
 
 def _gaps(result: Replay, buckets: Buckets, first: int) -> tuple[Array, Array, Array]:

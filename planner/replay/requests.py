@@ -14,7 +14,7 @@ from planner.simulator.settings import Settings
 from planner.trace.trace import MAX_TOKENS, Trace
 
 UNLIMITED = 2**56
-SLICE_ROWS = 4096
+SLICE_ROWS = 8192
 
 
 def requests(

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from planner.metrics import backlog
-from planner.metrics.buckets import OUTSIDE, Buckets, bucket_samples, buckets_of, rank
-from planner.metrics.samples import Samples
+from planner.metrics.buckets import OUTSIDE, Buckets, bucket_samples, buckets_of, by_bucket, rank
 from planner.replay import Replay, replay
 from planner.simulator.jit import Array
 from planner.sizing.bounds import clients_wait
@@ -84,7 +83,7 @@ class Stretches:
             return (spent - samples)[:, shown], (spent / total)[:, shown]
         forgiven = total - 1 - np.floor(rank(objective, total))
         late = np.bincount(cell, (use > 1) * counts, size).reshape(shape)
-        order, enough, worst = np.lexsort((use, cell)), samples > forgiven, np.zeros(shape)
+        enough, worst = samples > forgiven, np.zeros(shape)
         places = np.cumsum(samples).reshape(shape) - 1 - forgiven
-        worst[enough] = Samples(use[order], counts[order]).at(places[enough])
+        worst[enough] = by_bucket(use, counts, cell, size)[0].at(places[enough])
         return (late - (forgiven + 1e-6) * samples / total)[:, shown], worst[:, shown]

@@ -75,9 +75,7 @@ def read_trace(
     else:
         trace = merge(logs, options)
     del logs
-    # Or a replay would sit on top of the freed text. The system's pool is NumPy's too.
-    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
-        pool.release_unused()
+    pa.default_memory_pool().release_unused()  # or a replay would sit on top of the freed text
     return replace(trace, skipped=skipped, warnings=(*report, *warnings, *trace.warnings))
 
 

@@ -104,18 +104,19 @@ class Table:
 
     def fill(self, batches: Iterable[tuple[ArrayLike, Mapping[str, Text]]]) -> None:
         """Gather batches of line numbers and columns. A column may be missing from some."""
-        lines, size = [self.lines], 0
+        lines, size = bytearray(), 0  # in one piece, which the system gets back when it is freed
         parts: dict[str, list[Text]] = {}
         for numbers, columns in batches:
-            lines.append(np.asarray(numbers, np.uint32))
+            numbers = np.asarray(numbers, np.uint32)
+            lines += numbers.tobytes()
             for name in columns.keys() - parts.keys():
                 parts[name] = [blanks(size)]
             for name, part in parts.items():
-                cells = columns[name] if name in columns else blanks(len(lines[-1]))
+                cells = columns[name] if name in columns else blanks(len(numbers))
                 part += chunks(pc.utf8_trim(cells, " \t\n\0\xa0\ufeff"))
-            size += len(lines[-1])
+            size += len(numbers)
             check_rows(size)
-        self.lines, self.keep = np.concatenate(lines), np.ones(size, bool)
+        self.lines, self.keep = np.frombuffer(lines, np.uint32), np.ones(size, bool)
         self.columns = {name: pa.chunked_array(part) for name, part in parts.items()}
 
     def drop(self, reason: str, line: int) -> None:
