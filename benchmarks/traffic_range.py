@@ -26,6 +26,7 @@ from planner.sizing.question import Question
 from planner.sizing.search import Search
 from planner.sizing.traffic import traffic_range
 from planner.sizing.trial import Conditions, Evaluator, Trial
+from planner.trace.curve import read_curve
 from planner.trace.read import read_trace
 from planner.trace.shape import scale_rate, window
 from planner.trace.trace import NS, Trace
@@ -33,6 +34,8 @@ from planner.trace.trace import NS, Trace
 FLEET = {"model": "llama-3.1-8b", "gpu": "h100", "tp": 1, "max_num_batched_tokens": 2048}
 SLO = ["ttft.p99=800ms", "tpot.p99=100ms"]
 SPAN_S, RATE, SAMPLES, FIRST_SEED = 90, 50, 60, 2000
+DAY_S, SHORT_DAY_S = 86_400, 1800  # a day is played in half an hour
+SERVICES = ("m-large", "m-mid", "m-small")
 LEAST_COVERED, WIDEST_STEADY = 0.85, 0.2
 HOURS = {
     "Azure": ("azure2023_conv.csv", (5, 10, 20, 40), ("500ms", "2s"), "50ms"),
@@ -106,8 +109,8 @@ def search_for(trace: Trace, question: Question, costs: Costs) -> Search:
     return Search(evaluator, designs, lambda trials: map(evaluator.run, trials))
 
 
-def size(trace: Trace, slo: Sequence[str], costs: Costs) -> Sized:
-    search = search_for(trace, Question(FLEET, slo), costs)
+def size(trace: Trace, slo: Sequence[str], costs: Costs, slo_window: str | None = None) -> Sized:
+    search = search_for(trace, Question(FLEET, slo, slo_window=slo_window), costs)
     least = search.fewest(Trial(search.designs[0], 8))
     assert least
     robust = search.fewest(replace(least, conditions=Conditions(band_position=1))) or least
@@ -133,15 +136,34 @@ def coverage(pairs: Sequence[tuple[Sized, ...]]) -> Coverage:
     )
 
 
-def generated(kind: str, samples: int = SAMPLES, longer: int = 1) -> Coverage:
+def generated(
+    kind: str, samples: int = SAMPLES, longer: int = 1, slo_window: str | None = None
+) -> Coverage:
     sized, costs = [], Costs()
     for seed in range(FIRST_SEED, FIRST_SEED + samples):
         random = RandomState(seed)
-        times = np.sort(KINDS[kind](random, longer * SPAN_S))
-        prompt = random.randint(500, 7000, len(times), np.int32)
-        output = random.geometric(1 / 40, len(times)).astype(np.int32)
-        sized.append(size(Trace((times * NS).astype(np.int64), prompt, output), SLO, costs))
+        trace = requests_at(KINDS[kind](random, longer * SPAN_S), random)
+        sized.append(size(trace, SLO, costs, slo_window))
     return coverage(list(itertools.permutations(sized, 2)))
+
+
+def days(data: Path, service: str) -> list[Sized]:
+    """Two weeks of a production service. Only its rates are real."""
+    curve = read_curve(data / "load-curves" / "servegen_10min.csv", service)
+    sized, costs, random = [], Costs(), RandomState(FIRST_SEED)
+    for start_s in range(0, round(curve.duration_s), DAY_S):
+        day = curve.part(start_s, DAY_S)
+        count = random.poisson(RATE * SHORT_DAY_S * day.mean_rate / curve.mean_rate)
+        times = day.times_at(random.uniform(size=count)) * SHORT_DAY_S / DAY_S
+        sized.append(size(requests_at(times, random), SLO, costs))
+    print(service, *(f"{d.minimum} ({d.low} to {d.high})" for d in sized), file=sys.stderr)
+    return sized
+
+
+def requests_at(times: Array, random: RandomState) -> Trace:
+    prompt = random.randint(500, 7000, len(times), np.int32)
+    output = random.geometric(1 / 40, len(times)).astype(np.int32)
+    return Trace((np.sort(times) * NS).astype(np.int64), prompt, output)
 
 
 def halves(data: Path, hour: str) -> Coverage:
@@ -163,7 +185,13 @@ def halves(data: Path, hour: str) -> Coverage:
 def main(data: Path) -> int:
     rows = {kind: generated(kind) for kind in KINDS}
     rows["Cascades, 4 times as long"] = generated("Cascades", SAMPLES // 3, longer=4)
+    rows |= {
+        f"{kind}, in windows": generated(kind, slo_window="10s") for kind in ("Poisson", "Cascades")
+    }
     rows |= {f"Halves of {hour}": halves(data, hour) for hour in HOURS}
+    weeks = [days(data, service) for service in SERVICES]
+    rows["A day, and the next"] = coverage([p for w in weeks for p in itertools.pairwise(w)])
+    rows["Any two days"] = coverage([p for w in weeks for p in itertools.permutations(w, 2)])
     print("| Traffic | Pairs | Minimum | In range | Above it | Width | Misses warned of | CPU-s |")
     print("|---" + "|--:" * 7 + "|")
     for name, row in rows.items():

@@ -253,4 +253,4 @@ def _catch_up(executor: Executor, batch: Batch, previous: int) -> int:
     stored += batch.size * (ahead - 1)
     kv.take_blocks(taken)
     executor.meter.count_gaps(repeats.first_delivery - previous, gaps, wide(0))
-    return stored
+    return wide(stored)

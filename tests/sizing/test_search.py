@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from planner.cost.select import Costs
 from planner.engines import deploy
+from planner.metrics.buckets import split_into_buckets
 from planner.metrics.summary import summarize
 from planner.replay import replay
 from planner.sizing import workers
+from planner.sizing.error_budget import ErrorBudget, Spending
 from planner.sizing.plan import make_plan
 from planner.sizing.question import Question
 from planner.sizing.search import Search
@@ -260,3 +262,35 @@ def test_a_pipeline_prefills_on_all_of_its_stages_at_once():
         search = Search(Evaluator(trace, question.objectives()), [design], list)
         fewest[stages] = search.sizes(design, Conditions())[0]
     assert fewest == {1: 12, 4: 3}
+
+
+@pytest.mark.parametrize(("over", "skips"), [(1.06, True), (1.01, False)])
+def test_a_near_miss_spares_only_the_limits_that_it_never_reached(over, skips):
+    # Each request is alone on its replica for one step, which takes that much of the limit.
+    trace, prices = trace_of(steady(100, 1.0)), costs(f"base_ms={100 * over}")
+    limits = ["max-num-seqs=4,16,64", "max-num-batched-tokens=2048"]
+    question = Question({}, ["ttft.p99=100ms"], search=limits)
+    evaluator = Evaluator(trace, question.objectives())
+    designs = build_space(trace, question, prices).designs
+    search = Search(evaluator, designs, lambda trials: map(evaluator.run, trials))
+    assert not search.highest_passing(Trial(design, 1) for design in designs)
+    assert {trial.design.limits[0] for trial in search.tried} == ({64} if skips else {4, 16, 64})
+
+
+@pytest.mark.parametrize("slo", ["ttft.p90=50ms", "e2e.mean=300ms", "tpot.p50=8ms@tenant"])
+def test_looking_in_slices_finds_a_clear_miss_when_one_look_at_everything_does(slo, monkeypatch):
+    monkeypatch.setattr("planner.simulator.run.SLICE_FUEL", 200)
+    trace, question = tenants(1), Question({"max_num_seqs": 64}, [slo])
+    budgets = [
+        ErrorBudget(split_into_buckets(trace, each, trace.arrival_ns))
+        for each in question.objectives()
+    ]
+    verdicts = []
+    for replicas in range(1, 9):
+        spending, deployment = Spending(budgets), deploy(question.given() | {"replicas": replicas})
+
+        def look(so_far, spending=spending):
+            verdicts.append((spending.proves_miss(so_far), Spending(budgets).proves_miss(so_far)))
+
+        replay(trace, deployment, costs().of(deployment), watch=look)
+    assert set(verdicts) == {(True, True), (False, False)}
