@@ -315,6 +315,7 @@ HALVES = [SERVED.take(slice(half, None, 2)) for half in range(2)]
         OTHER,
         OTHER | {"job": "pods", "node": "n1", "pod": None, "kubernetes_pod_name": "llm-0"},
         {"instance": None, "job": "pods"},
+        {"instance": "10.0.0.1:15020"},
     ],
 )
 def test_a_pod_under_two_addresses_counts_once(read, engine, scrapes, labels):
@@ -348,6 +349,19 @@ def test_two_engines_in_one_pod_are_added_up(read, scrapes, one, other):
     for series in (second, older):
         trace = read(saved(first + series))
         assert len(trace) == pytest.approx(3000, abs=3) and "are added up" in said(trace)
+
+
+@pytest.mark.parametrize("scrapes", [SCRAPES, SCRAPES + 14])
+@pytest.mark.parametrize("alike", [False, True])
+def test_two_engines_that_keep_pace_are_added_up(read, scrapes, alike):
+    times = np.linspace(1, 590, 3000)
+    prompt = np.full(3000, 400) if alike else np.repeat(SERVED.prompt[:1500], 2)
+    output = prompt // 2 + 2
+    served = Served(times, times, times, prompt, output, 0 * prompt)
+    first, second = (served.take(slice(half, None, 2)) for half in range(2))
+    series = in_pod(first) + in_pod(second, scrapes, instance="10.0.0.1:8001")
+    trace = read(saved(series if alike else named("_sum", "_count", series=series)))
+    assert len(trace) == pytest.approx(3000, rel=0.02) and "are added up" in said(trace)
 
 
 @pytest.mark.parametrize("label", ["namespace", "pod", "engine", "model_name"])

@@ -7,7 +7,7 @@ import numpy as np
 
 from planner.trace.prometheus import names
 from planner.trace.prometheus.replies import Series
-from planner.trace.prometheus.twins import are_twins
+from planner.trace.prometheus.twins import are_telling, are_twins
 from planner.trace.table import printable
 
 Labels = tuple[tuple[str, str], ...]
@@ -40,6 +40,10 @@ class _Target:
     def pod(self) -> str | None:
         return next((self.labels[name] for name in names.PODS if name in self.labels), None)
 
+    @property
+    def host(self) -> str:
+        return self.labels.get("instance", "").rsplit(":", 1)[0]
+
     def contradictions(self, other: "_Target") -> set[str]:
         return {k for k, value in other.labels.items() if self.labels.get(k, value) != value}
 
@@ -61,8 +65,11 @@ class _Target:
         return moved and self.contradictions(later) <= names.PORTS and later.first <= self.last
 
     def counts_as(self, other: "_Target") -> bool:
+        """Two ports of one host are often two engines, so they take more proof."""
         ours, theirs = _joined(self.series), _joined(other.series)
-        return are_twins([(ours[key], theirs[key]) for key in ours if key in theirs])
+        pairs = [(ours[key], theirs[key]) for key in ours if key in theirs]
+        telling = self.host != other.host or are_telling(one for one, _ in pairs)
+        return telling and are_twins(pairs)
 
 
 def by_server(series: Iterable[Series]) -> tuple[dict[Labels, list[Series]], list[str]]:

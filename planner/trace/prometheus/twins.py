@@ -8,6 +8,7 @@ from planner.trace.intervals import Floats
 from planner.trace.prometheus.replies import Series
 
 LONGEST_SCRAPE_S = 150
+FEWEST_TELLING = 16  # series with different gains, which takes histograms of varied requests
 
 
 def restarts_of(series: Iterable[Series]) -> Floats:
@@ -28,6 +29,11 @@ def are_twins(pairs: Sequence[tuple[Series, Series]]) -> bool:
     times, leads = np.hstack([_lead(*pair, 0, restarts) for pair in pairs])
     crossed = np.intersect1d(times[leads > 0], times[leads < 0])
     return bool(len(gains) and gains.min() >= 0 and not len(crossed))
+
+
+def are_telling(series: Iterable[Series]) -> bool:
+    """Engines that take turns can keep pace in a few totals, or in all if requests are alike."""
+    return len({float(np.ptp(each.values)) for each in series}) >= FEWEST_TELLING
 
 
 def _lead(one: Series, other: Series, lag_s: float, restarts: Floats) -> Floats:
