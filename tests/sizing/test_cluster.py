@@ -10,6 +10,7 @@ import pytest
 from planner.cost.select import Costs
 from planner.errors import InputError
 from planner.sizing import cluster as remote
+from planner.sizing import shortlist
 from planner.sizing.plan import make_plan
 from planner.sizing.question import Question
 from planner.sizing.trial import Evaluator
@@ -86,11 +87,23 @@ KINDS = {
         Question(PLAIN, ["ttft.p90=1s"], search=["autoscale"]),
         lambda plan: plan["autoscaling"],
     ),
+    "a shortlist for scaling rules": (
+        chat(300, 0.25),
+        Question({"max_num_seqs": 64}, ["ttft.p90=1s"], search=["autoscale", SMALL[1]]),
+        lambda plan: any("chosen on the busiest" in each for each in plan["warnings"]),
+    ),
+    "two pools and drafts": (
+        chat(60, 20),
+        Question(PLAIN | SMALL_CACHE, ["tpot.p90=40ms"], search=["split", "spec-tokens=0,3:2.5"]),
+        lambda plan: sum(bool(each["recommended"]) for each in plan["alternatives"]) == 4,
+    ),
 }
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_kind_of_search_gives_the_local_answer(cluster, kind):
+def test_every_kind_of_search_gives_the_local_answer(cluster, kind, monkeypatch):
+    monkeypatch.setattr(shortlist, "LONG", 200)
+    monkeypatch.setattr(shortlist, "STRETCH", 100)
     frame, question, was_searched = KINDS[kind]
     prices = Costs() if "model" in question.settings else costs()
     local, spread = (
