@@ -50,9 +50,8 @@ def requests(
             rows[name][some] = column[some]
     if settings.policy != codes.SGLANG and settings.allocation != codes.LIMIT:
         return rows, np.zeros(0, np.int32)
-    return rows, np.maximum(
-        np.minimum(prompt + _output_limits(trace, pool), fitting), length
-    ).astype(np.int32)
+    limits = np.minimum(prompt + _output_limits(trace, pool), fitting)
+    return rows, np.maximum(limits, length, dtype=np.int32)
 
 
 def queue_ranks(trace: Trace, order: int, tiers: Array) -> Array:

@@ -116,7 +116,7 @@ def _tight_loop(
         for step in range(steps, steps + STRIDE):
             duration = meter.duration(add(work, Work(0, 0, 0, 0, step * batch.size, 0.0, 0, 0.0)))
             total += duration
-        if free + total >= until or gap_bin(duration) != first_bin:
+        if duration > (until - free - 1) // STRIDE or gap_bin(duration) != first_bin:
             break
         free, steps = free + total, steps + STRIDE
         now = free - duration if overlap else free

@@ -12,7 +12,7 @@ from planner.simulator.jit import Array
 from planner.simulator.request import COMPLETED
 from planner.simulator.run import SoFar
 
-CLEARLY = 1.1  # times a limit: a miss by less may be chance, and says little of other fleets
+CLEARLY = 1.1  # times a limit: a miss by less may be chance, and says nothing of other fleets
 
 
 class ErrorBudget:

@@ -1,4 +1,4 @@
-"""Which sequence limits need no replay, once a fleet has missed under a higher one.
+"""Which sequence limits need no replay, once a fleet has missed clearly under a higher one.
 
 A ladder is the trials that differ only in that limit, the highest first. A lower limit that the
 batch never reached changes next to nothing. One that it did reach holds requests in the queue,
@@ -13,8 +13,6 @@ from planner.sizing.trial import Outcome, Trial
 
 # A lower limit leaves a little more memory for KV. Beyond these ratios, that could matter.
 SAME_POOL, SAME_FULL_POOL = 1.1, 1.005
-# It also leaves small steps unpadded to CUDA graphs, which cannot mend a miss by this much.
-BEYOND_PADDING = 1.03
 
 
 def ladders(trials: Iterable[Trial]) -> list[list[Trial]]:
@@ -25,10 +23,8 @@ def ladders(trials: Iterable[Trial]) -> list[list[Trial]]:
 
 
 def rules_out(missed: Design, outcome: Outcome, lower: Design) -> bool:
-    miss = outcome.miss
+    miss = outcome.clear_miss
     if not miss or engine_of(missed.deployment).whole_batches:  # these wait for a batch to fill
-        return False
-    if not miss.clear and (miss.filled_memory or outcome.use < BEYOND_PADDING):
         return False
     if lower.limits[0] < miss.peak_running and not miss.queued:
         return False

@@ -91,6 +91,7 @@ def traffic_notices(
 ) -> Iterator[Notice]:
     sampling, high = found["sampling"], found["gpus_range_traffic"][1]
     source = "Size on a request log" if trace.metered else "Size on a longer log"
+    settled = sampling["log_multiple"] == 1 and not trace.metered
     if not sampling["bounded"]:
         yield Notice(
             Code.SAMPLE_DECIDES,
@@ -104,7 +105,7 @@ def traffic_notices(
             Code.SAMPLE_DECIDES,
             "The recommended fleet may miss the SLO on another sample of the same traffic, which "
             f"could need {high:,} × {gpu.label if gpu else 'GPU'}.",
-            f"{source}, or add --headroom.",
+            "Add --headroom." if settled else f"{source}, or add --headroom.",
         )
     if bursts and trace.metered:
         allowed = "so the range allows for strong ones"

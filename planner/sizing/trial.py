@@ -31,7 +31,7 @@ from planner.trace.trace import Trace
 FASTEST = 0.1  # of the central step cost, however wide the band
 KEPT_TRACES = 4
 PEAKS, SHORTEST_PEAK = 8, 500  # the heaviest eighth is replayed first, if it has so many requests
-LOOK_AGAIN = 1.12  # times the work done: in overload, each look is at most requests so far
+LOOK_AGAIN = 1.12  # times the work done: each look reads every request that has yet to end
 
 
 def multiplied(clients: int, load: float) -> int:
@@ -96,14 +96,13 @@ class Trial:
         return replace(self, conditions=replace(self.conditions, load=load))
 
 
-class Miss(NamedTuple):
-    """What a fleet had done by its end, or by the time that it was certain to miss by a tenth."""
+class ClearMiss(NamedTuple):
+    """What a fleet had done by the time that it was certain to miss by a tenth."""
 
     ended: int  # requests
     peak_running: int  # on any rank
     filled_memory: bool  # so far that some request might not have fitted
-    queued: bool  # waiting alone made it miss clearly, and nobody was preempted
-    clear: bool = True
+    queued: bool  # waiting alone made it miss, and nobody was preempted
 
 
 @dataclass(frozen=True)
@@ -112,11 +111,7 @@ class Outcome:
     growth_per_s: float = 0.0  # of the backlog; looked for only where every check is met
     hit_rate: float = 0.0  # the share of prompt tokens
     paid_s: tuple[float, ...] = ()  # with an autoscaler, the time with 0, 1, 2… replicas
-    miss: Miss | None = None
-
-    @property
-    def clear_miss(self) -> Miss | None:
-        return self.miss if self.miss and self.miss.clear else None
+    clear_miss: ClearMiss | None = None
 
     @property
     def use(self) -> float:
@@ -169,12 +164,11 @@ class Evaluator:
             if peak and stoppable and starts_easier_empty(trace, deployment):
                 watch = self._watch(trial.design, peak.budgets)
                 alone = replay(peak.trace, deployment, cost, watch=watch)
-                if Spending(peak.budgets).proves_miss(_whole(alone)):
-                    return Outcome(miss=_miss(trial.design, _whole(alone), peak.budgets))
+                _stop_if_spent(trial.design, _whole(alone), Spending(peak.budgets))
             watch = self._watch(trial.design, budgets if stoppable else ())
             result = replay(trace, deployment, cost, groups=groups, watch=watch)
         except _StoppedEarly as stopped:
-            return Outcome(miss=stopped.args[0])
+            return Outcome(clear_miss=stopped.args[0])
         result = replace(result, idle_times=idle_times)
         if not np.array_equal(result.requests["arrival"], trace.arrival_ns):
             buckets = [buckets_of(result, objective) for objective in self.objectives]
@@ -184,13 +178,11 @@ class Evaluator:
             outcome = replace(outcome, paid_s=tuple(paid_seconds(result).tolist()))
         if outcome.met:
             outcome = replace(outcome, growth_per_s=backlog.growth_per_s(result))
-        if outcome.met:
-            return outcome
         behind = outcome.growth_per_s * trace.span_s > (CLEARLY - 1) * len(trace)
-        miss = _miss(trial.design, _whole(result), budgets, behind)
         if outcome.use <= CLEARLY and not behind:
-            miss = miss._replace(queued=False, clear=False)
-        return replace(outcome, miss=miss)
+            return outcome
+        miss = _clear_miss(trial.design, _whole(result), budgets, behind)
+        return replace(outcome, clear_miss=miss)
 
     def _watch(self, design: Design, budgets: Sequence[ErrorBudget]) -> Callable[[SoFar], None]:
         next_look, spending = 0.0, Spending(budgets)
@@ -201,8 +193,7 @@ class Evaluator:
                 raise _StoppedEarly(None)
             if (work := sum(totals.request_steps for totals in so_far.totals)) >= next_look:
                 next_look = LOOK_AGAIN * work
-                if spending.proves_miss(so_far):
-                    raise _StoppedEarly(_miss(design, so_far, budgets))
+                _stop_if_spent(design, so_far, spending)
 
         return watch
 
@@ -235,16 +226,21 @@ def _whole(result: Replay) -> SoFar:
     return SoFar(result.requests, result.requests["arrival"], totals)
 
 
-def _miss(
+def _stop_if_spent(design: Design, so_far: SoFar, spending: Spending) -> None:
+    if spending.proves_miss(so_far):
+        raise _StoppedEarly(_clear_miss(design, so_far, spending.budgets))
+
+
+def _clear_miss(
     design: Design, so_far: SoFar, budgets: Sequence[ErrorBudget], behind: bool = False
-) -> Miss:
+) -> ClearMiss:
     requests, filled = so_far.requests, False
     for pool, totals in zip(design.pools, so_far.totals, strict=True):
         room = capacity(pool)
         longest = room.plan.blocks_for(int(requests["length"].max()))
         filled |= bool(room.blocks and totals.peak_blocks + longest >= room.blocks)
     waited = behind or any(budget.spent_by_waiting(so_far) for budget in budgets)
-    return Miss(
+    return ClearMiss(
         ended=int(np.count_nonzero(requests["status"] >= COMPLETED)),
         peak_running=max(int(totals.peak_running) for totals in so_far.totals),
         filled_memory=filled,

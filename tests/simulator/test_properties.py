@@ -8,10 +8,13 @@ from hypothesis import strategies as st
 from planner.cost.profile import Cost
 from planner.cost.step import StepCost, plain_work
 from planner.deployment.spec import ROUTERS
+from planner.engines import deploy
+from planner.errors import InputError
 from planner.metrics.samples import samples
-from planner.replay import ClosedLoop
+from planner.replay import ClosedLoop, replay
 from planner.simulator import request as state
 from planner.simulator import run
+from planner.trace.trace import Trace
 from tests.simulator.reference import Engine, Request
 from tests.simulator.workloads import run_engine, step_rows, windowed, workloads
 
@@ -146,3 +149,12 @@ def test_gaps_are_kept_apart_by_group(workload):
         gaps = [gap for request in requests[group::3] for gap in np.diff(request.times)]
         bins = measured.gaps[measured.gap_groups == group]
         assert (bins["tokens"].sum(), bins["total"].sum()) == (len(gaps), sum(gaps))
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_steps_that_would_overflow_the_clock_are_refused(overlap):
+    prompts, outputs = np.full(8, 100_000, np.int32), np.full(8, 100, np.int32)
+    deployment = deploy({"async_scheduling": overlap, "max_num_batched_tokens": 1_000_000})
+    cost = Cost.given(StepCost.parse("base_ms=1,context_ms=1e6"))
+    with pytest.raises(InputError, match="centuries"):
+        replay(Trace(np.zeros(8, np.int64), prompts, outputs), deployment, cost)

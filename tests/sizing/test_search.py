@@ -264,8 +264,8 @@ def test_a_pipeline_prefills_on_all_of_its_stages_at_once():
     assert fewest == {1: 12, 4: 3}
 
 
-@pytest.mark.parametrize(("over", "skips"), [(1.06, True), (1.01, False)])
-def test_a_near_miss_spares_only_the_limits_that_it_never_reached(over, skips):
+@pytest.mark.parametrize(("over", "replayed"), [(1.12, {64}), (1.08, {4, 16, 64})])
+def test_only_a_clear_miss_spares_the_limits_that_it_never_reached(over, replayed):
     # Each request is alone on its replica for one step, which takes that much of the limit.
     trace, prices = trace_of(steady(100, 1.0)), costs(f"base_ms={100 * over}")
     limits = ["max-num-seqs=4,16,64", "max-num-batched-tokens=2048"]
@@ -274,7 +274,7 @@ def test_a_near_miss_spares_only_the_limits_that_it_never_reached(over, skips):
     designs = build_space(trace, question, prices).designs
     search = Search(evaluator, designs, lambda trials: map(evaluator.run, trials))
     assert not search.highest_passing(Trial(design, 1) for design in designs)
-    assert {trial.design.limits[0] for trial in search.tried} == ({64} if skips else {4, 16, 64})
+    assert {trial.design.limits[0] for trial in search.tried} == replayed
 
 
 @pytest.mark.parametrize("slo", ["ttft.p90=50ms", "e2e.mean=300ms", "tpot.p50=8ms@tenant"])

@@ -113,3 +113,10 @@ def test_a_burst_decides_long_windows_too(window):
     plan = planner.plan(with_bursts((65.2, 60)), "ttft.max=1050ms", slo_window=window, **SERIAL)
     low, high = plan.data["gpus_range_traffic"]
     assert low == 1 and plan.data["minimum"]["gpus"] == 6 < high
+
+
+@pytest.mark.parametrize(("burst", "longer"), [(8, False), (60, True)])
+def test_a_longer_log_is_advised_only_where_it_would_settle_the_count(burst, longer):
+    data = planner.plan(with_bursts((65.2, burst)), "ttft.max=1050ms", **SERIAL).data
+    (warning,) = (each for each in data["warnings"] if MAY_MISS in each)
+    assert ("longer log" in warning) == (data["sampling"]["log_multiple"] > 1) == longer
