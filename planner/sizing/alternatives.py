@@ -33,7 +33,8 @@ def alternatives(
     fleets: list[Trial] = []
     for name, value in _asked(describer.question):
         designs = [design for design in search.designs if _value(design, name) == value]
-        chosen, own = _value(recommended.design, name) == value, replace(search, designs=designs)
+        chosen = _value(recommended.design, name) == value
+        own = replace(search, designs=designs, thorough=False)
         fleet = recommended if chosen else _to_buy(own, setups, margins) if designs else None
         reason = None
         if fleet:

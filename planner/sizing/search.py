@@ -49,6 +49,7 @@ class Search:
     at_least: float = 0  # smaller expenses, without spares, are known to fail
     spare: int = 0  # replicas that are paid for beside those that are replayed
     lookback: int = LOOKBACK  # how many sizes below the best each design is tried at
+    thorough: bool = True  # or else only the likely designs are tried below the first of those
     tick: Callable[[], None] = lambda: None
     tried: dict[Trial, Outcome] = field(default_factory=dict)
     _max_useful: dict[tuple[int, str, float], int] = field(default_factory=dict)
@@ -180,6 +181,8 @@ class Search:
             scouts = self.within(likely, conditions, budget, fewer)
             if better := self.first_passing(scouts):
                 return better
+            if fewer and not self.thorough:
+                continue
             trials = self.within(self.designs, conditions, budget, fewer)
             if fewer:
                 hopeful = {scout.design.family for scout in scouts if self._holds_up(scout)}
