@@ -24,7 +24,6 @@ FIRST_LOAD, MAX_LOAD, LOAD_PRECISION = 1.25, 64.0, 1.02
 MOST_COPIED = 50_000_000  # hashes; a request takes as much memory as `HASHES_A_REQUEST`
 HASHES_A_REQUEST = 100
 LIGHTER_LOADS = (0.5, 0.25, 0.125, 0.0625)
-ROOMY = 0.6  # of its limits: a fleet that uses less is shrunk by the difference at once
 EPSILON = 1e-7  # between expenses that differ
 SMALL_BUDGET = 1024  # a small token budget to start from, beside the engine's default
 
@@ -155,9 +154,8 @@ class Search:
         failing, passing, stride = sizes[0] - 1, sizes[-1] + 1, 1
         size = min(max(start.replicas, sizes[0]), sizes[-1])
         while passing - failing > 1:
-            outcome = self.outcome(replace(start, replicas=size))
-            if outcome.met:
-                passing, size = size, size - max(stride, int(size * (ROOMY - outcome.use)))
+            if self.outcome(replace(start, replicas=size)).met:
+                passing, size = size, size - stride
             else:
                 failing, size = size, size + stride
             stride *= 2
