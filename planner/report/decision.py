@@ -123,8 +123,10 @@ def _narrowing(plan: CapacityPlan, sampling: Sampling) -> Iterator[Fact]:
         yield "To settle it", "size on a request log of the busiest hour."
     elif sampling["bounded"] and times > 1:
         yield "To settle it", f"size on at least {min(times, HOPELESS)} times as much log."
-    elif sampling["bounded"] and sampling["recommended_covers"]:  # or a warning asks for more
+    elif sampling["bounded"] and sampling["recommended_covers"]:
         yield "More log", "of this kind would change little."
+    elif sampling["bounded"]:
+        yield "To settle it", "add headroom. A longer log may not narrow a range this small."
 
 
 def basis(plan: CapacityPlan) -> list[Fact]:

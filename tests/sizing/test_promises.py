@@ -99,6 +99,7 @@ def test_more_log_is_not_both_asked_for_and_called_useless():
     for covers in (True, False):
         plan["sampling"] |= {"log_multiple": 1, "recommended_covers": covers}
         assert ("More log" in dict(decision.sources(plan))) == covers
+        assert ("add headroom" in dict(decision.sources(plan)).get("To settle it", "")) != covers
 
 
 def test_only_the_length_in_the_launch_line_is_said_to_be_set():
